@@ -1,0 +1,154 @@
+"""The settings that a job reuses, and their file."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+
+from autotune import storage
+from autotune.errors import TuneError
+from autotune.records import KNOBS, Fingerprint, Run
+from search_spaces.text import explain, unknown_name
+
+Loader = TypeVar("Loader")
+TRAINING = "train"
+_warned: set[str] = set()
+
+
+class LoaderConfig(BaseModel):
+    """One field per knob, None where the knob was left to the user."""
+
+    model_config = ConfigDict(frozen=True)
+
+    batch_size: int | None = Field(None, ge=1)
+    num_workers: int | None = Field(None, ge=0)
+    prefetch_factor: int | None = Field(None, ge=1)
+    pin_memory: bool | None = None
+    persistent_workers: bool | None = None
+    in_order: bool | None = None
+    threads: int | None = Field(None, ge=1)
+    samples_per_second: float | None = Field(None, gt=0, allow_inf_nan=False, repr=False)
+    tuned_for: Fingerprint | None = Field(None, repr=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_known_names(cls, given: Any) -> Any:
+        if isinstance(given, Mapping):
+            _reject_unknown(given, list(cls.model_fields))
+            _reject_unknown(given.get("tuned_for"), [field.name for field in fields(Fingerprint)])
+            for name in ("batch_size", "num_workers", "prefetch_factor", "threads"):
+                if isinstance(given.get(name), bool):
+                    raise ValueError(f"{name} takes a number, not {given[name]}")
+        return given
+
+    @model_validator(mode="after")
+    def _is_legal(self) -> LoaderConfig:
+        for name in ("prefetch_factor", "persistent_workers"):
+            if self.num_workers == 0 and getattr(self, name):
+                raise ValueError(f"{name} needs num_workers above 0; remove it, or add workers")
+        return self
+
+    def kwargs(self) -> dict[str, Any]:
+        """Arguments for `DataLoader`. `threads` is not one: only `apply` sets it."""
+        arguments = self.model_dump(include=set(KNOBS) - {"threads"}, exclude_none=True)
+        if self.num_workers == 0:
+            arguments["prefetch_factor"] = None
+        return arguments
+
+    def apply(
+        self, loader: Loader, *, on_mismatch: Literal["warn", "error", "ignore"] = "warn"
+    ) -> Loader:
+        """A new loader with these settings, and everything else as `loader` has it."""
+        import torch
+
+        from autotune.fingerprint import differences, take_fingerprint
+        from autotune.loaders.rebuild import rebuild, settings_of
+
+        if on_mismatch not in ("warn", "error", "ignore"):
+            raise TuneError(unknown_name("on_mismatch", on_mismatch, ("warn", "error", "ignore")))
+        rebuilt = rebuild(loader, settings_of(loader).change(**self.kwargs()))
+        if self.tuned_for and on_mismatch != "ignore":
+            changed = differences(self.tuned_for, take_fingerprint(rebuilt))
+            message = f"This config was tuned for another job: {'; '.join(changed)}. Tune again."
+            if changed and on_mismatch == "error":
+                raise TuneError(message)
+            if changed and message not in _warned:
+                _warned.add(message)
+                warnings.warn(message, stacklevel=2)
+        if self.threads:
+            torch.set_num_threads(self.threads)
+        return rebuilt
+
+    def save(self, path: storage.PathLike) -> None:
+        """Write a small JSON file for `autotune.load`. Of several ranks, rank 0 writes."""
+        save_configs(path, {TRAINING: self})
+
+
+def _reject_unknown(given: Any, valid: list[str]) -> None:
+    for name in given if isinstance(given, Mapping) else ():
+        if name not in valid:
+            raise ValueError(unknown_name("name", name, valid))
+
+
+def config_of(run: Run) -> LoaderConfig:
+    settings = run.recommended.settings
+    knobs = {name: getattr(settings, name) for name in run.tuned}
+    if run.given.persistent_workers and settings.num_workers == 0:
+        knobs["persistent_workers"] = False
+    speed = float(f"{run.recommended.samples_per_second:.4g}")
+    return LoaderConfig(**knobs, samples_per_second=speed, tuned_for=run.fingerprint)
+
+
+def save_configs(path: storage.PathLike, configs: Mapping[str, LoaderConfig]) -> None:
+    """Write named configs. The first is the training loader's."""
+    from autotune.machine.ranks import is_lead_rank
+
+    loaders = {name: c.model_dump(mode="json", exclude_none=True) for name, c in configs.items()}
+    if is_lead_rank():
+        body = {"default": next(iter(loaders)), "loaders": loaders}
+        storage.write_text(path, storage.to_json(storage.CONFIG_FORMAT, body))
+
+
+def load_configs(path: storage.PathLike) -> dict[str, LoaderConfig]:
+    """Every config in a file, the training loader's first."""
+    kind, body = storage.read_json(path)
+    if kind == storage.RUN_FORMAT:
+        return {TRAINING: config_of(parse_run(path, body))}
+    try:
+        _reject_unknown(body, ["default", "loaders"])
+        configs = TypeAdapter(dict[str, LoaderConfig]).validate_python(body.get("loaders", {}))
+    except ValidationError as error:
+        raise TuneError(f"{path}: {explain(error)}") from None
+    except ValueError as error:
+        raise TuneError(f"{path}: {error}") from None
+    if not configs:
+        raise TuneError(f'{path} holds no config under "loaders". Tune again.')
+    default = str(body.get("default", next(iter(configs))))
+    if default not in configs:
+        raise TuneError(f"{path}: {unknown_name('default loader', default, configs)}")
+    return {default: configs[default], **configs}
+
+
+def parse_run(path: storage.PathLike, body: dict[str, Any]) -> Run:
+    try:
+        run = TypeAdapter(Run).validate_python(body.get("run"))
+        config_of(run)
+    except ValidationError as error:
+        raise TuneError(f"{path} is damaged: {explain(error)}") from None
+    except AttributeError as error:
+        raise TuneError(f"{path} is damaged: {error.name!r} is not a knob") from None
+    return run
+
+
+def load(path: storage.PathLike, name: str | None = None) -> LoaderConfig:
+    """Read a saved config: the training loader's, unless `name` picks another in the file."""
+    configs = load_configs(path)
+    if name is None:
+        return next(iter(configs.values()))
+    if name not in configs:
+        raise TuneError(f"{path}: {unknown_name('loader', name, configs)}")
+    return configs[name]

@@ -1,0 +1,1 @@
+"""Understanding, reading and rebuilding the user's loader."""

@@ -1,0 +1,96 @@
+"""Facts about a loader that need no sample to be read."""
+
+from __future__ import annotations
+
+import multiprocessing
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from autotune.loaders.rebuild import inner_loader
+
+Slot = tuple[Any, Callable[[Any], None]]  # a transform, and how to put another in its place
+
+
+def describe(loader: Any) -> dict[str, Any]:
+    """The loader's half of a fingerprint."""
+    inner = inner_loader(loader)
+    names = (name_of(transform) for transform, _ in transforms_of(inner.dataset))
+    return {
+        "start_method": start_method(inner),
+        "batch_size": inner.batch_size,
+        "dataset": "/".join(dict.fromkeys(type(d).__name__ for d in datasets_in(inner.dataset))),
+        "dataset_length": length_of(inner.dataset),
+        "transforms": tuple(dict.fromkeys(names)),
+    }
+
+
+def start_method(loader: Any = None) -> str:
+    """How workers will be started. Unlike `get_start_method()`, this does not fix the default."""
+    context = getattr(loader, "multiprocessing_context", None)
+    if context is not None:
+        return context.get_start_method()
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return chosen or multiprocessing.get_all_start_methods()[0]
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError, ValueError, OverflowError):
+        return None
+
+
+def name_of(function: Any) -> str:
+    function = getattr(function, "func", function)
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def datasets_in(dataset: Any, depth: int = 6) -> Iterator[Any]:
+    """The dataset and those that it wraps, as Subset and ConcatDataset do."""
+    yield dataset
+    for name, value in getattr(dataset, "__dict__", {}).items() if depth else ():
+        for member in value[:64] if name == "datasets" and isinstance(value, list) else [value]:
+            kind = type(member)
+            readable = hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
+            named = "dataset" in name or "Dataset" in str(kind.__mro__)
+            if readable and named and hasattr(member, "__dict__"):
+                yield from datasets_in(member, depth - 1)
+
+
+def transforms_of(dataset: Any) -> Iterator[Slot]:
+    """Each stage of each Compose-like pipeline, and each transform that stands alone."""
+    for holder in datasets_in(dataset):
+        yield from _stages_in(getattr(holder, "__dict__", {}))
+
+
+def _stages_in(attributes: dict[str, Any], depth: int = 4) -> Iterator[Slot]:
+    for name, value in list(attributes.items()):
+        named = any(word in name for word in ("transform", "augment", "preprocess"))
+        if _stages(value) is not None or (named and callable(value)):
+            yield from _expand(attributes, name, depth)
+        elif named and isinstance(value, list) and all(map(callable, value[:64])):
+            for index in range(len(value)):
+                yield from _expand(value, index, depth)
+
+
+def _stages(pipeline: Any) -> Any:
+    """The list or dict that holds a pipeline's stages, or None for any other object."""
+    if isinstance(pipeline, nn.Sequential):
+        return pipeline._modules
+    attributes = getattr(pipeline, "__dict__", {}) if callable(pipeline) else {}
+    for value in attributes.values():
+        if isinstance(value, list) and value and all(map(callable, value[:64])):
+            return value
+    return None
+
+
+def _expand(holder: Any, key: Any, depth: int) -> Iterator[Slot]:
+    transform = holder[key]
+    stages = _stages(transform) if depth else None
+    if stages is not None:
+        for inner in list(stages) if isinstance(stages, dict) else range(len(stages)):
+            yield from _expand(stages, inner, depth - 1)
+    elif type(transform).__name__ != "StandardTransform":  # torchvision's alias for the other two
+        yield transform, lambda other: holder.__setitem__(key, other)

@@ -1,0 +1,117 @@
+"""A loader with other settings and everything else the same.
+
+The object is copied, not constructed again: a subclass's constructor may need arguments that it
+never stored, or have side effects such as reseeding.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader
+
+from autotune.errors import TuneError
+from autotune.records import Settings
+
+Loader = TypeVar("Loader")
+_STOCK_ATTRIBUTES = frozenset(vars(DataLoader([])))  # type: ignore[arg-type]
+_KNOB_WORDS = {"batch_size": "batch", "num_workers": "worker", "prefetch_factor": "prefetch"}
+
+
+def is_dataloader(value: object) -> bool:
+    """Unlike isinstance, not fooled by wrappers that fake their `__class__`."""
+    return issubclass(type(value), DataLoader)
+
+
+def _path_to_inner(loader: Any, depth: int = 3) -> list[str] | None:
+    """The attributes that lead from a wrapper to its one DataLoader."""
+    paths = [
+        [name, *rest]
+        for name, value in getattr(loader, "__dict__", {}).items()
+        if depth and hasattr(type(value), "__iter__")
+        if (rest := _path_to_inner(value, depth - 1)) is not None
+    ]
+    if len(paths) > 1:
+        raise refusal(loader, "it holds several DataLoaders")
+    return paths[0] if paths else [] if is_dataloader(loader) else None
+
+
+def holds_dataloader(loader: Any) -> bool:
+    return _path_to_inner(loader) is not None
+
+
+def inner_loader(loader: Any) -> DataLoader:
+    """The DataLoader that does the work: `loader` itself, unless it wraps one."""
+    path = _path_to_inner(loader)
+    if path is None:
+        raise TuneError(f"Expected a torch DataLoader, not {type(loader).__name__}.")
+    for name in path:
+        loader = vars(loader)[name]
+    return loader
+
+
+def settings_of(loader: Any) -> Settings:
+    inner = inner_loader(loader)
+    return Settings().change(
+        batch_size=inner.batch_size,
+        num_workers=inner.num_workers,
+        prefetch_factor=inner.prefetch_factor,
+        pin_memory=bool(inner.pin_memory),
+        persistent_workers=bool(inner.persistent_workers),
+        in_order=getattr(inner, "in_order", True),
+    )
+
+
+def rebuild(loader: Loader, settings: Settings) -> Loader:
+    """`loader` is left as it was, and shares its dataset, sampler and collate_fn with the copy."""
+    old = settings_of(loader)
+    changed = [knob for knob in _KNOB_WORDS if getattr(old, knob) != getattr(settings, knob)]
+    outer = level = _copy(loader, old, changed)
+    for name in _path_to_inner(loader) or ():
+        vars(level)[name] = _copy(vars(level)[name], old, changed)
+        level = vars(level)[name]
+
+    state = vars(level)
+    if "batch_size" in changed:
+        if old.batch_size is None:
+            raise TuneError(
+                f"Cannot set batch_size={settings.batch_size}: this loader's batches come from its"
+                " batch_sampler or its dataset. Set the size there, or tune a factory."
+            )
+        state["batch_sampler"] = copy.copy(state["batch_sampler"])
+        state["batch_sampler"].batch_size = settings.batch_size
+    state.update({knob: value for knob, value in vars(settings).items() if knob != "threads"})
+    state["_iterator"] = None  # a used persistent loader's workers stay with the original
+    if settings.num_workers == 0:
+        state["timeout"] = 0
+        state["_DataLoader__multiprocessing_context"] = None
+    return outer
+
+
+def _copy(loader: Loader, old: Settings, changed: list[str]) -> Loader:
+    stock = _STOCK_ATTRIBUTES if is_dataloader(loader) else ()
+    for name, value in vars(loader).items():
+        if name in stock:
+            continue
+        if isinstance(value, Iterator):
+            raise refusal(loader, f"it keeps a running iterator in `{name}`")
+        for knob in changed if type(value) is int else ():
+            same_size = knob == "batch_size" and value == old.batch_size and value > 1
+            if same_size or (_KNOB_WORDS[knob] in name and value == getattr(old, knob) != 0):
+                raise refusal(loader, f"its `{name}` seems to repeat {knob}")
+    twin = object.__new__(type(loader))
+    vars(twin).update(vars(loader))
+    return twin
+
+
+def refusal(loader: Any, reason: str) -> TuneError:
+    name = type(loader).__name__
+    return TuneError(
+        f"Cannot rebuild this {name} with other settings: {reason}. Pass a factory instead:\n\n"
+        "    def make_loader(num_workers=0, prefetch_factor=None, pin_memory=False):\n"
+        f"        return {name}(..., num_workers=num_workers,\n"
+        "                      prefetch_factor=prefetch_factor, pin_memory=pin_memory)\n\n"
+        "    autotune.tune(make_loader, step)"
+    )

@@ -1,0 +1,138 @@
+"""What the user handed over, as one thing that builds a loader for any settings."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from autotune.errors import TuneError, user_traceback
+from autotune.loaders.rebuild import holds_dataloader, inner_loader, rebuild, settings_of
+from autotune.records import KNOBS, Settings
+
+FIRST_BATCH_SIZE = 32  # where the user has none
+_LOADER_KNOBS = tuple(knob for knob in KNOBS if knob != "threads")
+
+
+@dataclass(frozen=True)
+class Source:
+    loader: Any  # as given
+    fixed: Mapping[str, str]  # the knobs that cannot be changed, and why
+    has_batch_size: bool = True  # False: there is none to keep
+    factory: Callable[..., Any] | None = None
+    factory_batch_size: int | None = None  # for a factory that makes its own batch sampler
+
+    @property
+    def inner(self) -> DataLoader:
+        return inner_loader(self.loader)
+
+    @property
+    def stream(self) -> bool:
+        return isinstance(self.inner.dataset, IterableDataset)
+
+    @property
+    def given(self) -> Settings:
+        settings = settings_of(self.loader)
+        return settings.change(batch_size=settings.batch_size or self.factory_batch_size)
+
+    def build(self, settings: Settings) -> Any:
+        if self.factory is None:
+            return rebuild(self.loader, settings)
+        named = inspect.signature(self.factory).parameters
+        arguments = {
+            knob: getattr(settings, knob)
+            for knob in _LOADER_KNOBS
+            if knob not in self.fixed
+            # **kwargs gets only what differs: the factory may set the rest itself.
+            if knob in named or getattr(settings, knob) != getattr(self.given, knob)
+        }
+        loader = self.factory(**arguments)
+        if (workers := inner_loader(loader).num_workers) != settings.num_workers:
+            raise TuneError(
+                f"The factory was asked for num_workers={settings.num_workers} and made a loader"
+                f" with {workers}. Pass its arguments on to the DataLoader."
+            )
+        return loader
+
+
+def open_source(source: Any, loader_kwargs: Mapping[str, Any] | None = None) -> Source:
+    is_loader = not isinstance(source, Dataset | type) and holds_dataloader(source)
+    is_dataset = not is_loader and _is_dataset(source)
+    if loader_kwargs is not None and not is_dataset:
+        raise TuneError("loader_kwargs goes with a Dataset. Set them on your loader instead.")
+    if is_loader:
+        rebuild(source, settings_of(source))
+        return Source(source, _fixed_by_loader(source))
+    if is_dataset:
+        return _from_dataset(source, dict(loader_kwargs or {}))
+    if callable(source):
+        return _from_factory(source)
+    raise TuneError(
+        "Expected a DataLoader, a Dataset or a function that returns a DataLoader,"
+        f" not {type(source).__name__}."
+    )
+
+
+def _is_dataset(source: Any) -> bool:
+    indexable = hasattr(type(source), "__getitem__") and hasattr(type(source), "__len__")
+    return isinstance(source, Dataset) or (indexable and not isinstance(source, str | bytes))
+
+
+def _fixed_by_loader(loader: Any) -> dict[str, str]:
+    inner = inner_loader(loader)
+    if inner.batch_size is not None:
+        return {}
+    if inner.batch_sampler is not None:
+        return {"batch_size": "the loader's batch_sampler makes the batches"}
+    return {"batch_size": "the loader has batch_size=None, so its dataset makes the batches"}
+
+
+def _from_dataset(dataset: Any, arguments: dict[str, Any]) -> Source:
+    has_batch_size = bool(arguments.keys() & {"batch_size", "batch_sampler"})
+    if not has_batch_size:
+        arguments["batch_size"] = FIRST_BATCH_SIZE
+    if not isinstance(dataset, IterableDataset):
+        if hasattr(dataset, "__len__") and len(dataset) == 0:
+            raise TuneError("The dataset is empty. Check its path and its filters.")
+        if arguments.get("sampler") is None and arguments.get("batch_sampler") is None:
+            arguments.setdefault("shuffle", True)
+    try:
+        loader = DataLoader(dataset, **arguments)
+    except (TypeError, ValueError) as error:
+        raise TuneError(f"Cannot build a DataLoader from this dataset: {error}") from None
+    return Source(loader, _fixed_by_loader(loader), has_batch_size)
+
+
+def _from_factory(factory: Callable[..., Any]) -> Source:
+    parameters = inspect.signature(factory).parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    required = [
+        name
+        for name, p in parameters.items()
+        if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+    ]
+    if unknown := [name for name in required if name not in _LOADER_KNOBS]:
+        raise TuneError(
+            f"The factory needs {', '.join(unknown)}, which tuning cannot supply."
+            " Bind that with functools.partial, or give it a default."
+        )
+    start = Settings(batch_size=FIRST_BATCH_SIZE)
+    try:
+        loader = factory(**{name: getattr(start, name) for name in required})
+    except Exception as error:
+        raise TuneError(f"The factory failed:\n{user_traceback(error)}") from None
+    accepted = [knob for knob in _LOADER_KNOBS if takes_any or knob in parameters]
+    if not accepted and (holds_dataloader(loader) or _is_dataset(loader)):
+        return open_source(loader)
+    if not holds_dataloader(loader):
+        raise TuneError(f"The factory returned {type(loader).__name__}, not a DataLoader.")
+    fixed = {knob: "the factory does not take it" for knob in _LOADER_KNOBS if knob not in accepted}
+    size = parameters["batch_size"].default if "batch_size" in parameters else None
+    size = FIRST_BATCH_SIZE if "batch_size" in required else size
+    if not isinstance(size, int):
+        size = None
+        fixed.update(_fixed_by_loader(loader))
+    return Source(loader, fixed, "batch_size" not in required, factory, size)

@@ -1,0 +1,1 @@
+"""Choosing what to try, and what to recommend. Handed a runner; owns no clock."""

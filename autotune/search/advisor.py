@@ -1,0 +1,229 @@
+"""What the trials so far say about every setting: the model, overruled by measurements."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from statistics import fmean
+
+from autotune.records import Limits, Settings, Timing, Trial, Workload
+from autotune.search.costs import costs_for
+from autotune.search.forecast import Forecast
+from autotune.search.model import NOMINAL_BATCHES, epoch_seconds
+
+BATCH_TIE = 0.05  # the smallest batch within this of the fastest wins
+WORTH_A_TRIAL = 0.012
+_LIMIT_STATES = ("memory", "shared-memory", "open-files")
+
+Family = tuple[int | None, int | None, bool]
+
+
+def family(settings: Settings) -> Family:
+    """Settings of one family have the same step."""
+    return settings.batch_size, settings.threads, settings.pin_memory
+
+
+class Advisor:
+    """A snapshot: make another after each trial."""
+
+    def __init__(
+        self,
+        trials: Sequence[Trial],
+        candidates: Sequence[Settings],
+        given: Settings,
+        workload: Workload,
+        limits: Limits,
+    ) -> None:
+        self.trials, self.given, self.workload, self.limits = trials, given, workload, limits
+        self.forecast = Forecast(trials, workload, limits)
+        self.timings: dict[Settings, list[Timing]] = defaultdict(list)
+        with_real_step = {t.settings for t in trials if t.timing and t.step == "real"}
+        for trial in trials:
+            if trial.timing and (trial.step == "real" or trial.settings not in with_real_step):
+                self.timings[trial.settings].append(trial.timing)
+        self.timings = dict(self.timings)
+        self._failed = [t for t in trials if t.failure and t.state != "out-of-time"]
+        self.candidates = candidates
+        self._modelled: dict[Settings, float] = {}
+        self._model(self.timings)
+        self._residuals = {settings: self._residual(settings) for settings in self.timings}
+
+    def _model(self, wanted: Iterable[Settings]) -> None:
+        groups: dict[Family, list[Settings]] = defaultdict(list)
+        for settings in wanted:
+            if settings not in self._modelled:
+                groups[family(settings)].append(settings)
+        for group in groups.values():
+            size = group[0].batch_size
+            batches = self.workload.epoch_batches(size) or NOMINAL_BATCHES
+            known, timings = next(iter(self.timings.items()))
+            per_batch = timings[0].samples_per_batch * (size or 1) / (known.batch_size or 1)
+            samples = self.workload.samples or batches * per_batch
+            costs = costs_for(group[0], self.trials)
+            seconds = epoch_seconds(costs, group, batches, self.limits.cores)
+            speeds = samples / (seconds + self.workload.sampler_seconds + 1e-9)
+            self._modelled.update(zip(group, map(float, speeds), strict=True))
+
+    def modelled(self, settings: Sequence[Settings]) -> list[float]:
+        """Samples a second by the model alone."""
+        self._model(settings)
+        return [self._modelled[one] for one in settings]
+
+    def noise(self, settings: Settings) -> float:
+        """The relative standard error of what was measured."""
+        timings = self.timings[settings]
+        return fmean(timing.error for timing in timings) / math.sqrt(len(timings))
+
+    def _residual(self, settings: Settings) -> float:
+        """Log of measured over modelled speed, believed as far as it exceeds the trials' noise."""
+        timings = self.timings[settings]
+        weights = [timing.batches for timing in timings]
+        logs = [math.log(timing.samples_per_second) for timing in timings]
+        measured = sum(w * value for w, value in zip(weights, logs, strict=True)) / sum(weights)
+        gap = measured - math.log(self._modelled[settings])
+        return gap**3 / (gap**2 + (1.5 * self.noise(settings)) ** 2 + 1e-12)
+
+    def speeds(self, settings: Sequence[Settings]) -> dict[Settings, float]:
+        """Samples a second: as measured where tried, and elsewhere the most one may hope for."""
+        modelled = zip(settings, self.modelled(settings), strict=True)
+        return {one: speed * math.exp(self._correction(one)) for one, speed in modelled}
+
+    def _correction(self, settings: Settings) -> float:
+        if settings in self._residuals:
+            return self._residuals[settings]
+        workers = settings.num_workers
+        kin = [s for s in self._residuals if (s.num_workers > 0) == (workers > 0)]
+        same = [s for s in kin if family(s) == family(settings) and s.in_order == settings.in_order]
+        # Crowding by workers carries over to other batch sizes; that of threads does not.
+        kin = same or [s for s in kin if s.threads == settings.threads]
+        if not kin:
+            return 0.0
+
+        def at(count: int) -> float:
+            equals = [s for s in kin if s.num_workers == count]
+            nearest = min(equals, key=lambda s: abs(math.log((s.queued + 1) / (settings.queued + 1))))
+            return self._residuals[nearest]
+
+        counts = {s.num_workers for s in kin}
+        if workers in counts:
+            return at(workers)
+        below = max((count for count in counts if count < workers), default=None)
+        above = min((count for count in counts if count > workers), default=None)
+        if above is None:
+            assert below
+            # A shortfall that grew with the workers will not go away with more of them.
+            growing = any(at(count) > at(below) + 0.03 for count in counts)
+            fading = 1.0 if growing else max(0.0, 1 - math.log2(workers / below))
+            return at(below) * (fading if at(below) < 0 else 1.0)
+        low, high = (at(below), at(above)) if below else (max(0.0, at(above)), at(above))
+        position = math.log(workers / (below or 0.9)) / math.log(above / (below or 0.9))
+        # Between two trials, hope that the worse result starts late.
+        if low >= high:
+            return low + (high - low) * position**2.5
+        return high + (low - high) * (1 - position) ** 2.5
+
+    def burden(self, settings: Settings) -> float:
+        """What a setting must gain, as a fraction, to be worth its processes and memory."""
+        workers, given = settings.num_workers, self.given
+        depth = abs(math.log2((settings.prefetch_factor or 2) / 2))
+        switches = ("persistent_workers", "in_order", "threads", "pin_memory")
+        changed = sum(getattr(settings, knob) != getattr(given, knob) for knob in switches)
+        memory = self.forecast.host_bytes(settings) / max(1, self.limits.memory)
+        return 0.015 * math.log2(1 + workers) + 0.004 * (depth + changed) + 0.02 * min(1, memory)
+
+    def choose(self, speeds: dict[Settings, float]) -> Settings:
+        fastest = max(speeds.values())
+        size = min(s.batch_size or 0 for s in speeds if speeds[s] * (1 + BATCH_TIE) >= fastest)
+        rivals = [s for s in speeds if (s.batch_size or 0) == size]
+        return max(rivals, key=lambda settings: self.merit(settings, speeds[settings]))
+
+    def merit(self, settings: Settings, speed: float) -> float:
+        return math.log(speed) - self.burden(settings)
+
+    def is_safe(self, settings: Settings) -> bool:
+        """Neither predicted to pass a limit, nor as demanding as a setting that failed."""
+        if any(self._rules_out(trial, settings) for trial in self._failed):
+            return False
+        return self.forecast.exceeded(settings) is None
+
+    def _rules_out(self, trial: Trial, settings: Settings) -> bool:
+        failed = trial.settings
+        size, failed_size = settings.batch_size or 1, failed.batch_size or 1
+        if trial.state == "out-of-memory":
+            return size >= failed_size
+        if trial.state in _LIMIT_STATES:
+            return (
+                settings.num_workers >= failed.num_workers
+                and (settings.queued + 2) * size >= (failed.queued + 2) * failed_size
+            )
+        sizes_that_work = {s.batch_size for s in self.timings}
+        if failed.batch_size not in sizes_that_work:
+            if trial.state == "step-error":
+                return settings.batch_size == failed.batch_size
+            if sizes_that_work and failed.batch_size != self.given.batch_size:
+                return settings.batch_size == failed.batch_size
+        if trial.state == "unpicklable" and failed.num_workers:
+            return settings.num_workers > 0
+        return settings.num_workers == failed.num_workers
+
+    def _within_reach(self) -> Callable[[Settings], bool]:
+        """Steps from what has run are bounded, and shrink towards a worker count that failed."""
+        most = max(s.num_workers for s in self.timings)
+        sizes = [s.batch_size or 1 for s in self.timings]
+        failed = sorted({t.settings.num_workers for t in self._failed if t.settings.num_workers > most})
+        ceiling = max(16.0, 4 * most, self.limits.cores)
+        if failed:
+            ceiling = math.sqrt(max(1, most) * failed[0])
+        beyond = range(failed[0] + 1, 2 * failed[0] + 1) if len(failed) == 1 else range(0)
+        nearest = min((s.num_workers for s in self.candidates if s.num_workers > most), default=0)
+        families = {family(s) for s in self.timings}
+
+        def reachable(settings: Settings) -> bool:
+            own, workers = family(settings), settings.num_workers
+            next_up = workers == nearest and not failed
+            return (
+                (workers <= ceiling or workers in beyond or next_up)
+                and min(sizes) / 4 <= (settings.batch_size or 1) <= 4 * max(sizes)
+                and any(sum(a != b for a, b in zip(own, f, strict=True)) <= 1 for f in families)
+            )
+
+        return reachable
+
+    def tried(self) -> dict[Settings, float]:
+        """The candidates that ran and can be recommended, with their speeds."""
+        allowed = set(self.candidates)
+        return self.speeds([s for s in self.timings if s in allowed and self.is_safe(s)])
+
+    def proposal(self, margin: float = WORTH_A_TRIAL) -> Settings | None:
+        """The setting to try next, or None once nothing untried promises `margin` more."""
+        tried = self.tried() if self.timings else {}
+        if not tried:
+            return self._first()
+        reachable = self._within_reach()
+        untried = [s for s in self.candidates if s not in self.timings and reachable(s)]
+        hopes = {**self.speeds([s for s in untried if self.is_safe(s)]), **tried}
+        best, incumbent = self.choose(hopes), self.choose(tried)
+        if best in tried:
+            return None
+        if best.batch_size != incumbent.batch_size:
+            same_size = {s: v for s, v in tried.items() if s.batch_size == best.batch_size}
+            if not same_size:
+                return best
+            incumbent = self.choose(same_size)
+        gain = self.merit(best, hopes[best]) - self.merit(incumbent, hopes[incumbent])
+        return best if gain > margin else None
+
+    def _first(self) -> Settings | None:
+        """The most modest start: few workers, and the rest as near as can be to what was given."""
+        if not self.timings and sum(t.state not in ("out-of-memory", "memory") for t in self._failed) >= 4:
+            return None
+        safe = [s for s in self.candidates if s not in self.timings and self.is_safe(s)]
+        if self.timings and safe:
+            return self.choose(self.speeds([s for s in safe if self._within_reach()(s)] or safe[:1]))
+        size = self.given.batch_size or 1
+        return min(
+            safe,
+            key=lambda s: (abs(math.log((s.batch_size or 1) / size)), s.num_workers, self.burden(s)),
+            default=None,
+        )

@@ -1,0 +1,140 @@
+"""The model's inputs, pooled from the trials so far. What none has shown is guessed hopefully:
+a hopeful guess gets tried, and a gloomy one never would be."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from statistics import fmean, median
+
+import numpy as np
+
+from autotune.records import Settings, Timing, Trial
+from autotune.search.model import Costs
+
+_HOPED_RECEIVE = 1e-4
+_HOPED_STARTUP_PER_WORKER = 0.005
+_HOPED_GAIN = 0.9  # of pinning, and of fewer threads
+
+Timed = tuple[Settings, Timing]
+
+
+def timed(trials: Sequence[Trial]) -> list[Timed]:
+    return [(trial.settings, trial.timing) for trial in trials if trial.timing]
+
+
+def costs_for(target: Settings, trials: Sequence[Trial]) -> Costs:
+    """For the batch size, threads and pinning of `target`. Needs one trial that was timed."""
+    runs = timed(trials)
+    size = target.batch_size or 1
+
+    def scale(settings: Settings) -> float:
+        return size / (settings.batch_size or 1)
+
+    with_workers = _nearest_size([run for run in runs if run[0].num_workers], size)
+    inline = _nearest_size([run for run in runs if not run[0].num_workers], size)
+    # Rare slow reads show in any trial, so those without workers count too.
+    reads = _pooled_reads([(t.reads, scale(s)) for s, t in with_workers or inline])
+    if with_workers and inline:
+        blocked = _pooled_reads([(t.reads, scale(s)) for s, t in with_workers + inline])[:, 1]
+        reads = np.stack([np.resize(reads[:, 0], len(blocked)), blocked], axis=1)
+    cpu, blocked = reads.mean(axis=0)
+
+    # A worker also pays for writing its batch to shared memory.
+    inline_read = blocked + 0.3 * cpu
+    if inline:
+        inline_read = blocked + min(
+            fmean(cpu for cpu, _ in t.reads) * scale(s) for s, t in inline if t.reads
+        )
+    step, step_cpu, device = _step_cost(target, runs)
+
+    def least(name: str, hoped: float) -> float:
+        values = [getattr(t, name) * min(1.0, scale(s)) for s, t in with_workers]
+        return min(values, default=hoped)
+
+    startup, per_worker = _startup([run for run in runs if run[0].num_workers])
+    return Costs(
+        reads=tuple(map(tuple, reads)),
+        inline_read=float(inline_read),
+        step=step,
+        step_cpu=step_cpu,
+        device=device,
+        receive=least("receive", _HOPED_RECEIVE),
+        receive_cpu=least("receive_cpu", _HOPED_RECEIVE),
+        send_cpu=least("send_cpu", 0.0),
+        startup=startup,
+        startup_per_worker=per_worker,
+    )
+
+
+def _nearest_size(runs: list[Timed], size: int) -> list[Timed]:
+    sizes = {settings.batch_size or 1 for settings, _ in runs}
+    nearest = min(sizes, key=lambda other: abs(np.log(other / size)), default=None)
+    return [run for run in runs if (run[0].batch_size or 1) == nearest]
+
+
+def _pooled_reads(groups: list[tuple[tuple[tuple[float, float], ...], float]]) -> np.ndarray:
+    """Leaves out trials in which reading itself was slowed by the crowd."""
+    arrays = [np.array(reads) * scale for reads, scale in groups if reads]
+    if not arrays:
+        return np.zeros((1, 2))
+    typical = [np.median(reads.sum(axis=1)) for reads in arrays]
+    calm = [a for a, time in zip(arrays, typical, strict=True) if time <= 1.3 * min(typical)]
+    return np.concatenate(calm)
+
+
+def _step_cost(target: Settings, runs: list[Timed]) -> tuple[float, float, float]:
+    """Host time, CPU time and device time, from the most similar trials."""
+    size = target.batch_size or 1
+
+    def distance(settings: Settings) -> tuple[float, bool, bool]:
+        apart = abs(np.log((settings.batch_size or 1) / size))
+        return apart, settings.threads != target.threads, settings.pin_memory != target.pin_memory
+
+    known = min((settings for settings, _ in runs), key=distance)
+    best = min((t for s, t in runs if distance(s) == distance(known)), key=_pace)
+    factor = _size_factor(size, known, runs)
+    if known.pin_memory != target.pin_memory and target.pin_memory:
+        factor *= _HOPED_GAIN
+    step, cpu = best.step * factor, best.step_cpu * factor
+    if known.threads and target.threads and known.threads != target.threads:
+        busy = cpu / max(step, 1e-9)
+        if target.threads < known.threads and busy > 1.15:
+            step *= _HOPED_GAIN
+            cpu = step * min(busy, target.threads)
+        elif target.threads > known.threads and busy > 0.8 * known.threads:
+            step *= known.threads / target.threads
+    return step, cpu, best.device * factor
+
+
+def _pace(timing: Timing) -> float:
+    return max(timing.step, timing.device)
+
+
+def _size_factor(size: int, known: Settings, runs: list[Timed]) -> float:
+    """How much longer a step takes at `size` than at the known one: a fixed part plus one per
+    sample, through the two nearest sizes."""
+    paces: dict[int, float] = {}
+    for settings, timing in sorted(runs, key=lambda run: -_pace(run[1])):
+        if (settings.threads, settings.pin_memory) == (known.threads, known.pin_memory):
+            paces[settings.batch_size or 1] = max(_pace(timing), 1e-9)
+    near = known.batch_size or 1
+    others = sorted(paces.keys() - {near}, key=lambda other: abs(np.log(other / size)))
+    lowest = min(1.0, size / near)
+    if not others or size == near:
+        return lowest
+    slope = (paces[others[0]] - paces[near]) / (others[0] - near)
+    return float(np.clip(1 + slope * (size - near) / paces[near], lowest, max(1.0, size / near)))
+
+
+def _startup(runs: list[Timed]) -> tuple[float, float]:
+    """A part that all workers spend side by side, such as connecting, and a part for each."""
+    if not runs:
+        return 0.0, _HOPED_STARTUP_PER_WORKER
+    by_count = {
+        count: median(t.startup_seconds for s, t in runs if s.num_workers == count)
+        for count in sorted({settings.num_workers for settings, _ in runs})
+    }
+    (few, quick), *_, (many, slow) = [*by_count.items()] * 2
+    each = max(0.0, (slow - quick) / (many - few)) if many > few else 0.0
+    each = min(max(each, _HOPED_STARTUP_PER_WORKER), quick / few)
+    return quick - few * each, each

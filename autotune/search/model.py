@@ -1,0 +1,93 @@
+"""The time of an epoch under settings that were not run. Pure functions of measured costs.
+
+A DataLoader is a small queueing system: batch i goes to worker i % W, is requested when batch
+i - W*P is taken, and is delivered in order. All CPU time must also fit the cores.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from autotune.records import Settings
+
+NOMINAL_BATCHES = 10_000  # an epoch of unknown length counts as a long one
+REQUEST_SECONDS = 3e-4  # for an index to reach a waiting worker
+_SIMULATED_BATCHES = 600
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Seconds for one batch, at one batch size."""
+
+    reads: tuple[tuple[float, float], ...]  # in a worker: CPU time, time blocked
+    inline_read: float  # without workers
+    step: float
+    step_cpu: float = 0.0
+    device: float = 0.0
+    receive: float = 0.0
+    receive_cpu: float = 0.0
+    send_cpu: float = 0.0
+    startup: float = 0.0  # once an epoch, unless workers persist
+    startup_per_worker: float = 0.0
+
+
+def epoch_seconds(
+    costs: Costs, settings: Sequence[Settings], batches: int | None, cores: float
+) -> np.ndarray:
+    """One figure for each of `settings`."""
+    batches = batches or NOMINAL_BATCHES
+    queues = sorted({(s.num_workers, s.queued) for s in settings if s.num_workers and s.in_order})
+    ordered = dict(zip(queues, _replay_queue(costs, queues, batches), strict=True))
+    cpu, blocked = np.mean(costs.reads, axis=0)
+    read, slowest_read = cpu + blocked + costs.send_cpu, np.sum(costs.reads, axis=1).max()
+    consume = max(costs.step + costs.receive, costs.device)
+    all_cpu = (cpu + costs.send_cpu + costs.receive_cpu + costs.step_cpu) / cores
+
+    def one(settings: Settings) -> float:
+        workers = settings.num_workers
+        if workers == 0:
+            return batches * max(costs.inline_read + costs.step, costs.device)
+        edge = min(read, workers * consume)
+        if settings.in_order:
+            seconds = ordered[workers, settings.queued]
+        else:
+            seconds = batches * max(read / workers, consume) + edge + (slowest_read - read) / 3
+        seconds = max(seconds, batches * all_cpu + edge)
+        if not settings.persistent_workers:
+            seconds += costs.startup + workers * costs.startup_per_worker
+        return float(seconds)
+
+    return np.array([one(s) for s in settings])
+
+
+def _replay_queue(costs: Costs, queues: list[tuple[int, int]], batches: int) -> np.ndarray:
+    """Runs the recurrence for all (workers, batches ahead) at once, on the same drawn reads."""
+    if not queues:
+        return np.empty(0)
+    reads = np.sum(costs.reads, axis=1) + costs.send_cpu
+    count = min(batches, _SIMULATED_BATCHES)
+    repeats = 12 if reads.max() > 3 * np.median(reads) else 1
+    # Every read is drawn equally often, so that a rare slow one has its true weight.
+    drawn = np.resize(reads, count * repeats * 2)
+    drawn = np.random.default_rng(0).permutation(drawn)[: count * repeats].reshape(count, repeats)
+    drawn *= reads.mean() / max(drawn.mean(), 1e-12)
+
+    workers, ahead = np.array(queues).T
+    rows = np.arange(len(queues))
+    # Row 0 stands for the time before the epoch.
+    made, taken = np.zeros((2, count + 1, len(queues), repeats), dtype=np.float32)
+    step = max(costs.step, costs.device - costs.receive)
+    for i in range(1, count + 1):
+        requested = taken[np.maximum(i - ahead, 0), rows] + REQUEST_SECONDS
+        made[i] = np.maximum(requested, made[np.maximum(i - workers, 0), rows]) + drawn[i - 1]
+        taken[i] = np.maximum(made[i], taken[i - 1] + (step if i > 1 else 0)) + costs.receive
+    finished = taken.mean(axis=2, dtype=np.float64)
+    if count == batches:
+        return finished[count] + step
+    span = np.minimum(count - 1, np.maximum(1, count // 2 // workers) * workers)
+    period = (finished[count] - finished[count - span, rows]) / span
+    period = np.maximum(period, np.maximum(reads.mean() / workers, step + costs.receive))
+    return finished[count] + step + (batches - count) * period

@@ -1,0 +1,278 @@
+"""Probe, predict, try, confirm."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any, Protocol
+
+from autotune.records import Effort, Limits, Settings, Stage, Trial, Workload
+from autotune.search.advisor import Advisor, family
+from autotune.search.grid import Grid
+from autotune.search.quotes import TIE, decide, quote
+from autotune.search.sampler import Study
+
+QUICK = Effort(min_seconds=0.3, max_seconds=0.9, precision=0.03)
+CAREFUL = Effort(min_seconds=0.7, max_seconds=1.3, precision=0.015)
+CONFIRM_SHARE = 0.35  # of the time, kept from the search
+MAX_TRIALS = 30
+MAX_ROUNDS = 4
+BATCH_HEADROOM = 1.125
+WORTH_MENTIONING = 0.05
+
+
+class Runner(Protocol):
+    workload: Workload
+
+    @property
+    def history(self) -> list[Trial]: ...
+
+    def remaining(self) -> float: ...
+
+    def permits(self, settings: Settings) -> bool: ...
+
+    def verify(self, workers: int) -> bool: ...
+
+    def run(self, settings: Settings, effort: Effort, stage: Stage) -> Trial: ...
+
+
+class Search:
+    def __init__(self, runner: Runner, grid: Grid, limits: Limits, sampler: Any = None) -> None:
+        self.runner, self.grid, self.limits, self.given = runner, grid, limits, grid.given
+        self._own_sampler = sampler is None
+        self._study = Study(grid, lambda: self._next, sampler)
+        self._next = grid.given
+        self._extra: list[Settings] = []  # off the grid's ladder, from the user's sampler
+        self._too_big = math.inf  # batch sizes from here on leave no headroom
+        self._snapshot: tuple[Any, Advisor] | None = None
+
+    @property
+    def advisor(self) -> Advisor:
+        history, workload = self.runner.history, self.runner.workload
+        key = (len(history), history[-1:], workload, self._too_big, len(self._extra))
+        if self._snapshot is None or self._snapshot[0] != key:
+            candidates = [
+                settings
+                for settings in self.grid.settings(workload.shards) + self._extra
+                if self.runner.permits(settings) and (settings.batch_size or 0) < self._too_big
+            ]
+            self._snapshot = key, Advisor(history, candidates, self.given, workload, self.limits)
+        return self._snapshot[1]
+
+    def run(self) -> None:
+        reserve = CONFIRM_SHARE * self.runner.remaining()
+        self._probe()
+        if self._own_sampler:
+            self._explore(reserve)
+        else:
+            self._follow_sampler(reserve)
+        for _ in range(3):
+            winner = self._confirm()
+            # Longer runs may have shown what the short ones missed.
+            if self._own_sampler:
+                self._explore(reserve / 2, margin=TIE if winner else 0.0)
+            tried = self.advisor.tried()
+            if not tried or self._is_confirmed(self.advisor.choose(tried)):
+                break
+        self._ask_what_if()
+
+    def _is_confirmed(self, settings: Settings) -> bool:
+        return any(t.stage == "confirm" and t.settings == settings for t in self.runner.history)
+
+    def _try(self, settings: Settings, stage: Stage, effort: Effort = QUICK) -> Trial:
+        tried = self.advisor.tried() if self.advisor.timings else {}
+        hopeless = max(tried.values(), default=0.0) / 1.3 if stage == "search" else 0.0
+        cutoff = max(0.0, self.runner.remaining()) / 4
+        effort = replace(effort, hopeless_below=hopeless, cutoff_seconds=cutoff)
+        return self.runner.run(settings, effort, stage)
+
+    def _affordable(self, settings: Settings, reserve: float = 0.0) -> bool:
+        """Whether there is time to get a first cycle of batches through the step."""
+        advisor = self.advisor
+        needed = 0.1
+        if advisor.timings:
+            known, (timing, *_) = min(advisor.timings.items(), key=lambda kv: kv[1][0].period)
+            read = min(map(sum, timing.reads), default=0.0)
+            scale = (settings.batch_size or 1) / (known.batch_size or 1)
+            needed += 1.5 * scale * (read + timing.step) + timing.startup_seconds
+        return self.runner.remaining() - needed > reserve
+
+    def _probe(self) -> None:
+        """Without workers first: that shows how large a batch is before any are queued."""
+        start = self.advisor.proposal()
+        if start and start.num_workers:
+            alone = start.change(num_workers=0)
+            if self.runner.permits(alone) and self.advisor.is_safe(alone):
+                self._try(alone, "probe")
+
+    def _explore(self, reserve: float, margin: float | None = None) -> None:
+        for _ in range(MAX_TRIALS):
+            advisor = self.advisor
+            proposal = advisor.proposal() if margin is None else advisor.proposal(margin)
+            has_answer = advisor.timings and advisor.tried()
+            if proposal is None or not self._affordable(proposal, reserve if has_answer else 0):
+                return
+            self._next = proposal
+            trial = self._try(self._study.ask(), "search" if advisor.timings else "probe")
+            self._study.tell(trial.timing.samples_per_second if trial.timing else 0.0)
+            if trial.state == "step-error" and not advisor.timings:
+                return
+
+    def _follow_sampler(self, reserve: float) -> None:
+        if not self.advisor.timings and (start := self.advisor.proposal()):
+            self._try(start, "probe")
+        started, repeats = len(self.runner.history), 0
+        while len(self.runner.history) - started < MAX_TRIALS and repeats < MAX_TRIALS:
+            settings = self._study.ask()
+            if not self._affordable(settings, reserve):
+                break
+            legal = settings.persistent_workers or self.grid.of("persistent_workers") != (True,)
+            if legal and settings not in self.advisor.candidates + self._extra:
+                self._extra.append(settings)
+            advisor, repeats = self.advisor, repeats + 1
+            fits = settings in advisor.candidates and advisor.is_safe(settings)
+            if fits and settings not in advisor.timings:
+                self._try(settings, "search")
+                repeats = 0
+            timings = self.advisor.timings.get(settings)
+            if not self._study.tell(timings[-1].samples_per_second if timings else 0.0):
+                break
+
+    def _winner(self) -> Settings | None:
+        """The best setting tried that also keeps the data the same and leaves headroom."""
+        for _ in range(6):
+            tried = self.advisor.tried() if self.advisor.timings else {}
+            if not tried:
+                return None
+            best = self.advisor.choose(tried)
+            if self._is_cleared(best) and self._has_headroom(best):
+                return best
+            if self._own_sampler:
+                self._explore(0.0)
+        return None
+
+    def _is_cleared(self, settings: Settings) -> bool:
+        self.runner.verify(settings.num_workers)
+        self._snapshot = None
+        return settings in self.advisor.tried()
+
+    def _has_headroom(self, settings: Settings) -> bool:
+        """Where the step has run out of memory, it must be seen to survive a larger batch."""
+        history, size = self.runner.history, settings.batch_size or 0
+        full = [t.settings.batch_size or 0 for t in history if t.state == "out-of-memory"]
+        if not full or not self.grid.searches("batch_size"):
+            return True
+        ran = [t for t in history if t.timing]
+        heaviest = max(t.footprint.largest_batch / (t.settings.batch_size or 1) for t in ran)
+        survived = max(t.footprint.largest_batch for t in ran)
+        if survived >= BATCH_HEADROOM * size * heaviest:
+            return True
+        own = max(t.footprint.largest_batch for t in ran if t.settings.batch_size == size)
+        larger = math.ceil(BATCH_HEADROOM * size * size * heaviest / max(1, own))
+        stress = settings.change(batch_size=larger, num_workers=min(1, settings.num_workers))
+        if larger < min(full) and self._try(stress, "headroom").timing:
+            return True
+        if size == min(self.grid.of("batch_size")):
+            return True
+        self._too_big = size
+        return False
+
+    def _finalists(self, winner: Settings) -> list[Settings]:
+        """The winner, and whatever the short trials could not tell from it."""
+        advisor, finalists = self.advisor, [winner]
+        tried = advisor.tried()
+        best = advisor.merit(winner, tried[winner])
+
+        def doubt(other: Settings) -> float:
+            """How far the two may be off: a busy CPU is noisy beyond what one trial shows."""
+            busy = max(map(self._cpu_share, (winner, other)))
+            replayed = any(t.step == "replay" for t in self.runner.history)
+            differs = family(other) != family(winner) or not (other.queued and winner.queued)
+            spread = min(0.05, math.hypot(advisor.noise(winner), advisor.noise(other)))
+            return spread + busy * (0.2 if replayed and differs else 0.1)
+
+        for other in sorted(tried, key=lambda s: -advisor.merit(s, tried[s])):
+            gap = abs(best - advisor.merit(other, tried[other]))
+            if other != winner and len(finalists) < 2 and max(gap, TIE) < doubt(other):
+                finalists += [other] if self._is_cleared(other) else []
+        if self.grid.searches("pin_memory"):
+            twin = winner.change(pin_memory=not winner.pin_memory)
+            finalists += [twin] if twin not in finalists and advisor.is_safe(twin) else []
+        return finalists
+
+    def _cpu_share(self, settings: Settings) -> float:
+        """How much of the setting's speed hangs on the speed of a core, from 0 to 1."""
+        timing = self.advisor.timings[settings][-1]
+        read = sum(cpu for cpu, _ in timing.reads) / max(1, len(timing.reads))
+        main = timing.step_cpu + timing.receive_cpu + (0 if settings.queued else read)
+        per_worker = read / min(settings.num_workers, self.limits.cores) if settings.queued else 0
+        return min(1.0, max(main, per_worker) / timing.period)
+
+    def _confirm(self) -> Settings | None:
+        """Run the finalists and the user's own settings again, in turns."""
+        winner = self._winner()
+        if winner is None:
+            return None
+        contenders = self._finalists(winner)
+        given = self.given
+        if given not in contenders and self._may_run(given):
+            if given not in self.advisor.timings and self._affordable(given):
+                self._try(given, "search")  # in a child first, where it can do no harm
+            if given in self.advisor.timings and self.advisor.is_safe(given):
+                contenders.append(given)
+        for done in range(MAX_ROUNDS):
+            for settings in contenders:
+                if self._needs_another_run(settings, contenders, done) and self._affordable(settings):
+                    effort = QUICK if self._is_far_behind(settings) else CAREFUL
+                    self._try(settings, "confirm", effort)
+            contenders = [s for s in contenders if self.advisor.is_safe(s)]
+        return winner if winner in contenders else None
+
+    def _may_run(self, settings: Settings) -> bool:
+        return self.advisor.is_safe(settings) and self.runner.verify(settings.num_workers)
+
+    def _is_far_behind(self, settings: Settings) -> bool:
+        advisor = self.advisor
+        if settings not in advisor.timings or not (tried := advisor.tried()):
+            return False
+        return settings not in tried or 1.3 * tried[settings] < max(tried.values())
+
+    def _needs_another_run(self, settings: Settings, rivals: list[Settings], done: int) -> bool:
+        history, forecast = self.runner.history, self.advisor.forecast
+        quotes = {s: q for s in rivals if (q := quote(s, history, forecast)) and q.confirmed}
+        own = quotes.get(settings)
+        if own is None:
+            return True
+        if self._is_far_behind(settings):
+            return own.runs < 2 and own.error > 0.02 and history[-1].seconds < 5
+        if own.runs < 2 or done < 2:
+            return own.runs < 2
+        lead = quotes[decide(list(quotes.values()), self.advisor).settings]
+
+        def undecided(other: Any) -> bool:
+            gap = abs(math.log(other.samples_per_second / lead.samples_per_second))
+            return other is not lead and gap + TIE < 2 * math.hypot(other.error, lead.error)
+
+        if own is lead:
+            return own.error > 0.03 or any(map(undecided, quotes.values()))
+        return undecided(own)
+
+    def _ask_what_if(self) -> None:
+        """Try the closed knobs that the model expects a gain from, so that the report can say."""
+        tried = self.advisor.tried() if self.advisor.timings else {}
+        if not tried:
+            return
+        best = self.advisor.choose(tried)
+        spare = max(1, int(self.limits.cores) - best.num_workers)
+        changes = {
+            "persistent_workers": best.change(persistent_workers=True),
+            "in_order": best.change(in_order=False),
+            "threads": best.change(threads=min(spare, best.threads or 1), num_workers=max(1, best.num_workers)),
+        }
+        for knob, other in changes.items():
+            advisor = self.advisor
+            closed = knob not in self.grid.values and getattr(other, knob) != getattr(best, knob)
+            if closed and self.runner.permits(other) and advisor.is_safe(other):
+                promising = advisor.speeds([other])[other] > (1 + WORTH_MENTIONING) * tried[best]
+                if promising and self._affordable(other, reserve=3.0):
+                    self._try(other, "what-if", CAREFUL)

@@ -1,0 +1,1 @@
+"""Running and measuring trials of the real loader."""

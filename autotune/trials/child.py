@@ -1,0 +1,240 @@
+"""Starting a function in a child process: a fork on Linux, a new interpreter elsewhere."""
+
+from __future__ import annotations
+
+import faulthandler
+import io
+import multiprocessing
+import os
+import pickle
+import queue
+import secrets
+import signal
+import struct
+import subprocess
+import sys
+import threading
+import time
+import types
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import cloudpickle
+import torch
+from torch.utils.data._utils import signal_handling
+
+from autotune.loaders.describe import start_method
+from autotune.trials.failures import failure_of
+from autotune.trials.isolation import isolate, leave_parent
+
+FORKS = sys.platform == "linux"
+_LENGTH = struct.Struct("Q")
+
+
+class Link:
+    """A child's messages, in a file of their own, so that the user's prints cannot mix in."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._offset = 0
+        self._last = ("", 0.0)
+
+    @property
+    def scratch(self) -> Path:
+        return self.path.parent
+
+    def send(self, kind: str, value: Any = None) -> None:
+        data = cloudpickle.dumps((kind, value))
+        os.write(self._file, _LENGTH.pack(len(data)))
+        view = memoryview(data)
+        while view:
+            view = view[os.write(self._file, view) :]
+
+    def open(self) -> None:
+        """Up front: a trial may run out of descriptors, and must still be able to say so."""
+        flags = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
+        self._file = os.open(self.path, flags)
+
+    def expect(self, what: str) -> None:
+        """A sign of life, with what the child waits for next: a "batch" or a "step"."""
+        now = time.monotonic()
+        if what != self._last[0] or now - self._last[1] > 0.2:
+            self._last = (what, now)
+            self.send("expect", what)
+
+    def receive(self) -> list[tuple[str, Any]]:
+        messages = []
+        if self.path.stat().st_size > self._offset:
+            with self.path.open("rb") as file:
+                file.seek(self._offset)
+                while len(header := file.read(_LENGTH.size)) == _LENGTH.size:
+                    if len(data := file.read(*_LENGTH.unpack(header))) < _LENGTH.unpack(header)[0]:
+                        break
+                    messages.append(pickle.loads(data))
+                    self._offset = file.tell()
+        return messages
+
+
+Task = Callable[[Link], Any]
+
+
+class Child:
+    def __init__(self, task: Task, scratch: Path) -> None:
+        self.link = Link(scratch / secrets.token_hex(4))
+        self.link.path.touch()
+        self.log = self.link.path.with_suffix(".log")
+        self._exit_code: int | None = None
+        self._interpreter = None if FORKS else _start_interpreter(task, self.link)
+        self.pid = self._interpreter.pid if self._interpreter else _fork(task, self.link)
+
+    def exit_code(self, wait: bool = False) -> int | None:
+        if self._interpreter:
+            return self._interpreter.wait() if wait else self._interpreter.poll()
+        if self._exit_code is None:
+            try:
+                pid, status = os.waitpid(self.pid, 0 if wait else os.WNOHANG)
+                self._exit_code = os.waitstatus_to_exitcode(status) if pid else None
+            except ChildProcessError:  # the job ignores SIGCHLD, or reaps for itself
+                self._exit_code = 0
+        return self._exit_code
+
+    def output(self) -> str:
+        """The end of what the child and its workers printed."""
+        with suppress(OSError), self.log.open("rb") as file:
+            file.seek(max(0, self.log.stat().st_size - 4000))
+            return file.read().decode(errors="replace").strip()
+        return ""
+
+    def discard_files(self) -> None:
+        for file in self.link.scratch.glob(f"{self.link.path.name}*"):
+            with suppress(OSError):
+                file.unlink()
+
+
+def _fork(task: Task, link: Link) -> int:
+    # Held back until the child has left the terminal's process group.
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # forking with threads
+        pid = os.fork()
+    if pid:
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        return pid
+    try:
+        isolate(link.scratch, link.path.with_suffix(".log"))
+        leave_parent()
+        _serve(task, link)
+    finally:
+        os._exit(1)
+
+
+def _serve(task: Task, link: Link) -> NoReturn:
+    """On a new thread: the forking thread's OpenMP pool is gone, and using it would hang."""
+    link.open()
+    faulthandler.enable(sys.stderr)
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    outcomes: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+    threads, modes = torch.get_num_threads(), _thread_modes()
+
+    def work() -> None:
+        try:
+            torch.set_num_threads(threads)
+            with ExitStack() as stack:
+                for mode in modes:
+                    stack.enter_context(mode())
+                outcomes.put(("result", task(link)))
+        except BaseException as error:
+            outcomes.put(("failure", failure_of(error)))
+
+    try:
+        # Only the main thread can install it; it raises here as soon as a worker dies.
+        signal_handling._SIGCHLD_handler_set = False
+        signal.signal(getattr(signal, "SIGCHLD", signal.SIGTERM), signal.SIG_DFL)
+        signal_handling._set_SIGCHLD_handler()
+        threading.Thread(target=work, daemon=True).start()
+        while True:
+            with suppress(queue.Empty):  # wakes up for signals that another thread received
+                link.send(*outcomes.get(timeout=0.25))
+                break
+    except BaseException as error:
+        link.send("failure", failure_of(error))
+    time.sleep(60)  # the parent ends the whole family
+    os._exit(0)
+
+
+def _thread_modes() -> list[Callable[[], Any]]:
+    """torch keeps these per thread."""
+    grad, dtype = torch.is_grad_enabled(), torch.get_autocast_dtype("cpu")
+    modes: list[Callable[[], Any]] = [lambda: torch.set_grad_enabled(grad)]
+    if torch.is_inference_mode_enabled():
+        modes.append(torch.inference_mode)
+    if torch.is_autocast_enabled("cpu"):
+        modes.append(lambda: torch.autocast("cpu", dtype))
+    return modes
+
+
+class _MainAwarePickler(cloudpickle.Pickler):
+    """Notes the classes and functions of the script, which the child's workers find by name."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.from_main: dict[str, Any] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | types.FunctionType):
+            if getattr(sys.modules["__main__"], value.__name__, None) is value:
+                self.from_main[value.__name__] = value
+        return super().reducer_override(value)
+
+
+def _start_interpreter(task: Task, link: Link) -> subprocess.Popen[bytes]:
+    main = sys.modules["__main__"]
+    spec = getattr(main, "__spec__", None)
+    setting = {
+        "path": sys.path,
+        "argv": sys.argv,
+        "start_method": start_method(),
+        "sharing": torch.multiprocessing.get_sharing_strategy(),
+        "threads": torch.get_num_threads(),
+        "daemon": multiprocessing.current_process().daemon,
+        "main": {
+            "__file__": getattr(main, "__file__", None),
+            "__spec__": spec and types.SimpleNamespace(name=spec.name),
+        },
+    }
+    payload = io.BytesIO()
+    pickle.dump(setting, payload)
+    pickler = _MainAwarePickler(payload)
+    pickler.dump((task, pickler.from_main))
+    link.path.with_suffix(".task").write_bytes(payload.getbuffer())
+    home = str(Path(__file__).parents[2])
+    start = f"import sys; sys.path.append({home!r}); import {__name__} as child; child._resume()"
+    with link.path.with_suffix(".log").open("ab") as log:
+        command = [sys.executable, "-c", start, str(link.path)]
+        return subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+
+
+def _resume() -> NoReturn:
+    """The new interpreter's side. It never runs the script, so the script needs no guard."""
+    link = Link(Path(sys.argv[1]))
+    isolate(link.scratch, link.path.with_suffix(".log"))
+    payload = link.path.with_suffix(".task").open("rb")
+    setting = pickle.load(payload)
+    sys.path[:], sys.argv[:] = setting["path"], setting["argv"]
+    multiprocessing.set_start_method(setting["start_method"], force=True)
+    multiprocessing.current_process().daemon = setting["daemon"]
+    torch.multiprocessing.set_sharing_strategy(setting["sharing"])
+    torch.set_num_threads(setting["threads"])
+
+    def run(link: Link) -> Any:
+        try:
+            task, from_main = pickle.load(payload)
+        except Exception as error:
+            raise pickle.PicklingError(f"the loader cannot be unpickled: {error}") from error
+        vars(sys.modules["__main__"]).update(from_main, **setting["main"])
+        return task(link)
+
+    _serve(run, link)

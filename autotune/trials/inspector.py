@@ -1,0 +1,172 @@
+"""Looks at one rank's data before the trials, through children."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import median
+from typing import Any
+
+from autotune.errors import TuneError
+from autotune.loaders.describe import length_of, start_method
+from autotune.loaders.plan import Plan, draw_plan
+from autotune.loaders.source import Source
+from autotune.records import Failure, Finding, Workload
+from autotune.trials import integrity, witness
+from autotune.trials.child import Link
+from autotune.trials.integrity import Clearance
+from autotune.trials.supervisor import INTERPRETER_SECONDS, Supervisor
+from autotune.trials.survey import Survey, survey
+from autotune.trials.witness import Hearing
+from autotune.units import format_seconds
+
+STREAM_SECONDS = 0.6
+EMPTY = (
+    "The loader is empty: it gives no batch. Check the dataset's path and filters, and that"
+    " drop_last does not drop a dataset smaller than one batch."
+)
+
+
+@dataclass
+class Check:
+    """What a rank has learned so far."""
+
+    workload: Workload
+    clearance: Clearance
+    survey: Survey
+    failure: Failure | None = None
+    cold: bool = False  # a sample's first read is much slower than its second
+
+
+class Inspector:
+    def __init__(self, source: Source, supervisor: Supervisor, budget: float) -> None:
+        self.source, self.supervisor, self.budget = source, supervisor, budget
+        self.plan: Plan | None = None
+        self.survey = Survey()
+        self.workload = Workload(stream=source.stream, drop_last=source.inner.drop_last)
+        self._alone: list[Hearing] = []
+
+    def patience(self, workers: int, expected: float = 0.0, scale: float = 1.0) -> float:
+        """How long a wait for a batch may be before it counts as a hang."""
+        size = scale * (self.source.given.batch_size or 1)
+        reading = 3 * self.survey.first_seconds + 10 * max(expected, size * self.survey.cold_seconds)
+        spawning = workers and start_method(self.source.inner) != "fork"
+        starting = INTERPRETER_SECONDS + 2 * workers if spawning else 0.05 * workers
+        return min(max(3.0, self.budget / 6), 60.0) + reading + starting
+
+    def summary(self, clearance: Clearance | None = None, failure: Failure | None = None) -> Check:
+        return Check(self.workload, clearance or Clearance(), self.survey, failure)
+
+    def look(self) -> Check:
+        """Draw the plan, and read a few samples without workers."""
+        inner = self.source.inner
+        if not self.source.stream:
+            plan = self.supervisor.run(partial(_draw, inner), self.budget)
+            if isinstance(plan, Failure):
+                return self.summary(failure=plan)
+            self.adopt(plan)
+        elif inner.batch_size is None:
+            self.workload = replace(self.workload, batches=length_of(inner.dataset) or None)
+        else:
+            self.workload = replace(self.workload, samples=length_of(inner.dataset) or None)
+        task = partial(_survey, inner, self.plan, self.budget / 60)
+        found = self.supervisor.run(task, max(3.0, self.budget / 2))
+        if isinstance(found, Failure):
+            return self.summary(failure=found)
+        self.survey, self.workload = found, replace(self.workload, growth=found.growth)
+        return self.summary(integrity.judge_epoch_hook(found, self.source.given))
+
+    def adopt(self, plan: Plan) -> None:
+        if not plan.entries:
+            raise TuneError(EMPTY)
+        self.plan = plan
+        self.workload = replace(
+            self.workload,
+            samples=plan.samples,
+            batches=plan.batches,
+            sampler_seconds=plan.first_seconds,
+        )
+
+    def check_workers(self, workers: int) -> Check:
+        return self._check_stream(workers) if self.source.stream else self._check_samples(workers)
+
+    def _check_samples(self, workers: int) -> Check:
+        assert self.plan
+        count = len(self.survey.digests) if self.survey.warm_seconds is not None else 0
+        indices = list(itertools.islice(self.plan.indices(), max(1, count)))
+        # All read the same sample first. Then each reads the rest, in an order of its own.
+        asked = {w: [0, *((i + w) % count for i in range(count))] for w in range(workers)}
+        numbers = [number for turn in zip(*asked.values(), strict=True) for number in turn]
+        requests = [[indices[n]] if self.plan.batched else indices[n] for n in numbers]
+        task = partial(witness.read_samples, loader=self.source.inner, requests=requests)
+        hearing = self.supervisor.run(partial(task, workers=workers), self.patience(workers))
+        if isinstance(hearing, Failure):
+            return self.summary(failure=hearing)
+        self.workload = replace(self.workload, worker_bytes=hearing.worker_bytes)
+        check = self.summary(integrity.judge_samples(self.survey, hearing, asked, self.source.given))
+        # A read by another process tells the system's cache from one inside the dataset.
+        elsewhere = [s for t in hearing.workers.values() for s in t.seconds[1:]]
+        return self._with_cache_state(check, median(elsewhere or [0.0]))
+
+    def _with_cache_state(self, check: Check, elsewhere: float = 0.0) -> Check:
+        cold, warm = self.survey.cold_seconds, self.survey.warm_seconds
+        if warm is None or cold < 2 * max(warm, elsewhere) or cold - warm < 2e-4:
+            return check
+        message = (
+            f"A sample took {format_seconds(cold)} on its first read and {format_seconds(warm)} on"
+            f" its second ({1 / cold:,.0f} against {1 / warm:,.0f} samples/s in one process)."
+        )
+        check.clearance.findings.append(Finding("cold-cache", message))
+        check.cold = True
+        return check
+
+    def _hear(self, workers: int, seed: int, seconds: float) -> Hearing | Failure:
+        inner = self.source.inner
+        task = partial(witness.read_stream, loader=inner, workers=workers, seed=seed, seconds=seconds)
+        return self.supervisor.run(task, self.patience(workers))
+
+    def _hear_alone(self, seconds: float) -> list[Hearing]:
+        """Twice, under different seeds. Empty where the stream cannot be read that way."""
+        if not self._alone or not (self._alone[0].ended or self._alone[0].seconds > seconds):
+            # A worker_init_fn may be what sets the stream up.
+            workers = int(self.source.inner.worker_init_fn is not None)
+            heard: list[Any] = [self._hear(workers, seed, seconds) for seed in (witness.SEED, 1)]
+            self._alone = heard if all(isinstance(h, Hearing) and h.digests for h in heard) else []
+        return self._alone
+
+    def _check_stream(self, workers: int) -> Check:
+        hearing = self._hear(workers, witness.SEED, min(STREAM_SECONDS, self.budget / 25))
+        if isinstance(hearing, Failure):
+            return self.summary(failure=hearing)
+        given, inner = self.source.given, self.source.inner
+        self.workload = replace(self.workload, worker_bytes=hearing.worker_bytes)
+        clearance = integrity.judge_handles(hearing)
+        alone = []
+        if hearing.ended:
+            alone = self._hear_alone(min(self.budget / 12, 0.5 + 2 * workers * hearing.seconds))
+            if not alone and not hearing.digests:
+                raise TuneError(EMPTY)
+        elif (integrity.overlap(hearing) or 0) > 0.5:
+            alone = self._hear_alone(0.1)
+        if hearing.ended and alone and all(one.ended for one in alone):
+            clearance.add(integrity.judge_whole_stream(alone, hearing, workers))
+            count = len(alone[0].digests)
+            known = {"samples": count} if inner.batch_size else {"batches": count}
+            self.workload = replace(self.workload, **known)  # type: ignore[arg-type]
+        elif workers > 1:
+            finite = hearing.ended or length_of(inner.dataset) is not None
+            repeats = finite or (bool(alone) and integrity.same_start(*alone))
+            has_init = inner.worker_init_fn is not None
+            clearance.add(integrity.judge_stream_start(hearing, repeats, given, has_init))
+        if 0 < len(hearing.workers) < workers:
+            self.workload = replace(self.workload, shards=len(hearing.workers))
+        return self._with_cache_state(self.summary(clearance))
+
+
+def _draw(loader: Any, link: Link) -> Plan:
+    return draw_plan(loader)
+
+
+def _survey(loader: Any, plan: Plan | None, slow: float, link: Link) -> Survey:
+    return survey(link, loader, plan, slow)

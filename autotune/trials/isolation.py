@@ -1,0 +1,77 @@
+"""Makes a child process safe for the user's code to run in: what it does stays there."""
+
+from __future__ import annotations
+
+import gc
+import multiprocessing
+import os
+import signal
+import stat
+import sys
+from contextlib import suppress
+from multiprocessing import process, util
+from pathlib import Path
+from typing import Any
+
+
+def keep_temporaries_in(scratch: Path) -> None:
+    """Killed workers cannot remove their sockets and semaphores, so name them for the cleanup."""
+    config = multiprocessing.current_process()._config  # type: ignore[attr-defined]
+    config.update(tempdir=str(scratch), semprefix=f"/{scratch.name}")
+
+
+def isolate(scratch: Path, log: Path) -> None:
+    if sys.platform != "win32":
+        with suppress(OSError):  # a fresh interpreter has its own session already
+            os.setsid()
+        signal.set_wakeup_fd(-1)
+        # A checkpoint-on-signal handler of the job must not run in a trial.
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+            signal.signal(number, signal.SIG_DFL)
+    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    _inherited.extend((sys.stdout, sys.stderr))
+    sys.stdout = sys.stderr = open(output, "w", buffering=1, errors="replace")  # noqa: SIM115
+    keep_temporaries_in(scratch)
+
+
+_inherited: list[Any] = []  # finalising the caller's objects here would flush or close them
+
+
+def leave_parent() -> None:
+    """After a fork: forget the caller's processes, and stop sharing its file positions."""
+    gc.freeze()
+    _inherited.extend((process._children, dict(util._finalizer_registry)))  # type: ignore[attr-defined]
+    process._children = set()  # type: ignore[attr-defined]
+    util._finalizer_registry.clear()  # type: ignore[attr-defined]
+    util._run_after_forkers()  # type: ignore[attr-defined]
+    for module, name in (("resource_tracker", "_resource_tracker"), ("forkserver", "_forkserver")):
+        if helper := getattr(sys.modules.get(f"multiprocessing.{module}"), name, None):
+            vars(helper).update(vars(type(helper)()))
+    for descriptor, position in read_positions().items():
+        with suppress(OSError):
+            own = os.open(f"/proc/self/fd/{descriptor}", _flags(descriptor) & ~os.O_NOFOLLOW)
+            os.lseek(own, position, os.SEEK_SET)
+            os.dup2(own, descriptor, os.get_inheritable(descriptor))
+            os.close(own)
+
+
+def read_positions() -> dict[int, int]:
+    """The position in each file that is open for reading. Forked processes share them."""
+    positions = {}
+    for descriptor in map(int, os.listdir("/proc/self/fd") if sys.platform == "linux" else ()):
+        with suppress(OSError):
+            flags = _flags(descriptor)
+            readable = flags & os.O_ACCMODE != os.O_WRONLY and not flags & os.O_APPEND
+            if descriptor > 2 and readable and stat.S_ISREG(os.fstat(descriptor).st_mode):
+                if not os.readlink(f"/proc/self/fd/{descriptor}").startswith(("/dev/", "/proc/")):
+                    positions[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
+    return positions
+
+
+def _flags(descriptor: int) -> int:
+    import fcntl
+
+    return fcntl.fcntl(descriptor, fcntl.F_GETFL)

@@ -1,0 +1,40 @@
+"""How busy other programs keep our cores during a trial."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+
+import psutil
+
+MIN_SECONDS = 0.25  # CPU times come in ticks
+
+
+class OtherLoad:
+    def __init__(self) -> None:
+        cores = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+        self._cores = list(cores)
+        self._started, self._idle, self._own = time.perf_counter(), self._idle_now(), _cpu(())
+
+    def _idle_now(self) -> float:
+        times = psutil.cpu_times(percpu=True)
+        known = [times[core] for core in self._cores if core < len(times)]
+        return sum(core.idle + getattr(core, "iowait", 0.0) for core in known)
+
+    def cores(self, workers: Iterable[psutil.Process]) -> float:
+        own = _cpu(workers) - self._own
+        idle, seconds = self._idle_now() - self._idle, time.perf_counter() - self._started
+        if seconds < MIN_SECONDS or not self._idle:
+            return 0.0  # too short to tell, or a sandbox that reports no idle time
+        return max(0.0, len(self._cores) - (idle + own) / seconds)
+
+
+def _cpu(workers: Iterable[psutil.Process]) -> float:
+    total = sum(os.times()[:4])
+    for worker in workers:
+        with suppress(psutil.Error):
+            total += sum(worker.cpu_times()[:4]) + 0.01  # each of two counts is rounded down
+    return total

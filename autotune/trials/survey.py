@@ -1,0 +1,239 @@
+"""Reading samples one by one, apart from the timed trials: what they cost and what they are.
+
+Runs in a child, and changes that child's copy of the dataset.
+"""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing import sharedctypes
+from statistics import median
+from time import perf_counter, process_time, thread_time
+from typing import Any
+
+import threadpoolctl
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
+
+from autotune.loaders import rng
+from autotune.loaders.batches import digest, size_of
+from autotune.loaders.describe import name_of, transforms_of
+from autotune.loaders.plan import Plan
+from autotune.loaders.reach import reachable
+from autotune.records import Growth, Part
+from autotune.trials.child import Link
+from autotune.trials.failures import EmptyLoader
+from autotune.trials.growth import measure_growth
+from autotune.trials.witness import SEED, Digest
+
+COMPARED_SAMPLES = 12
+PHASE_SECONDS = 0.08
+
+
+@dataclass
+class Survey:
+    first_seconds: float = 0.0  # the very first read
+    cold_seconds: float = 0.0  # a sample's first read
+    warm_seconds: float | None = None  # its second
+    digests: list[Digest] = field(default_factory=list)  # of the plan's first samples
+    steady_parts: set[str] = field(default_factory=set)  # those that a second read reproduces
+    epoch_hook: str | None = None  # a method such as set_epoch
+    epoch_hook_matters: bool = False  # it changes samples, in memory that workers do not share
+    extra_threads: float = 0.0  # CPU time on other threads, for each second on the reading one
+    thread_setting: str = ""
+    parts: tuple[Part, ...] = ()  # seconds a sample
+    deterministic: tuple[str, ...] = ()  # the leading transforms that use no randomness
+    growth: Growth = field(default_factory=Growth)
+    indices_read: int = 0
+
+
+def survey(link: Link, loader: DataLoader, plan: Plan | None, slow: float) -> Survey:
+    """Reading stops at what is needed where one sample takes `slow` seconds."""
+    torch.set_num_threads(1)
+    reader, found = _Reader(link, loader, plan), Survey()
+    digests, seconds = _read_seeded(reader.from_start(), COMPARED_SAMPLES, slow)
+    if not digests:
+        raise EmptyLoader
+    found.digests, found.indices_read = digests, len(digests)
+    found.first_seconds, found.cold_seconds = seconds[0], median(seconds[1:] or seconds)
+    hook = _epoch_hook(loader)
+    found.epoch_hook = hook and hook.__qualname__
+    if found.cold_seconds > slow:
+        return found
+
+    again, seconds = _read_seeded(reader.from_start(), len(digests), float("inf"), exact=True)
+    found.warm_seconds = median(seconds[1:] or seconds or [found.cold_seconds])
+    pairs = list(zip(digests, again, strict=False))
+    found.steady_parts = {p for p in digests[0] if all(a.get(p) == b.get(p) for a, b in pairs)}
+
+    samples = reader.from_start(skip=len(digests) if plan else 0)
+    _profile(found, loader, samples)
+    if plan and found.cold_seconds < 0.25:
+        found.growth = measure_growth(loader, plan, samples)
+    found.indices_read = reader.furthest
+    if hook and not _holds_shared_memory(hook.__self__):
+        with suppress(Exception):
+            hook(*[3][: len(inspect.signature(hook).parameters)])
+            later, _ = _read_seeded(reader.from_start(), len(digests), slow, exact=True)
+            changed = (a.get(p) != b.get(p) for a, b in zip(digests, later, strict=False) for p in found.steady_parts)
+            found.epoch_hook_matters = any(changed)
+    return found
+
+
+class _Reader:
+    def __init__(self, link: Link, loader: DataLoader, plan: Plan | None) -> None:
+        self.link, self.loader, self.plan = link, loader, plan
+        self.furthest = 0
+
+    def from_start(self, skip: int = 0) -> Iterator[Any]:
+        """What the collate_fn would get for batches of one."""
+        dataset, batched = self.loader.dataset, self.loader.batch_sampler is not None
+        if self.plan is None:
+            assert isinstance(dataset, IterableDataset)
+            items: Iterator[Any] = ([sample] if batched else sample for sample in dataset)
+        else:
+            fetcher = _MapDatasetFetcher(dataset, batched, lambda data: data, False)
+            indices = itertools.islice(self.plan.indices(), skip, None)
+            items = (fetcher.fetch([index] if batched else index) for index in indices)
+        for count, item in enumerate(items, skip + 1):
+            self.furthest = max(self.furthest, count)
+            self.link.expect("batch")
+            yield item
+
+
+def _read_seeded(
+    samples: Iterator[Any], count: int, slow: float, exact: bool = False
+) -> tuple[list[Digest], list[float]]:
+    digests: list[Digest] = []
+    seconds: list[float] = []
+    while len(digests) < count:
+        rng.seed_globals(SEED)
+        began = perf_counter()
+        for sample in itertools.islice(samples, 1):
+            seconds.append(perf_counter() - began)
+            digests.append(digest(sample))
+            break
+        else:
+            break
+        spent = sum(seconds[1:])
+        if not exact and (spent > slow or (len(digests) >= 4 and spent > PHASE_SECONDS)):
+            break
+    return digests, seconds
+
+
+class _Clocked(nn.Module):
+    """A transform with a clock around it. A module, so that nn.Sequential accepts it."""
+
+    def __init__(self, transform: Any, record: Callable[[str, float, bool], None]) -> None:
+        super().__init__()
+        vars(self).update(transform=transform, record=record, watch_randomness=True)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["transform"], name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        before = _randomness(self.transform) if self.watch_randomness else None
+        began = perf_counter()
+        result = self.transform(*args, **kwargs)
+        seconds = perf_counter() - began
+        drew = before is not None and before != _randomness(self.transform)
+        vars(self)["watch_randomness"] = False
+        self.record(name_of(self.transform), seconds, drew)
+        return result
+
+
+def _randomness(transform: Any) -> list[Digest]:
+    owned = filter(rng.is_generator, reachable(transform, depth=3))
+    states = map(rng.state_of, [*rng.global_generators(), *owned])
+    return [digest(state) for state in states]
+
+
+def _profile(found: Survey, loader: DataLoader, samples: Iterator[Any]) -> None:
+    spent: dict[str, float] = defaultdict(float)
+    random: dict[str, bool] = {}
+
+    def record(name: str, seconds: float, drew: bool) -> None:
+        spent[name] += seconds
+        random[name] = random.get(name, False) or drew
+
+    slots = list(transforms_of(loader.dataset))
+    for transform, put in slots:
+        put(_Clocked(transform, record))
+    held: list[Any] = []
+    count = 0
+    try:
+        next(samples)  # the pass that looks for randomness is slower
+        spent.clear()
+        began, own_cpu, all_cpu = perf_counter(), thread_time(), process_time()
+        for count, sample in enumerate(samples, 1):
+            if count <= (loader.batch_size or 1):
+                held.append(sample)
+            if perf_counter() - began > PHASE_SECONDS:
+                break
+    except Exception:  # a pipeline may insist on the types of its stages
+        count = 0
+    finally:
+        for transform, put in slots:
+            put(transform)
+    if not count:
+        found.parts = (Part("reading", "read", found.cold_seconds),)
+        return
+    total, own_cpu = perf_counter() - began, thread_time() - own_cpu
+    found.extra_threads = (process_time() - all_cpu - own_cpu) / total
+    found.thread_setting = _thread_setting() if found.extra_threads > 0.2 else ""
+    found.deterministic = tuple(itertools.takewhile(lambda name: not random[name], random))
+    ready_made = size_of(held[0]).samples if loader.batch_sampler is None else 1
+    seconds = {("reading", "read"): max(0.0, total - sum(spent.values())) / count}
+    seconds |= {(name, "transform"): time / count for name, time in spent.items()}
+    with suppress(Exception):  # it may need a full batch, or the device
+        seconds["collate", "collate"] = _collate_seconds(loader, held) / len(held)
+    found.parts = tuple(Part(name, kind, time / ready_made) for (name, kind), time in seconds.items())  # type: ignore[arg-type]
+
+
+def _collate_seconds(loader: DataLoader, held: list[Any]) -> float:
+    times: list[float] = []
+    while len(times) < 3 and sum(times) < PHASE_SECONDS:
+        data = held[0] if loader.batch_sampler is None else [s for one in held for s in one]
+        began = perf_counter()
+        loader.collate_fn(data)
+        times.append(perf_counter() - began)
+    return min(times)
+
+
+def _thread_setting() -> str:
+    variables = {"openblas": "OPENBLAS_NUM_THREADS=1", "mkl": "MKL_NUM_THREADS=1"}
+    pools = [pool for pool in threadpoolctl.threadpool_info() if pool["num_threads"] > 1]
+    settings = {variables.get(pool["internal_api"], "OMP_NUM_THREADS=1") for pool in pools}
+    if "cv2" in sys.modules:
+        settings.add("OPENCV_FOR_THREADS_NUM=1")
+    return " and ".join(sorted(settings))
+
+
+def _epoch_hook(loader: DataLoader) -> Any:
+    """A method through which the training loop changes the data between epochs."""
+    skipped = (torch.utils.data.Sampler, DataLoader)
+    for value in reachable(loader.dataset, loader.collate_fn, opaque=skipped, width=16):
+        if not isinstance(value, (type, *skipped)) and type(value).__module__ != "builtins":
+            for name in sorted(dir(type(value)), key=lambda name: name != "set_epoch"):
+                if "epoch" in name and name.startswith(("set", "on_", "next", "new", "update")):
+                    if inspect.ismethod(method := getattr(value, name, None)):
+                        return method
+    return None
+
+
+def _holds_shared_memory(holder: Any) -> bool:
+    """Then workers see its changes, and so would the caller."""
+    for value in reachable(holder, depth=3):
+        if isinstance(value, torch.Tensor) and value.is_shared():
+            return True
+        if isinstance(value, sharedctypes.SynchronizedBase) or "multiprocessing" in str(type(value)):
+            return True
+    return False

@@ -1,0 +1,167 @@
+"""Reading the data through real workers, to see what they make of it. Runs in a child."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import multiprocessing.synchronize
+import pickle
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import psutil
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data._utils import worker as worker_module
+
+from autotune.loaders import rng
+from autotune.loaders.batches import digest
+from autotune.loaders.reach import reachable
+from autotune.trials.child import Link
+from autotune.trials.isolation import keep_temporaries_in, read_positions
+from autotune.trials.memory import TreeMemory
+
+Digest = dict[str, bytes]
+SEED = 7
+MAX_SAMPLES = 200_000
+
+
+@dataclass
+class Testimony:
+    """What one worker read."""
+
+    digests: list[Digest] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)  # per batch
+    generators: list[tuple[str, bytes, bytes]] = field(default_factory=list)  # before, after a read
+    asked_worker_count: bool = False
+
+
+@dataclass
+class Hearing:
+    workers: dict[int, Testimony]
+    ended: bool  # the whole epoch was read
+    moved_a_file: bool  # workers moved the position of a file that they inherited
+    worker_bytes: int
+    seconds: float
+
+    @property
+    def digests(self) -> list[Digest]:
+        return [d for testimony in self.workers.values() for d in testimony.digests]
+
+
+class _Witness:
+    """Stands in for `worker_init_fn` and `collate_fn`, and sends hashes in place of batches."""
+
+    def __init__(self, loader: DataLoader, stream: bool, seed: int, scratch: Path) -> None:
+        self.user_init, self.batched = loader.worker_init_fn, loader.batch_sampler is not None
+        self.stream, self.seed, self.scratch = stream, seed, scratch
+        self.asked_worker_count = False
+        self.generators: list[tuple[Any, bytes]] = []
+        self.since = perf_counter()
+
+    def start(self, worker: int) -> None:
+        keep_temporaries_in(self.scratch)
+        info: Any = get_worker_info()
+        if self.stream:
+            worker_module._worker_info = _spy_on(info, self)
+        if self.user_init:
+            self.user_init(worker)
+        if self.stream:
+            rng.seed_globals(self.seed)  # equal seeds: augmentation cannot hide a duplicate
+        else:
+            owned = filter(rng.is_generator, reachable(info.dataset))
+            seeded = rng.global_generators()
+            self.generators = [(g, _hash(g)) for g in owned if not any(g is s for s in seeded)]
+        self.since = perf_counter()
+
+    def collate(self, samples: Any) -> tuple[int, Testimony]:
+        seconds = perf_counter() - self.since
+        each = samples if self.stream and self.batched else [samples]
+        generators = [(type(g).__name__, before, _hash(g)) for g, before in self.generators]
+        testimony = Testimony(list(map(digest, each)), [seconds], generators, self.asked_worker_count)
+        self.generators = []
+        if not self.stream:
+            rng.seed_globals(self.seed)
+        info = get_worker_info()
+        self.since = perf_counter()
+        return info.id if info else 0, testimony
+
+
+def _spy_on(info: Any, witness: _Witness) -> Any:
+    class Spy(type(info)):  # type: ignore[misc]
+        def __getattribute__(self, name: str) -> Any:
+            witness.asked_worker_count |= name == "num_workers"
+            return super().__getattribute__(name)
+
+    return Spy(id=info.id, num_workers=info.num_workers, seed=info.seed, dataset=info.dataset)
+
+
+def _hash(generator: Any) -> bytes:
+    state = rng.state_of(generator)
+    data = state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
+    return hashlib.sha1(data, usedforsecurity=False).digest()
+
+
+def read_samples(link: Link, loader: DataLoader, workers: int, requests: list[Any]) -> Hearing:
+    """Request `i` goes to worker `i % workers`. Each one's first read has its usual seed."""
+    witness = _Witness(loader, False, SEED, link.scratch)
+    feed = {"batch_sampler": requests} if witness.batched else {"sampler": requests}
+    return _hear(link, loader, witness, workers, {**feed, "batch_size": 1 if witness.batched else None})
+
+
+def read_stream(
+    link: Link, loader: DataLoader, workers: int, seed: int, seconds: float
+) -> Hearing:
+    """For that long once every worker has been heard, or to the end."""
+    witness = _Witness(loader, True, seed, link.scratch)
+    rng.seed_globals(seed)
+    arguments = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+    return _hear(link, loader, witness, workers, arguments, seconds)
+
+
+def _hear(
+    link: Link,
+    loader: DataLoader,
+    witness: _Witness,
+    workers: int,
+    arguments: dict[str, Any],
+    seconds: float = float("inf"),
+) -> Hearing:
+    torch.set_num_threads(1)  # as in a worker, so that sums round alike
+    memory, positions = TreeMemory(psutil.Process().pid), read_positions()
+    link.send("memory", memory.baseline)
+    batches: Iterable[Any] = DataLoader(
+        loader.dataset,
+        num_workers=workers,
+        persistent_workers=workers > 0,  # to be measured afterwards
+        multiprocessing_context=loader.multiprocessing_context if workers else None,
+        worker_init_fn=witness.start,
+        collate_fn=witness.collate,
+        **arguments,
+    )
+    _keep(batches)
+    heard: dict[int, Testimony] = {}
+    began, samples, ended = perf_counter(), 0, False
+    for count, (worker, new) in zip(itertools.count(1), batches):
+        link.expect("batch")
+        testimony = heard.setdefault(worker, Testimony(generators=new.generators))
+        testimony.digests += new.digests
+        testimony.seconds += new.seconds
+        testimony.asked_worker_count = new.asked_worker_count
+        samples += len(new.digests)
+        began = perf_counter() if count <= max(1, workers) else began
+        if count > workers and (perf_counter() - began > seconds or samples > MAX_SAMPLES):
+            break
+    else:
+        ended = True
+    now = read_positions()
+    moved = workers > 0 and any(now.get(file, old) != old for file, old in positions.items())
+    locked = any(isinstance(v, multiprocessing.synchronize.SemLock) for v in reachable(loader.dataset))
+    per_worker = memory.read()[1] // max(1, workers)
+    return Hearing(heard, ended, moved and not locked, per_worker, perf_counter() - began)
+
+
+_keep: Callable[[Any], None] = [].append  # shutting workers down could hang; the parent kills them
