@@ -212,6 +212,16 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class Barred:
+    """A setting that was not launched, since it is forecast to pass a limit."""
+
+    settings: Settings
+    limit: State
+    needs: int  # bytes, or open files
+    gain: float  # over the recommendation, by the model
+
+
+@dataclass(frozen=True)
 class Fingerprint:
     """What a config was tuned for. None is unknown."""
 
@@ -253,3 +263,7 @@ class Run:
         if self.yours is None:
             return None
         return self.recommended.samples_per_second / self.yours.samples_per_second
+
+    def timing(self, settings: Settings) -> Timing | None:
+        """Of the last trial with these settings."""
+        return next((t.timing for t in self.trials[::-1] if t.timing and t.settings == settings), None)

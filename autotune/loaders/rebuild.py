@@ -115,3 +115,8 @@ def refusal(loader: Any, reason: str) -> TuneError:
         "                      prefetch_factor=prefetch_factor, pin_memory=pin_memory)\n\n"
         "    autotune.tune(make_loader, step)"
     )
+
+
+def is_stateful(loader: Any) -> bool:
+    """Whether it can be checkpointed mid-epoch, as torchdata's StatefulDataLoader can."""
+    return hasattr(type(inner_loader(loader)), "state_dict")

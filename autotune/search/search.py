@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from typing import Any, Protocol
 
-from autotune.records import Effort, Limits, Settings, Stage, Trial, Workload
+from autotune.records import Effort, Limits, Quote, Settings, Stage, Trial, Workload
 from autotune.search.advisor import Advisor, family
 from autotune.search.grid import Grid
 from autotune.search.quotes import TIE, decide, quote
@@ -19,6 +19,7 @@ MAX_TRIALS = 30
 MAX_ROUNDS = 4
 BATCH_HEADROOM = 1.125
 WORTH_MENTIONING = 0.05
+WINNERS_LUCK = 0.1  # the lead that a setting needs if there was no time to confirm it
 
 
 class Runner(Protocol):
@@ -75,6 +76,24 @@ class Search:
             if not tried or self._is_confirmed(self.advisor.choose(tried)):
                 break
         self._ask_what_if()
+
+    def standings(self, verify: bool = True) -> list[Quote]:
+        """The recommendation, then the finalists that lost. Empty if nothing can be recommended."""
+        while self.advisor.timings and (tried := self.advisor.tried()):
+            best = self.advisor.choose(tried)
+            if not verify or self._is_cleared(best):
+                break
+        else:
+            return []
+        quotes = [q for settings in tried if (q := self.quote(settings))]
+        confirmed = [q for q in quotes if q.confirmed]
+        to_beat = max((q.samples_per_second for q in confirmed), default=0.0) * (1 + WINNERS_LUCK)
+        rushed = [q for q in quotes if q.settings == best and q.samples_per_second > to_beat]
+        winner = decide(confirmed + rushed, self.advisor)
+        return [winner, *(q for q in confirmed if q != winner)]
+
+    def quote(self, settings: Settings) -> Quote | None:
+        return quote(settings, self.runner.history, self.advisor.forecast)
 
     def _is_confirmed(self, settings: Settings) -> bool:
         return any(t.stage == "confirm" and t.settings == settings for t in self.runner.history)

@@ -35,38 +35,22 @@ class Calibration:
 
 class CallerStep:
     def __init__(
-        self,
-        step_for: Callable[[Settings], Step],
-        state: TrainingState,
-        contexts: Sequence[Any],
-        device: Device,
-        team: Team,
+        self, step_for: Callable[[Settings], Step], state: TrainingState, device: Device, team: Team
     ) -> None:
         self.step_for, self.state, self.device, self.team = step_for, state, device, team
         self.rewind = state.rewinder()
-        self._contexts = contexts
-        self._snapshot: Snapshot | None = None
-
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
-        """Around the whole tuning: the user's own context managers may be single-use."""
-        with ExitStack() as stack:
-            for context in self._contexts:
-                stack.enter_context(context)
-            self._snapshot = Snapshot(self.state, free_memory()[0])
-            yield
+        self._snapshot = Snapshot(state, free_memory()[0])
 
     @contextmanager
     def undone(self, settings: Settings) -> Iterator[None]:
-        assert self._snapshot
         threads = torch.get_num_threads()
         self.device.release()
         try:
-            if settings.threads:
+            if settings.threads and settings.threads != threads:
                 torch.set_num_threads(settings.threads)
             yield
         finally:
-            if settings.threads:
+            if torch.get_num_threads() != threads:
                 torch.set_num_threads(threads)
             try:
                 self._snapshot.restore()

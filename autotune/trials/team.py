@@ -55,6 +55,7 @@ class Team:
             if self._round > 2:  # everyone has read it by now
                 self._store.delete_key(f"{self._round - 2}/{self.rank}")
         except RuntimeError as error:
+            self._patience = 0.1  # there is no point in waiting for it again
             raise TuneError(f"Another rank stopped answering during tuning: {error}") from None
         return values
 

@@ -1,0 +1,104 @@
+"""`tune`: wiring only."""
+
+from __future__ import annotations
+
+import multiprocessing
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from autotune.cache import Cache
+from autotune.errors import TuneError
+from autotune.loaders import rng
+from autotune.loaders.source import open_source
+from autotune.machine.limits import read_limits
+from autotune.request import Request, read_memory_limit, read_preserve, read_space
+from autotune.result import Result
+from autotune.storage import PathLike
+from autotune.trials.state import TrainingState, has_state_dict
+from autotune.trials.team import Team
+from autotune.units import parse_seconds
+from search_spaces import SearchSpace
+
+MIN_RANK_PATIENCE = 10.0
+
+
+def tune(
+    source: Any,
+    step: Callable[[Any], object] | None = None,
+    *,
+    step_time: float | str | None = None,
+    space: SearchSpace | Mapping[str, Any] | PathLike | None = None,
+    time_budget: float | str = 120,
+    memory_limit: int | str | None = None,
+    device: Any = None,
+    loader_kwargs: Mapping[str, Any] | None = None,
+    run_step: Literal["auto", "child", "here"] = "auto",
+    preserve: Any = (),
+    ranks_per_node: int | None = None,
+    cache: PathLike | None = None,
+    cache_key: str | None = None,
+    optuna_sampler: Any = None,
+    seed: int = 0,
+    progress: bool | None = None,
+) -> Result:
+    """Find the best settings for a DataLoader, by timing it with `step`.
+
+    Args:
+        source: A DataLoader, a Dataset, or a function of the knobs that returns a DataLoader.
+        step: `step(batch)`, one training step. What it changes is restored.
+        step_time: In place of `step`, the seconds that one takes.
+        space: A SearchSpace, a preset's name, a TOML file, or a dict of knobs.
+        time_budget: The longest that tuning may take: seconds, or "2m".
+        memory_limit: The host memory that loading may add: bytes, or "8GiB".
+        device: Where batches go. By default the step's device, else the current accelerator.
+        loader_kwargs: For a Dataset, more DataLoader arguments.
+        run_step: Whether the step runs in each forked trial ("child") or in this process ("here").
+        preserve: More to restore: objects with `state_dict`, or context managers.
+        ranks_per_node: Tune ahead of a job with that many ranks on each node.
+        cache: A folder of results. A matching one is returned without tuning.
+        cache_key: Tells apart jobs that look alike to the cache.
+        optuna_sampler: An Optuna sampler, in place of the built-in one.
+        seed: Seeds the trials. Your own random state is left as it was.
+        progress: False is silent.
+
+    Raises:
+        TuneError: With the cause and the fix.
+    """
+    started = time.monotonic()
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise TuneError(
+            "A new worker process ran autotune.tune() again as it imported your script. Put the"
+            ' call under `if __name__ == "__main__":`, as any workers need with this start method.'
+        )
+    with rng.keeping_states(rng.global_generators()):
+        preserved, searched = read_preserve(preserve), read_space(space)
+        request = Request(
+            source=open_source(source, loader_kwargs),
+            step=step,
+            step_time=None if step_time is None else parse_seconds(step_time, "step_time"),
+            state=TrainingState(step, preserved),
+            contexts=tuple(item for item in preserved if not has_state_dict(item)),
+            space=searched,
+            budget=parse_seconds(time_budget, "time_budget"),
+            memory_limit=read_memory_limit(memory_limit) or searched.memory_limit,
+            device=device,
+            run_step=run_step,
+            ranks_per_node=ranks_per_node,
+            sampler=optuna_sampler,
+            seed=seed,
+        )
+        team = Team(patience=max(MIN_RANK_PATIENCE, request.budget))
+        try:
+            limits = read_limits(request.memory_limit, ranks_per_node or team.ranks_on_node())
+            store = Cache(cache, cache_key, request, limits) if cache is not None else None
+            run = team.exchange(store.find() if store and not team.rank else None)[0]
+            if run is None:
+                from autotune.session import run_session  # a cached result needs no Optuna
+
+                run = run_session(request, team, limits, started, progress)
+                if store and not team.rank:
+                    store.keep(run)
+        finally:
+            team.part()
+    return Result(run, request.source)

@@ -1,0 +1,1 @@
+"""A run in, findings and text out."""

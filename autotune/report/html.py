@@ -1,0 +1,37 @@
+"""The report as one HTML file that needs no network, and as a notebook cell."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from autotune.records import KNOBS, Run
+from autotune.report.summary import cell, summarise
+from autotune.report.wording import printable
+from autotune.units import format_bytes, format_rate, format_seconds
+
+
+def page(run: Run) -> str:
+    from autotune.report.plots import plots
+
+    return _render("page.html", summary=summarise(run), run=run, plots=plots(run), knobs=KNOBS)
+
+
+def fragment(run: Run) -> str:
+    return _render("summary.html", summary=summarise(run))
+
+
+def _render(template: str, **values: Any) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters.update(
+        cell=cell, bytes=format_bytes, rate=format_rate, seconds=format_seconds, printable=printable
+    )
+    return environment.get_template(template).render(values)

@@ -1,0 +1,178 @@
+"""What every form of the report says, as plain strings."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from autotune.config import config_of
+from autotune.records import Finding, Quote, Run
+from autotune.report.wording import printable
+from autotune.units import format_bytes, format_rate, format_seconds, plural
+
+BOUNDS = {
+    "step": "the step",
+    "cores": "the cores",
+    "storage": "storage latency",
+    "transfer": "moving batches between processes",
+    "memory": "memory",
+}
+_NEXT = {
+    "step": "Faster loading would gain little.",
+    "cores": "More cores, or less work for each sample, would speed it up.",
+    "storage": "Faster storage, or fewer and larger reads, would speed it up.",
+    "transfer": "Smaller samples, such as uint8 until the device, would speed it up.",
+    "memory": "A higher limit would allow faster settings.",
+}
+_OPTIONAL_COLUMNS = {"persistent_workers": "persist", "in_order": "order", "threads": "threads"}
+
+
+@dataclass(frozen=True)
+class Summary:
+    headline: str
+    header: list[str]
+    rows: list[list[str]]  # the first cell is the label
+    paragraphs: list[str]
+    code: list[str]
+    findings: list[Finding]
+    footer: str
+
+
+def summarise(run: Run) -> Summary:
+    quotes = _labelled(run)
+    knobs = {"batch_size": "batch", "num_workers": "workers", "prefetch_factor": "prefetch"}
+    for knob, title in {"pin_memory": "pin", **_OPTIONAL_COLUMNS}.items():
+        values = {getattr(quote.settings, knob) for _, quote in quotes}
+        if len(values) > 1 or (knob == "pin_memory" and True in values):
+            knobs[knob] = title
+    rows = [
+        [label, *(cell(getattr(quote.settings, knob)) for knob in knobs), *_figures(run, quote)]
+        for label, quote in quotes
+    ]
+    paragraphs = [_verdict(run), _breakdown(run), _device(run)]
+    return Summary(
+        headline=_headline(run),
+        header=["", *knobs.values(), "samples/s", "waiting", "memory"],
+        rows=rows,
+        paragraphs=[printable(text) for text in paragraphs if text],
+        code=_code(run),
+        findings=[Finding(printable(f.code), printable(f.message)) for f in run.findings],
+        footer=_footer(run, any(quote.replayed for _, quote in quotes)),
+    )
+
+
+def cell(value: object) -> str:
+    return "-" if value is None else {True: "yes", False: "no"}[value] if isinstance(value, bool) else str(value)
+
+
+def _labelled(run: Run) -> list[tuple[str, Quote]]:
+    best = run.recommended
+    if run.yours and run.yours.settings == best.settings:
+        quotes = [("> yours", best)]
+    else:
+        quotes = [("  yours", run.yours)] if run.yours else []
+        quotes.append(("> recommended", best))
+    for other in run.others[:2]:
+        low, high = _interval(other, best)
+        quotes.append(("  slower" if high < 0.97 else "  faster" if low > 1.03 else "  as fast", other))
+    return quotes
+
+
+def _figures(run: Run, quote: Quote) -> list[str]:
+    speed = quote.samples_per_second
+    mark = "*" if quote.replayed and run.step == "here" else ""
+    return [
+        f"{format_rate(speed)} ± {format_rate(speed * quote.error)}{mark}",
+        "-" if run.step == "none" else f"{quote.waiting:.0%}",
+        format_bytes(quote.host_memory_bytes),
+    ]
+
+
+def _interval(quote: Quote, other: Quote) -> tuple[float, float]:
+    """Of the ratio of their speeds, at 95%."""
+    ratio = quote.samples_per_second / other.samples_per_second
+    spread = math.exp(2 * min(1.0, math.hypot(quote.error, other.error)))
+    return ratio / spread, ratio * spread
+
+
+def _headline(run: Run) -> str:
+    best, yours, speedup = run.recommended, run.yours, run.speedup
+    if yours is None or speedup is None:
+        text = f"{format_rate(best.samples_per_second)} samples/s (no figure for your settings)"
+    elif yours.settings == best.settings:
+        text = "Keep your settings: nothing tried was faster" if len({t.settings for t in run.trials}) > 1 else "Your settings were measured, and not changed"
+    else:
+        low, high = _interval(best, yours)
+        digits = 2 if speedup < 1.5 else 1
+        interval = f"(95% interval {low:.{digits}f} to {high:.{digits}f})"
+        if low > 1:
+            text = f"{speedup:.{digits}f}x faster than your loader {interval}"
+        elif high < 1:
+            text = f"{speedup:.2f}x the speed of your loader {interval}"
+        else:
+            text = f"About as fast as your loader {interval}"
+    if run.verdict and run.verdict.ceiling:
+        text += f", {best.samples_per_second / run.verdict.ceiling:.0%} of what the step allows"
+    return text
+
+
+def _verdict(run: Run) -> str:
+    if not run.verdict:
+        return ""
+    bound, before = run.verdict.bound, run.verdict.bound_before
+    text = f"The job is bound by {BOUNDS[bound]}. {_NEXT[bound]}"
+    if before and before != bound:
+        text = f"Your loader was bound by {BOUNDS[before]}; now it is {BOUNDS[bound]}. {_NEXT[bound]}"
+    if samples := run.workload.samples:
+        epoch = samples / run.recommended.samples_per_second
+        saved = samples / run.yours.samples_per_second - epoch if run.yours else 0.0
+        text += f" An epoch takes {format_seconds(epoch)}"
+        text += f", {format_seconds(saved)} less than before." if saved > 0.03 * epoch else "."
+    return text
+
+
+def _breakdown(run: Run) -> str:
+    loading = [part for part in run.breakdown if part.kind != "step"]
+    total = sum(part.seconds for part in loading)
+    if not total:
+        return ""
+    largest = sorted(loading, key=lambda part: -part.seconds)[:5]
+    shares = [f"{p.name} {p.seconds / total:.0%}" for p in largest if p.seconds > 0.02 * total]
+    steps = [f" The step takes {format_seconds(p.seconds)}." for p in run.breakdown if p.kind == "step"]
+    return f"Loading a batch takes {format_seconds(total)}: {', '.join(shares)}.{''.join(steps)}"
+
+
+def _device(run: Run) -> str:
+    card, reserved = run.card, run.recommended.device_memory_bytes
+    facts = [f"the step reserved {format_bytes(reserved)}"] if reserved else []
+    if card and card.total_bytes:
+        facts.append(f"the card has {format_bytes(card.total_bytes)}")
+    if card and card.others_bytes:
+        facts.append(f"other processes hold {format_bytes(card.others_bytes)}")
+    if card and card.utilisation is not None:
+        facts.append(f"it was {card.utilisation:.0%} busy in the last trial")
+    return f"{card.name if card else 'Device'}: {', '.join(facts)}." if facts else ""
+
+
+def _code(run: Run) -> list[str]:
+    config = config_of(run)
+    arguments = [f"{k}={v}" for k, v in config.kwargs().items() if v is not None]
+    lines = [f"DataLoader(..., {', '.join(arguments)})"] if arguments else []
+    return lines + ([f"torch.set_num_threads({config.threads})"] if config.threads else [])
+
+
+def _footer(run: Run, replayed: bool) -> str:
+    limits = run.limits
+    text = (
+        f"{plural(len(run.trials), 'trial')} in {format_seconds(run.seconds)} on"
+        f" {plural(limits.cores, 'core')}."
+    )
+    if limits.ranks > 1 or run.world_size > 1:
+        text += f" All values are per process, with {plural(limits.ranks, 'rank')} on the node."
+    notes = {
+        "none": " No step was given, so this is loading alone: training may need fewer workers.",
+        "step_time": " A wait of step_time stood in for the step.",
+        "live": " Measured during training.",
+        "here": " * Timed against a replay of the step." if replayed else "",
+    }
+    return text + notes.get(run.step, "")

@@ -1,0 +1,90 @@
+"""What `tune` returns, and its file."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from autotune import storage
+from autotune.config import LoaderConfig, config_of, parse_run
+from autotune.errors import TuneError
+from autotune.machine.ranks import is_lead_rank
+from autotune.records import Finding, Run, Trial
+from autotune.report.text import plain_text
+
+if TYPE_CHECKING:
+    from autotune.loaders.source import Source
+
+
+class Result:
+    """A recommendation, and the measurements behind it. Print it for the report."""
+
+    def __init__(self, run: Run, source: Source) -> None:
+        self._run, self._source = run, source
+
+    @property
+    def config(self) -> LoaderConfig:
+        return config_of(self._run)
+
+    @cached_property
+    def loader(self) -> Any:
+        """A new loader with the recommended settings. Sets torch's threads if they were tuned."""
+        import torch
+
+        from autotune.loaders import rng
+
+        if threads := self.config.threads:
+            torch.set_num_threads(threads)
+        with rng.keeping_states(rng.global_generators()):
+            return self._source.build(self._source.given.change(**self.config.kwargs()))
+
+    @property
+    def samples_per_second(self) -> float:
+        """Of one process over a whole epoch, with the start-up that recurs."""
+        return self._run.recommended.samples_per_second
+
+    @property
+    def host_memory_bytes(self) -> int:
+        """The forecast of what loading adds, comparable with `memory_limit`."""
+        return self._run.recommended.host_memory_bytes
+
+    @property
+    def speedup(self) -> float | None:
+        """Over the loader as given. None where that fails, does not fit or changes the data."""
+        return self._run.speedup
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return self._run.findings
+
+    @property
+    def trials(self) -> tuple[Trial, ...]:
+        return self._run.trials
+
+    def save(self, path: storage.PathLike) -> None:
+        """Write the whole run, for `autotune report`. Of several ranks, rank 0 writes."""
+        if is_lead_rank():
+            storage.write_text(path, run_as_json(self._run))
+
+    def __repr__(self) -> str:
+        return plain_text(self._run)
+
+    def _repr_html_(self) -> str:
+        from autotune.report.html import fragment
+
+        return fragment(self._run)
+
+
+def run_as_json(run: Run) -> str:
+    return storage.to_json(storage.RUN_FORMAT, {"run": asdict(run)})
+
+
+def load_run(path: storage.PathLike) -> Run:
+    kind, body = storage.read_json(path)
+    if kind != storage.RUN_FORMAT:
+        raise TuneError(
+            f"{path} is a config, which holds no trials. Write a run with `autotune tune --record`"
+            " or Result.save."
+        )
+    return parse_run(path, body)

@@ -1,0 +1,96 @@
+"""What bounds the job, and what its limits kept from being tried."""
+
+from __future__ import annotations
+
+from statistics import fmean
+
+from autotune.records import Barred, Bound, Quote, Settings, Verdict
+from autotune.search.advisor import Advisor, family
+from autotune.search.costs import costs_for
+from autotune.units import MIB
+
+NEAR_CEILING = 0.85
+NOTABLE_GAIN = 0.05
+
+
+def judge(advisor: Advisor, recommended: Quote, yours: Quote | None) -> Verdict:
+    size = recommended.settings.batch_size
+    paces = [
+        fmean(max(t.step, t.device) / t.samples_per_batch for t in timings)
+        for settings, timings in advisor.timings.items()
+        if settings.batch_size == size
+    ]
+    has_step = any(trial.step != "none" for trial in advisor.trials)
+    ceiling = max(1 / min(paces), recommended.samples_per_second) if has_step else None
+    bound = _bound(advisor, recommended, is_best=True)
+    if bound != "step" and any(b.gain > NOTABLE_GAIN for b in barred(advisor, recommended.settings)):
+        bound = "memory"
+    before = yours and (bound if yours == recommended else _bound(advisor, yours, is_best=False))
+    return Verdict(bound, before or None, ceiling)
+
+
+def _bound(advisor: Advisor, quote: Quote, is_best: bool) -> Bound:
+    settings, cores = quote.settings, advisor.limits.cores
+    timings = advisor.timings[settings]
+    costs = costs_for(settings, advisor.trials)
+    period = timings[-1].samples_per_batch / quote.samples_per_second
+    step = fmean(max(t.step, t.device) for t in timings)
+    step_cpu = fmean(t.step_cpu for t in timings)
+    reads = [read for timing in timings for read in timing.reads] or costs.reads
+    cpu, blocked = (fmean(column) for column in zip(*reads, strict=True))
+    moving = costs.send_cpu + costs.receive_cpu
+    bulky = max(t.footprint.batch for t in advisor.trials if t.settings == settings) > MIB
+
+    if not settings.num_workers:
+        if step >= NEAR_CEILING * period:
+            return "step"
+        if blocked > cpu:
+            return "storage"
+        if is_best and cores > 1 and any(s.num_workers for s in advisor.timings):
+            # Workers were tried and did not pay: the cores are taken, or moving batches costs more.
+            in_worker = fmean(read[0] for read in costs.reads) + moving
+            if in_worker > 1.5 * cpu:
+                return "transfer" if bulky or step < cpu else "step"
+        return "cores"
+
+    busy = (cpu + moving + step_cpu) / period / cores
+    if busy > 0.7 and step_cpu > step / 2 and cpu > step_cpu / 3:
+        return "cores"  # the step and the workers take them from each other
+    if step >= NEAR_CEILING * period:
+        return "step"
+    if moving > cpu and (costs.receive > (period - step) / 2 or moving > blocked):
+        return "transfer"
+    return "cores" if cpu > blocked or busy > NEAR_CEILING else "storage"
+
+
+def barred(advisor: Advisor, chosen: Settings) -> list[Barred]:
+    """For each limit, the first of these that it rules out: the user's own settings, the fastest
+    by the model, and a customary choice."""
+    forecast, kin = advisor.forecast, _kin(advisor, chosen)
+    speeds = advisor.speeds([*kin, chosen, advisor.given])
+    customary = [s for s in kin if s.num_workers == 2 and s.prefetch_factor == 2]
+    needs = {
+        "memory": forecast.host_bytes,
+        "shared-memory": forecast.shared_bytes,
+        "open-files": forecast.open_files,
+    }
+    found: dict[str, Barred] = {}
+    for settings in (advisor.given, advisor.choose({s: speeds[s] for s in kin}), *customary):
+        if (limit := forecast.exceeded(settings)) and limit not in found:
+            gain = speeds[settings] / speeds[chosen] - 1
+            found[limit] = Barred(settings, limit, needs[limit](settings), gain)
+    return list(found.values())
+
+
+def _kin(advisor: Advisor, chosen: Settings) -> list[Settings]:
+    same = (family(chosen), chosen.in_order)
+    return [s for s in advisor.candidates if (family(s), s.in_order) == same] or [chosen]
+
+
+def curve(advisor: Advisor, chosen: Settings) -> tuple[tuple[int, float], ...]:
+    """The model's samples a second at each worker count, up to a little past those tried."""
+    most = max(4, round(1.25 * max(settings.num_workers for settings in advisor.timings)))
+    most = min(most, advisor.workload.shards or most)
+    counts = sorted({*range(0, most, 1 + most // 48), most})
+    speeds = advisor.modelled([chosen.change(num_workers=count) for count in counts])
+    return tuple(zip(counts, speeds, strict=True))
