@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from autotune.api import tune
     from autotune.config import LoaderConfig, load
     from autotune.errors import TuneError
-    from autotune.live import adaptive
+    from autotune.live.adaptive import adaptive
     from autotune.result import Result
     from search_spaces import SearchSpace
 
@@ -19,7 +19,7 @@ _HOMES = {
     "Result": "autotune.result",
     "SearchSpace": "search_spaces",
     "TuneError": "autotune.errors",
-    "adaptive": "autotune.live",
+    "adaptive": "autotune.live.adaptive",
     "load": "autotune.config",
     "tune": "autotune.api",
 }

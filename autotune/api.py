@@ -7,17 +7,17 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from autotune.arguments import parse_memory_limit, parse_seconds, parse_space
 from autotune.cache import Cache
 from autotune.errors import TuneError
 from autotune.loaders import rng
 from autotune.loaders.source import open_source
 from autotune.machine.limits import read_limits
-from autotune.request import Request, read_memory_limit, read_preserve, read_space
+from autotune.request import Request, read_preserve
 from autotune.result import Result
 from autotune.storage import PathLike
 from autotune.trials.state import TrainingState, has_state_dict
 from autotune.trials.team import Team
-from autotune.units import parse_seconds
 from search_spaces import SearchSpace
 
 MIN_RANK_PATIENCE = 10.0
@@ -72,7 +72,7 @@ def tune(
             ' call under `if __name__ == "__main__":`, as any workers need with this start method.'
         )
     with rng.keeping_states(rng.global_generators()):
-        preserved, searched = read_preserve(preserve), read_space(space)
+        preserved, searched = read_preserve(preserve), parse_space(space)
         request = Request(
             source=open_source(source, loader_kwargs),
             step=step,
@@ -81,7 +81,7 @@ def tune(
             contexts=tuple(item for item in preserved if not has_state_dict(item)),
             space=searched,
             budget=parse_seconds(time_budget, "time_budget"),
-            memory_limit=read_memory_limit(memory_limit) or searched.memory_limit,
+            memory_limit=parse_memory_limit(memory_limit) or searched.memory_limit,
             device=device,
             run_step=run_step,
             ranks_per_node=ranks_per_node,

@@ -102,7 +102,9 @@ class Conclusion:
             barred=tuple(verdict.barred(advisor, chosen)),
             fixed=fixed,
             no_pinning=self.no_pinning if request.space.pin_memory == "auto" else None,
-            blocking_copy_seconds=pinned.copy_seconds if pinned and pinned.cost.blocking_copies else None,
+            blocking_copy_seconds=pinned.copy_seconds
+            if pinned and pinned.cost.blocking_copies
+            else None,
             extra_threads=survey.extra_threads,
             thread_setting=survey.thread_setting,
             deterministic=survey.deterministic,
@@ -119,7 +121,9 @@ class Conclusion:
             harms = " ".join(finding.message for finding in self.runner.clearance.findings)
             return f"No setting in the space leaves the data as it is. {harms}"
         if failed:
-            settings, failure = min(failed, key=lambda f: (f[1].state != "step-error", not f[1].traceback))
+            settings, failure = min(
+                failed, key=lambda f: (f[1].state != "step-error", not f[1].traceback)
+            )
             advice = _ADVICE.get(failure.state, "")
             if failure.state == "step-error":
                 hint = ' Try run_step="here".' if "fork" in failure.reason.lower() else ""

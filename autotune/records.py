@@ -266,4 +266,6 @@ class Run:
 
     def timing(self, settings: Settings) -> Timing | None:
         """Of the last trial with these settings."""
-        return next((t.timing for t in self.trials[::-1] if t.timing and t.settings == settings), None)
+        return next(
+            (t.timing for t in self.trials[::-1] if t.timing and t.settings == settings), None
+        )

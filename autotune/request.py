@@ -11,7 +11,7 @@ from autotune.errors import TuneError
 from autotune.loaders.source import Source
 from autotune.trials.state import TrainingState, has_state_dict
 from search_spaces import SearchSpace
-from search_spaces.text import parse_bytes, unknown_name
+from search_spaces.text import unknown_name
 
 RUN_STEPS = ("auto", "child", "here")
 
@@ -60,20 +60,6 @@ def _check_step(step: Any) -> None:
         ) from None
     except ValueError:  # a builtin has no signature
         pass
-
-
-def read_space(space: Any) -> SearchSpace:
-    try:
-        return SearchSpace.of(space)
-    except ValueError as error:
-        raise TuneError(f"Invalid search space: {error}") from None
-
-
-def read_memory_limit(limit: Any) -> int | None:
-    try:
-        return None if limit is None else parse_bytes(limit)
-    except ValueError as error:
-        raise TuneError(f"memory_limit: {error}.") from None
 
 
 def read_preserve(preserve: Any) -> tuple[Any, ...]:

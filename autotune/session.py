@@ -50,7 +50,9 @@ def run_session(
         stack.callback(supervisor.janitor.close)
         copies = request.ranks_per_node or 1
         bench = Bench(request.source, stepping, supervisor, request.budget, copies)
-        outcome = follow(bench, team) if team.rank else _lead(request, bench, team, device, bar, started)
+        outcome = (
+            follow(bench, team) if team.rank else _lead(request, bench, team, device, bar, started)
+        )
     if isinstance(outcome, TuneError):
         raise outcome
     return outcome
@@ -126,8 +128,11 @@ def _stepping(request: Request, device: Device, team: Team, stack: ExitStack) ->
         if not child.FORKS or process_group():
             why = "a process group does not survive it" if child.FORKS else "only Linux has it"
             raise TuneError(f'run_step="child" needs fork, and {why}. Use run_step="here".')
-    elif request.run_step == "here" or not child.FORKS or process_group() or (
-        device.asynchronous or devices.accelerator_visible()
+    elif (
+        request.run_step == "here"
+        or not child.FORKS
+        or process_group()
+        or (device.asynchronous or devices.accelerator_visible())
     ):
         return Stepping(CallerStep(lambda settings: step, state, device, team))
     if any(tensor.is_shared() for tensor in state.tensors):  # forks write to these too

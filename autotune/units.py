@@ -1,22 +1,9 @@
-"""Sizes and durations, to and from the way people write them."""
+"""Sizes, durations and counts, as a report writes them."""
 
 from __future__ import annotations
 
-import re
-
-from autotune.errors import TuneError
-
 MIB = 2**20
 GIB = 2**30
-
-
-def parse_seconds(duration: object, name: str) -> float:
-    """Seconds from a number, "90s", "2m", "500ms" or "1h"."""
-    units = {"": 1, "s": 1, "sec": 1, "ms": 0.001, "m": 60, "min": 60, "h": 3600}
-    found = re.fullmatch(r"(\d*\.?\d+(?:e[-+]?\d\d?)?)\s*([a-z]*)", str(duration).strip().lower())
-    if not found or found[2] not in units or float(found[1]) == 0:
-        raise TuneError(f'{name}={duration!r} is not a duration; give seconds above 0, or "2m".')
-    return float(found[1]) * units[found[2]]
 
 
 def format_bytes(count: float) -> str:

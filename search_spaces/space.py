@@ -109,7 +109,9 @@ class SearchSpace(BaseModel):
             if self.persistent_workers == (True,):
                 raise ValueError("persistent_workers=true needs workers; allow num_workers above 0")
             if isinstance(self.prefetch_factor, tuple) and len(self.prefetch_factor) == 1:
-                raise ValueError("a pinned prefetch_factor needs workers; allow num_workers above 0")
+                raise ValueError(
+                    "a pinned prefetch_factor needs workers; allow num_workers above 0"
+                )
         return self
 
 

@@ -7,7 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
+from torch.utils.data import Dataset, Sampler
 
+from autotune.loaders.reach import reachable
 from autotune.loaders.rebuild import inner_loader
 
 Slot = tuple[Any, Callable[[Any], None]]  # a transform, and how to put another in its place
@@ -94,3 +96,12 @@ def _expand(holder: Any, key: Any, depth: int) -> Iterator[Slot]:
             yield from _expand(stages, inner, depth - 1)
     elif type(transform).__name__ != "StandardTransform":  # torchvision's alias for the other two
         yield transform, lambda other: holder.__setitem__(key, other)
+
+
+def is_shuffled(loader: Any) -> bool:
+    """By its samplers, which frameworks wrap in their own."""
+    for sampler in reachable(loader.sampler, loader.batch_sampler, opaque=(Dataset, type), depth=3):
+        named = "Random" in type(sampler).__name__ and hasattr(type(sampler), "__iter__")
+        if named or (isinstance(sampler, Sampler) and getattr(sampler, "shuffle", None) is True):
+            return True
+    return False

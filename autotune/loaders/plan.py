@@ -30,6 +30,12 @@ class Plan:
     first_seconds: float
     seconds_per_entry: float
 
+    @classmethod
+    def of(cls, loader: DataLoader, entries: list[Any]) -> Plan:
+        """From entries that were drawn already."""
+        batches, batched = length_of(loader._index_sampler), loader.batch_sampler is not None
+        return cls(entries, batched, loader.batch_size, batches, epoch_samples(loader), 0.0, 0.0)
+
     def indices(self, start: int = 0) -> Iterator[Any]:
         """Single indices from entry `start` on, without end."""
         entries = self.entries_from(start)
@@ -41,6 +47,16 @@ class Plan:
     @property
     def indices_per_entry(self) -> float:
         return sum(map(len, self.entries)) / len(self.entries) if self.batched else 1
+
+
+def epoch_samples(loader: DataLoader) -> int | None:
+    """Where the sampler's length tells."""
+    sampler = loader.batch_sampler
+    size = getattr(sampler, "batch_size", None)
+    batches = length_of(sampler) if sampler is not None else None
+    if not (isinstance(size, int) and batches):
+        return None
+    return min(batches * size, length_of(getattr(sampler, "sampler", None)) or batches * size)
 
 
 def draw_plan(loader: DataLoader) -> Plan:
@@ -61,7 +77,7 @@ def draw_plan(loader: DataLoader) -> Plan:
         batches = len(entries)
     samples: float | None = None
     if batched and batches:
-        exact = length_of(loader.sampler) if loader.batch_size else None
+        exact = epoch_samples(loader) if loader.batch_size else None
         samples = exact or count * batches / len(entries)
     each = (last - first) / max(1, len(entries) - 1)
     return Plan(entries, batched, loader.batch_size, batches, samples, first - started, each)

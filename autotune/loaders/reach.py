@@ -50,7 +50,7 @@ def _members(value: Any, width: int) -> Iterable[Any]:
     if issubclass(kind, types.ModuleType):
         return ()
     if issubclass(kind, type):
-        return [*vars(value).values(), *value.__bases__] if _is_users(value.__module__) else ()
+        return [*vars(value).values(), *value.__bases__] if is_users(value.__module__) else ()
     members: list[Any] = [kind]
     if issubclass(kind, dict):
         members += itertools.islice(dict.values(value), width)
@@ -70,11 +70,11 @@ def _function_members(function: types.FunctionType) -> list[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # not yet assigned
             members.append(cell.cell_contents)
-    if _is_users(function.__module__):
+    if is_users(function.__module__):
         names = set(_names(function.__code__))
         members += (function.__globals__[name] for name in names & function.__globals__.keys())
         for module in [m for m in members if type(m) is types.ModuleType]:
-            if _is_users(module.__name__):
+            if is_users(module.__name__):
                 members += (vars(module)[name] for name in names & vars(module).keys())
     return members
 
@@ -86,7 +86,7 @@ def _names(code: types.CodeType) -> Iterator[str]:
             yield from _names(constant)
 
 
-def _is_users(module: str | None) -> bool:
+def is_users(module: str | None) -> bool:
     if module == "__main__" or module not in sys.modules:
         return True
     file = getattr(sys.modules[module], "__file__", None)

@@ -19,7 +19,7 @@ def is_generator(value: Any) -> bool:
 
 def global_generators() -> list[Any]:
     """Those of Python, NumPy and torch on the CPU."""
-    return [random._inst, np.random.mtrand._rand, torch.default_generator]  # type: ignore[attr-defined]
+    return [random._inst, np.random.mtrand._rand, torch.default_generator]
 
 
 def state_of(generator: Any) -> Any:

@@ -96,6 +96,12 @@ def accelerator_visible() -> bool:
     return torch.accelerator.is_available()
 
 
+def device_in_use() -> Device:
+    """The current accelerator if this process has started it, else the CPU."""
+    backends = (getattr(torch, name, None) for name in ("cuda", "xpu", "mtia"))
+    return open_device(None if any(b and b.is_initialized() for b in backends) else "cpu")
+
+
 def open_device(wanted: str | int | torch.device | None) -> Device:
     """The named device, or by default the current accelerator, else the CPU."""
     present = torch.accelerator.current_accelerator() if accelerator_visible() else None

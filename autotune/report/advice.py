@@ -59,7 +59,8 @@ def on_batch_size(run: Run) -> Iterator[Finding]:
             yield Finding(
                 "large-batch",
                 f"One worker builds a whole batch, so each epoch ({plural(batches, 'batch')})"
-                f" waits {format_seconds(first)} of its {format_seconds(epoch)} for the first. {how}",
+                f" waits {format_seconds(first)} of its {format_seconds(epoch)} for the first."
+                f" {how}",
             )
 
 

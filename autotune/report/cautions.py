@@ -10,10 +10,16 @@ from autotune.units import MIB, format_bytes, plural
 
 UNCERTAIN = 0.05  # relative standard error
 UNEVEN = 1.5  # largest batch over the mean one
-_LIMIT_CODES = {"memory": "memory-limit", "shared-memory": "shared-memory", "open-files": "open-files"}
+_LIMIT_CODES = {
+    "memory": "memory-limit",
+    "shared-memory": "shared-memory",
+    "open-files": "open-files",
+}
 
 
-def about_data(run: Run, data: Sequence[Finding], warmed: bool, stateful: bool) -> Iterator[Finding]:
+def about_data(
+    run: Run, data: Sequence[Finding], warmed: bool, stateful: bool
+) -> Iterator[Finding]:
     for finding in data:
         if finding.code != "cold-cache":
             yield finding
@@ -51,7 +57,9 @@ def about_failures(run: Run) -> Iterator[Finding]:
         if state == "out-of-memory":
             yield Finding(state, f"{seen} The recommended batch size stays below that.")
         elif state == "unpicklable":
-            fix = "Workers need it pickled: define it at the top level of a module, then tune again."
+            fix = (
+                "Workers need it pickled: define it at the top level of a module, then tune again."
+            )
             yield Finding(state, f"{seen} {fix}")
         else:
             cause = " A lock held as the workers start is a common cause of a deadlock."
@@ -73,10 +81,14 @@ def about_limits(run: Run, barred: Sequence[Barred]) -> Iterator[Finding]:
         failed = next((t for t in run.trials if t.state == state), None)
         one = next((b for b in barred if b.limit == state), None)
         if failed and failed.failure:
-            seen = f"A trial failed ({describe_settings(failed.settings)}): {failed.failure.reason}."
+            seen = (
+                f"A trial failed ({describe_settings(failed.settings)}): {failed.failure.reason}."
+            )
         elif one:
             whose = "Your settings" if one.settings == run.given else "These settings"
-            needs = plural(one.needs, "open file") if state == "open-files" else format_bytes(one.needs)
+            needs = (
+                plural(one.needs, "open file") if state == "open-files" else format_bytes(one.needs)
+            )
             gain = f" They might be {one.gain:.0%} faster." if one.gain > 0.05 else ""
             seen = f"{whose} ({describe_settings(one.settings)}) would need about {needs}.{gain}"
         else:
@@ -134,7 +146,9 @@ def about_certainty(run: Run) -> Iterator[Finding]:
         )
     best = run.recommended
     if not best.confirmed:
-        why = "Tuning ended before the recommendation was confirmed, so its speed may be flattering."
+        why = (
+            "Tuning ended before the recommendation was confirmed, so its speed may be flattering."
+        )
         yield Finding("uncertain", f"{why} Give it more time to be sure.")
     elif best.error > UNCERTAIN:
         yield Finding(

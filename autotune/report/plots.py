@@ -53,7 +53,9 @@ def _svg(draw: Callable[[Any, Run], None], run: Run) -> str:
         blank = dict.fromkeys(("Date", "Creator", "Format", "Type"))
         figure.savefig(file, format="svg", transparent=True, metadata=blank)
     svg = file.getvalue()
-    svg = re.sub(r'<style.*?</style>| xmlns(:\w+)?="[^"]*"', "", svg[svg.index("<svg") :], flags=re.S)
+    svg = re.sub(
+        r'<style.*?</style>| xmlns(:\w+)?="[^"]*"', "", svg[svg.index("<svg") :], flags=re.S
+    )
     return svg.replace(INK, "currentColor")
 
 
@@ -92,14 +94,18 @@ def _workers(axes: Any, run: Run) -> None:
         ceiling = run.verdict.ceiling
         if ceiling < 3 * run.recommended.samples_per_second:
             axes.axhline(ceiling, color=MUTED, linestyle=":", linewidth=1)
-            axes.annotate("the step alone", (0.01, ceiling), xycoords=("axes fraction", "data"), va="bottom")
+            axes.annotate(
+                "the step alone", (0.01, ceiling), xycoords=("axes fraction", "data"), va="bottom"
+            )
     _speeds(axes, run, lambda _, trial: trial.settings.num_workers)
     axes.set_xlabel("workers")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
 def _memory(axes: Any, run: Run) -> None:
-    axes.axvline(max(1, run.limits.memory / MIB), color=RED, linestyle="--", linewidth=1, label="limit")
+    axes.axvline(
+        max(1, run.limits.memory / MIB), color=RED, linestyle="--", linewidth=1, label="limit"
+    )
     _speeds(axes, run, lambda _, trial: max(1, trial.footprint.host / MIB))
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))

@@ -27,7 +27,9 @@ class Progress:
         self._count += 1
         speed = trial.timing and f"{format_rate(trial.timing.samples_per_second)} samples/s"
         outcome = speed or trial.state
-        self._text = printable(f"trial {self._count}, {describe_settings(trial.settings)}: {outcome}")
+        self._text = printable(
+            f"trial {self._count}, {describe_settings(trial.settings)}: {outcome}"
+        )
         self._draw(time.monotonic() - self._started, self._text, True)
 
     def tick(self) -> None:
@@ -47,7 +49,9 @@ def show_progress(shown: bool, started: float, budget: float) -> Iterator[Progre
         cell = display(HTML(""), display_id=True)
 
         def draw_in_cell(seconds: float, text: str, is_new: bool) -> None:
-            cell.update(HTML(f'<progress value="{seconds}" max="{budget}"></progress> {escape(text)}'))
+            cell.update(
+                HTML(f'<progress value="{seconds}" max="{budget}"></progress> {escape(text)}')
+            )
 
         try:
             yield Progress(started, draw_in_cell)

@@ -62,7 +62,13 @@ def summarise(run: Run) -> Summary:
 
 
 def cell(value: object) -> str:
-    return "-" if value is None else {True: "yes", False: "no"}[value] if isinstance(value, bool) else str(value)
+    return (
+        "-"
+        if value is None
+        else {True: "yes", False: "no"}[value]
+        if isinstance(value, bool)
+        else str(value)
+    )
 
 
 def _labelled(run: Run) -> list[tuple[str, Quote]]:
@@ -74,13 +80,15 @@ def _labelled(run: Run) -> list[tuple[str, Quote]]:
         quotes.append(("> recommended", best))
     for other in run.others[:2]:
         low, high = _interval(other, best)
-        quotes.append(("  slower" if high < 0.97 else "  faster" if low > 1.03 else "  as fast", other))
+        quotes.append(
+            ("  slower" if high < 0.97 else "  faster" if low > 1.03 else "  as fast", other)
+        )
     return quotes
 
 
 def _figures(run: Run, quote: Quote) -> list[str]:
     speed = quote.samples_per_second
-    mark = "*" if quote.replayed and run.step == "here" else ""
+    mark = "*" if quote.replayed and run.step in ("here", "live") else ""
     return [
         f"{format_rate(speed)} ± {format_rate(speed * quote.error)}{mark}",
         "-" if run.step == "none" else f"{quote.waiting:.0%}",
@@ -100,7 +108,11 @@ def _headline(run: Run) -> str:
     if yours is None or speedup is None:
         text = f"{format_rate(best.samples_per_second)} samples/s (no figure for your settings)"
     elif yours.settings == best.settings:
-        text = "Keep your settings: nothing tried was faster" if len({t.settings for t in run.trials}) > 1 else "Your settings were measured, and not changed"
+        text = (
+            "Keep your settings: nothing tried was faster"
+            if len({t.settings for t in run.trials}) > 1
+            else "Your settings were measured, and not changed"
+        )
     else:
         low, high = _interval(best, yours)
         digits = 2 if speedup < 1.5 else 1
@@ -122,7 +134,9 @@ def _verdict(run: Run) -> str:
     bound, before = run.verdict.bound, run.verdict.bound_before
     text = f"The job is bound by {BOUNDS[bound]}. {_NEXT[bound]}"
     if before and before != bound:
-        text = f"Your loader was bound by {BOUNDS[before]}; now it is {BOUNDS[bound]}. {_NEXT[bound]}"
+        text = (
+            f"Your loader was bound by {BOUNDS[before]}; now it is {BOUNDS[bound]}. {_NEXT[bound]}"
+        )
     if samples := run.workload.samples:
         epoch = samples / run.recommended.samples_per_second
         saved = samples / run.yours.samples_per_second - epoch if run.yours else 0.0
@@ -138,7 +152,9 @@ def _breakdown(run: Run) -> str:
         return ""
     largest = sorted(loading, key=lambda part: -part.seconds)[:5]
     shares = [f"{p.name} {p.seconds / total:.0%}" for p in largest if p.seconds > 0.02 * total]
-    steps = [f" The step takes {format_seconds(p.seconds)}." for p in run.breakdown if p.kind == "step"]
+    steps = [
+        f" The step takes {format_seconds(p.seconds)}." for p in run.breakdown if p.kind == "step"
+    ]
     return f"Loading a batch takes {format_seconds(total)}: {', '.join(shares)}.{''.join(steps)}"
 
 
@@ -172,7 +188,8 @@ def _footer(run: Run, replayed: bool) -> str:
     notes = {
         "none": " No step was given, so this is loading alone: training may need fewer workers.",
         "step_time": " A wait of step_time stood in for the step.",
-        "live": " Measured during training.",
+        "live": " Measured during training."
+        + (" * Reading was timed in a child, and the step's time added." if replayed else ""),
         "here": " * Timed against a replay of the step." if replayed else "",
     }
     return text + notes.get(run.step, "")

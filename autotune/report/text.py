@@ -50,7 +50,8 @@ def _table(summary: Summary) -> Text:
     for rows, gap in ((cells, "  "), (cells, " "), ([*zip(*cells, strict=True)], "  ")):
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [
-            gap.join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+            gap.join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
+            for row in rows
         ]
         if len(lines[0]) <= WIDTH:
             break

@@ -102,7 +102,9 @@ class Advisor:
 
         def at(count: int) -> float:
             equals = [s for s in kin if s.num_workers == count]
-            nearest = min(equals, key=lambda s: abs(math.log((s.queued + 1) / (settings.queued + 1))))
+            nearest = min(
+                equals, key=lambda s: abs(math.log((s.queued + 1) / (settings.queued + 1)))
+            )
             return self._residuals[nearest]
 
         counts = {s.num_workers for s in kin}
@@ -171,7 +173,9 @@ class Advisor:
         """Steps from what has run are bounded, and shrink towards a worker count that failed."""
         most = max(s.num_workers for s in self.timings)
         sizes = [s.batch_size or 1 for s in self.timings]
-        failed = sorted({t.settings.num_workers for t in self._failed if t.settings.num_workers > most})
+        failed = sorted(
+            {t.settings.num_workers for t in self._failed if t.settings.num_workers > most}
+        )
         ceiling = max(16.0, 4 * most, self.limits.cores)
         if failed:
             ceiling = math.sqrt(max(1, most) * failed[0])
@@ -216,14 +220,23 @@ class Advisor:
 
     def _first(self) -> Settings | None:
         """The most modest start: few workers, and the rest as near as can be to what was given."""
-        if not self.timings and sum(t.state not in ("out-of-memory", "memory") for t in self._failed) >= 4:
+        if (
+            not self.timings
+            and sum(t.state not in ("out-of-memory", "memory") for t in self._failed) >= 4
+        ):
             return None
         safe = [s for s in self.candidates if s not in self.timings and self.is_safe(s)]
         if self.timings and safe:
-            return self.choose(self.speeds([s for s in safe if self._within_reach()(s)] or safe[:1]))
+            return self.choose(
+                self.speeds([s for s in safe if self._within_reach()(s)] or safe[:1])
+            )
         size = self.given.batch_size or 1
         return min(
             safe,
-            key=lambda s: (abs(math.log((s.batch_size or 1) / size)), s.num_workers, self.burden(s)),
+            key=lambda s: (
+                abs(math.log((s.batch_size or 1) / size)),
+                s.num_workers,
+                self.burden(s),
+            ),
             default=None,
         )

@@ -32,7 +32,9 @@ def quote(settings: Settings, trials: Sequence[Trial], forecast: Forecast) -> Qu
         runs=len(runs),
         confirmed=bool(confirming),
         replayed=all(trial.step == "replay" for trial in runs),
-        device_memory_bytes=max((t.footprint.device for t in runs if t.footprint.device), default=None),
+        device_memory_bytes=max(
+            (t.footprint.device for t in runs if t.footprint.device), default=None
+        ),
     )
 
 

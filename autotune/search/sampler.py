@@ -54,7 +54,7 @@ class Study:
     def __init__(self, grid: Grid, propose: Callable[[], Settings], sampler: Any = None) -> None:
         if sampler is not None and not isinstance(sampler, optuna.samplers.BaseSampler):
             raise TuneError(
-                f"optuna_sampler takes a sampler, like optuna.samplers.TPESampler(), not {sampler!r}."
+                f"optuna_sampler takes an Optuna sampler, like TPESampler(), not {sampler!r}."
             )
         self._grid, self._is_ours = grid, sampler is None
         self._space: dict[str, Any] = {

@@ -146,7 +146,7 @@ class Search:
             if not self._affordable(settings, reserve):
                 break
             legal = settings.persistent_workers or self.grid.of("persistent_workers") != (True,)
-            if legal and settings not in self.advisor.candidates + self._extra:
+            if legal and settings not in [*self.advisor.candidates, *self._extra]:
                 self._extra.append(settings)
             advisor, repeats = self.advisor, repeats + 1
             fits = settings in advisor.candidates and advisor.is_safe(settings)
@@ -241,7 +241,9 @@ class Search:
                 contenders.append(given)
         for done in range(MAX_ROUNDS):
             for settings in contenders:
-                if self._needs_another_run(settings, contenders, done) and self._affordable(settings):
+                if self._needs_another_run(settings, contenders, done) and self._affordable(
+                    settings
+                ):
                     effort = QUICK if self._is_far_behind(settings) else CAREFUL
                     self._try(settings, "confirm", effort)
             contenders = [s for s in contenders if self.advisor.is_safe(s)]
@@ -286,7 +288,9 @@ class Search:
         changes = {
             "persistent_workers": best.change(persistent_workers=True),
             "in_order": best.change(in_order=False),
-            "threads": best.change(threads=min(spare, best.threads or 1), num_workers=max(1, best.num_workers)),
+            "threads": best.change(
+                threads=min(spare, best.threads or 1), num_workers=max(1, best.num_workers)
+            ),
         }
         for knob, other in changes.items():
             advisor = self.advisor

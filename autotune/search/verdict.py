@@ -23,7 +23,9 @@ def judge(advisor: Advisor, recommended: Quote, yours: Quote | None) -> Verdict:
     has_step = any(trial.step != "none" for trial in advisor.trials)
     ceiling = max(1 / min(paces), recommended.samples_per_second) if has_step else None
     bound = _bound(advisor, recommended, is_best=True)
-    if bound != "step" and any(b.gain > NOTABLE_GAIN for b in barred(advisor, recommended.settings)):
+    if bound != "step" and any(
+        b.gain > NOTABLE_GAIN for b in barred(advisor, recommended.settings)
+    ):
         bound = "memory"
     before = yours and (bound if yours == recommended else _bound(advisor, yours, is_best=False))
     return Verdict(bound, before or None, ceiling)

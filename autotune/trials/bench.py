@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
 import warnings
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-from autotune.loaders import rng
 from autotune.loaders.plan import draw_plan_from_copy
 from autotune.loaders.rebuild import inner_loader
 from autotune.loaders.source import Source
 from autotune.records import Card, Effort, Failure, Footprint, Settings, Timing
 from autotune.trials import tasks
-from autotune.trials.failures import StepFailed, failure_of
+from autotune.trials.failures import failure_of
 from autotune.trials.inspector import Check, Inspector
 from autotune.trials.janitor import remove_shared_files
 from autotune.trials.measure import Consumer, Measurement
 from autotune.trials.replay import StepCost
-from autotune.trials.step import Calibration, CallerStep, Step, step_failure
+from autotune.trials.step import Calibration, CallerStep, Step
 from autotune.trials.supervisor import OUT_OF_TIME, Supervisor, over_limit
 from autotune.units import format_bytes
 
@@ -80,12 +78,16 @@ class Bench:
 
     def warm_cache(self, settings: Settings, seconds: float) -> None:
         setup = replace(self._setup(settings), start=0)
-        self.supervisor.run(partial(tasks.read_everything, setup, seconds), self._patience(settings))
+        self.supervisor.run(
+            partial(tasks.read_everything, setup, seconds), self._patience(settings)
+        )
 
     def _setup(self, settings: Settings, copy: int = 0) -> tasks.Setup:
         plan = self.inspector.plan
         apart = copy * len(plan.entries) // self.copies if plan else 0
-        return tasks.Setup(self.source, settings, self.inspector.workload, plan, self._cursor + apart)
+        return tasks.Setup(
+            self.source, settings, self.inspector.workload, plan, self._cursor + apart
+        )
 
     def _patience(self, settings: Settings, expected: float = 0.0) -> float:
         scale = (settings.batch_size or 1) / (self.source.given.batch_size or 1)
@@ -127,7 +129,9 @@ class Bench:
         kind: Any = "none" if step is None else "replay" if isinstance(step, StepCost) else "real"
         effort = replace(effort, steps=None)
         jobs = [
-            partial(tasks.run_trial, self._setup(settings, copy), effort, step, self.stepping.rewind)
+            partial(
+                tasks.run_trial, self._setup(settings, copy), effort, step, self.stepping.rewind
+            )
             for copy in range(self.copies)
         ]
         results = self.supervisor.run_together(jobs, self._patience(settings, expected))
@@ -135,7 +139,9 @@ class Bench:
             self._cursor += settings.queued + 1
             return Outcome(kind, failure=results[0])
         self._cursor += max(used for _, _, used in results)
-        return self._held_to_limit(slowest([Outcome(kind, t, f) for t, f, _ in results], self.copies))
+        return self._held_to_limit(
+            slowest([Outcome(kind, t, f) for t, f, _ in results], self.copies)
+        )
 
     def _held_to_limit(self, outcome: Outcome) -> Outcome:
         used, limits = outcome.footprint.host, self.supervisor.limits
@@ -165,7 +171,9 @@ class Bench:
         self.calibrations[key] = found
         return found
 
-    def _too_tight(self, caller: CallerStep, settings: Settings, peak: int | None) -> Failure | None:
+    def _too_tight(
+        self, caller: CallerStep, settings: Settings, peak: int | None
+    ) -> Failure | None:
         """A batch size that the user has not chosen must leave room on the device."""
         capacity = caller.device.capacity_bytes()
         chosen = self.source.has_batch_size and (settings.batch_size or 0) <= (

@@ -184,9 +184,9 @@ class _MainAwarePickler(cloudpickle.Pickler):
         self.from_main: dict[str, Any] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type | types.FunctionType):
-            if getattr(sys.modules["__main__"], value.__name__, None) is value:
-                self.from_main[value.__name__] = value
+        name = value.__name__ if isinstance(value, type | types.FunctionType) else ""
+        if name and getattr(sys.modules["__main__"], name, None) is value:
+            self.from_main[name] = value
         return super().reducer_override(value)
 
 

@@ -7,6 +7,7 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from statistics import fmean, median
 
 from autotune.records import Settings, Timing, Workload
@@ -26,8 +27,7 @@ def steady_period(marks: Sequence[Mark], cycle: int) -> tuple[float, float]:
     blocks = min(cycles, 8)
     edges = [cycle * (cycles * block // blocks) for block in range(blocks + 1)]
     periods = [
-        (marks[end - 1].done - marks[start].asked) / (end - start)
-        for start, end in zip(edges, edges[1:], strict=False)
+        (marks[end - 1].done - marks[start].asked) / (end - start) for start, end in pairwise(edges)
     ]
     period = (marks[edges[-1] - 1].done - marks[0].asked) / edges[-1]
     return period, relative_error(periods)
@@ -101,7 +101,9 @@ def _over_an_epoch(timing: Timing, seen: Observation, ramp: int, read_seconds: f
     if batches is None:
         return timing
     samples = workload.samples or batches * seen.samples_per_batch
-    restarts = (workers > 0 and not settings.persistent_workers) or workload.stream and not workers
+    restarts = (workers > 0 and not settings.persistent_workers) or (
+        workload.stream and not workers
+    )
     # A step's first calls are slow once in a job, not once an epoch.
     warm_up = sum(max(0.0, mark.step - timing.step) for mark in marks[: min(ramp, WARM_UP_STEPS)])
 

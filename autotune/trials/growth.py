@@ -20,17 +20,18 @@ from autotune.trials.memory import anonymous_bytes, private_bytes
 from autotune.units import MIB
 
 PAGE = 4096
-STRETCH_SECONDS = 0.04
 _PROBED_ITEMS = 32
 
 
-def measure_growth(loader: DataLoader, plan: Plan, samples: Iterator[Any]) -> Growth:
+def measure_growth(
+    loader: DataLoader, plan: Plan, samples: Iterator[Any], stretch: float
+) -> Growth:
     process = psutil.Process()
     objects, item_bytes = python_objects(loader.dataset)
     private, anonymous = private_bytes(process), [anonymous_bytes(process)]
     counts = []
     for _ in range(3):
-        counts.append(_read_a_stretch(samples))
+        counts.append(_read_for(samples, stretch))
         anonymous.append(anonymous_bytes(process))
     slopes = np.diff(anonymous) / counts
     steady = slopes.min() > max(256, slopes.max() / 3) and anonymous[-1] - anonymous[0] > MIB / 4
@@ -45,19 +46,21 @@ def measure_growth(loader: DataLoader, plan: Plan, samples: Iterator[Any]) -> Gr
     return Growth(objects, per_page, kept)
 
 
-def _read_a_stretch(samples: Iterator[Any]) -> int:
+def _read_for(samples: Iterator[Any], seconds: float) -> int:
     began = perf_counter()
     for count in itertools.count(1):
         next(samples)
         elapsed = perf_counter() - began
-        if (count >= 4 and elapsed > STRETCH_SECONDS) or elapsed > 4 * STRETCH_SECONDS:
+        if (count >= 4 and elapsed > seconds) or elapsed > 4 * seconds:
             break
     return count
 
 
 def _in_sequence(plan: Plan) -> bool:
     first, second, third = itertools.islice(plan.indices(), 3)
-    return all(isinstance(i, int) for i in (first, second, third)) and first + 2 == second + 1 == third
+    return (
+        all(isinstance(i, int) for i in (first, second, third)) and first + 2 == second + 1 == third
+    )
 
 
 def python_objects(dataset: Any) -> tuple[int, float]:

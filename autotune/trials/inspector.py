@@ -14,7 +14,7 @@ from autotune.loaders.plan import Plan, draw_plan
 from autotune.loaders.source import Source
 from autotune.records import Failure, Finding, Workload
 from autotune.trials import integrity, witness
-from autotune.trials.child import Link
+from autotune.trials.child import Link, Task
 from autotune.trials.integrity import Clearance
 from autotune.trials.supervisor import INTERPRETER_SECONDS, Supervisor
 from autotune.trials.survey import Survey, survey
@@ -50,7 +50,9 @@ class Inspector:
     def patience(self, workers: int, expected: float = 0.0, scale: float = 1.0) -> float:
         """How long a wait for a batch may be before it counts as a hang."""
         size = scale * (self.source.given.batch_size or 1)
-        reading = 3 * self.survey.first_seconds + 10 * max(expected, size * self.survey.cold_seconds)
+        reading = 3 * self.survey.first_seconds + 10 * max(
+            expected, size * self.survey.cold_seconds
+        )
         spawning = workers and start_method(self.source.inner) != "fork"
         starting = INTERPRETER_SECONDS + 2 * workers if spawning else 0.05 * workers
         return min(max(3.0, self.budget / 6), 60.0) + reading + starting
@@ -70,7 +72,7 @@ class Inspector:
             self.workload = replace(self.workload, batches=length_of(inner.dataset) or None)
         else:
             self.workload = replace(self.workload, samples=length_of(inner.dataset) or None)
-        task = partial(_survey, inner, self.plan, self.budget / 60)
+        task = partial(survey, loader=inner, plan=self.plan, slow=self.budget / 60)
         found = self.supervisor.run(task, max(3.0, self.budget / 2))
         if isinstance(found, Failure):
             return self.summary(failure=found)
@@ -94,17 +96,14 @@ class Inspector:
     def _check_samples(self, workers: int) -> Check:
         assert self.plan
         count = len(self.survey.digests) if self.survey.warm_seconds is not None else 0
-        indices = list(itertools.islice(self.plan.indices(), max(1, count)))
-        # All read the same sample first. Then each reads the rest, in an order of its own.
-        asked = {w: [0, *((i + w) % count for i in range(count))] for w in range(workers)}
-        numbers = [number for turn in zip(*asked.values(), strict=True) for number in turn]
-        requests = [[indices[n]] if self.plan.batched else indices[n] for n in numbers]
-        task = partial(witness.read_samples, loader=self.source.inner, requests=requests)
-        hearing = self.supervisor.run(partial(task, workers=workers), self.patience(workers))
+        asked, task = compare_samples(self.source.inner, self.plan, count, workers)
+        hearing = self.supervisor.run(task, self.patience(workers))
         if isinstance(hearing, Failure):
             return self.summary(failure=hearing)
         self.workload = replace(self.workload, worker_bytes=hearing.worker_bytes)
-        check = self.summary(integrity.judge_samples(self.survey, hearing, asked, self.source.given))
+        check = self.summary(
+            integrity.judge_samples(self.survey, hearing, asked, self.source.given)
+        )
         # A read by another process tells the system's cache from one inside the dataset.
         elsewhere = [s for t in hearing.workers.values() for s in t.seconds[1:]]
         return self._with_cache_state(check, median(elsewhere or [0.0]))
@@ -123,7 +122,9 @@ class Inspector:
 
     def _hear(self, workers: int, seed: int, seconds: float) -> Hearing | Failure:
         inner = self.source.inner
-        task = partial(witness.read_stream, loader=inner, workers=workers, seed=seed, seconds=seconds)
+        task = partial(
+            witness.read_stream, loader=inner, workers=workers, seed=seed, seconds=seconds
+        )
         return self.supervisor.run(task, self.patience(workers))
 
     def _hear_alone(self, seconds: float) -> list[Hearing]:
@@ -164,9 +165,17 @@ class Inspector:
         return self._with_cache_state(self.summary(clearance))
 
 
+def compare_samples(
+    loader: Any, plan: Plan, count: int, workers: int
+) -> tuple[dict[int, list[int]], Task]:
+    """Which of the plan's first `count` samples each worker will read, and the task to do it."""
+    indices = list(itertools.islice(plan.indices(), max(1, count)))
+    # All read the same sample first. Then each reads the rest, in an order of its own.
+    asked = {w: [0, *((i + w) % count for i in range(count))] for w in range(workers)}
+    numbers = [number for turn in zip(*asked.values(), strict=True) for number in turn]
+    requests = [[indices[n]] if plan.batched else indices[n] for n in numbers]
+    return asked, partial(witness.read_samples, loader=loader, workers=workers, requests=requests)
+
+
 def _draw(loader: Any, link: Link) -> Plan:
     return draw_plan(loader)
-
-
-def _survey(loader: Any, plan: Plan | None, slow: float, link: Link) -> Survey:
-    return survey(link, loader, plan, slow)

@@ -83,10 +83,13 @@ def judge_samples(
         (survey.digests[number], digest)
         for worker, testimony in hearing.workers.items()
         for number, digest in list(zip(asked[worker], testimony.digests, strict=False))[1:]
+        if number < len(survey.digests)
     ]
     wrong = sum(any(a.get(part) != b.get(part) for part in survey.steady_parts) for a, b in pairs)
     if wrong:
-        evidence = f"With equal seeds, {wrong} of {len(pairs)} samples differed when workers read them"
+        evidence = (
+            f"With equal seeds, {wrong} of {len(pairs)} samples differed when workers read them"
+        )
         clearance.add(_fork_unsafe(evidence))
     elif not pairs or not survey.steady_parts:
         why = "reading one takes too long" if not pairs else "no two reads of one agree"

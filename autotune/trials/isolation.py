@@ -21,6 +21,7 @@ def keep_temporaries_in(scratch: Path) -> None:
 
 
 def isolate(scratch: Path, log: Path) -> None:
+    os.environ.pop("AUTOTUNE_RUN", None)  # a trial's loaders are not the program's
     if sys.platform != "win32":
         with suppress(OSError):  # a fresh interpreter has its own session already
             os.setsid()

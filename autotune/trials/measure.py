@@ -6,7 +6,7 @@ import math
 import os
 import secrets
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -78,7 +78,7 @@ class Measurement:
         self._iterators: list[Any] = []
 
         inner = inner_loader(loader)
-        self._stopwatch = Stopwatch(scratch / secrets.token_hex(4), inner.worker_init_fn)
+        self._stopwatch = Stopwatch(scratch / secrets.token_hex(4), inner.worker_init_fn, scratch)
         instrument(inner, feed, self._stopwatch, self._adopt)
 
     def _adopt(self, iterator: Any) -> None:
@@ -97,31 +97,27 @@ class Measurement:
         finally:
             stop_seconds = self._stop_workers()
         del batches
-        size, count = self.settings.batch_size, self.workload.epoch_batches(self.settings.batch_size)
-        if self.workload.samples and count:
-            per_batch = self.workload.samples / count
-        else:
-            per_batch = size or fmean(batch.samples for batch in self._sizes)
+        per_batch = samples_per_batch(self.settings, self.workload, self._sizes)
         ramp = len(self._passes[0].marks) // 2 if self._ramp is None else self._ramp
         seen = Observation(
             self.settings, self.workload, self._passes, ramp, reads, per_batch, stop_seconds
         )
         return replace(estimate(seen), other_cores=others), self._footprint()
 
-    def _run_passes(self) -> Iterable[Any]:
+    def _run_passes(self) -> Iterator[Any]:
         """Returns the open iterator, whose workers are to stay until they are measured."""
         while True:
+            self.consumer.before_epoch()
             meter = Meter()
             self._passes.append(meter)
-            self.consumer.before_epoch()
-            batches = meter.watch(self.loader)
-            for batch in batches:
-                self._step(batch)
-                del batch
-                meter.close_step()
-                if self._is_enough(meter):
-                    self._wait_for_device(meter)
-                    return batches
+            batches = iter(self.loader)
+            with suppress(StopIteration):
+                while True:
+                    self._step(meter.take(batches))
+                    meter.close_step()
+                    if self._is_enough(meter):
+                        self._wait_for_device(meter)
+                        return batches
             if not meter.marks:
                 raise EmptyLoader
             self.consumer.synchronize()
@@ -174,14 +170,18 @@ class Measurement:
         size = self.settings.batch_size or self._sizes[0].samples
         if seconds > 0.1 and size / period * (1 + 3 * error) < effort.hopeless_below:
             return True
-        if seconds < effort.min_seconds or (len(window) < 3 * cycle and seconds < effort.max_seconds):
+        if seconds < effort.min_seconds or (
+            len(window) < 3 * cycle and seconds < effort.max_seconds
+        ):
             return False
         return error <= effort.precision or seconds >= effort.max_seconds
 
     def _end_ramp_if_spent(self, meter: Meter) -> None:
         """The steady state starts once the batches that were requested up front are used up."""
         marks, now = meter.marks, meter.marks[-1].done
-        spent = len(marks) >= max(2, self.settings.queued) and now - marks[0].done > MIN_RAMP_SECONDS
+        spent = (
+            len(marks) >= max(2, self.settings.queued) and now - marks[0].done > MIN_RAMP_SECONDS
+        )
         late = now - marks[0].got > self.effort.max_seconds or marks[0].wait > 4
         if self.effort.steps:
             spent = late = len(marks) >= min(max(2, self.settings.queued), self.effort.steps // 2)
@@ -217,16 +217,7 @@ class Measurement:
     def _footprint(self) -> Footprint:
         main, workers, shared = self._held
         main = max(0, main - self._step_bytes)
-        total = sum(size.bytes for size in self._sizes)
-        return Footprint(
-            host=main + workers + shared,
-            per_worker=workers // max(1, self.settings.num_workers),
-            main=main,
-            batch=total // len(self._sizes),
-            largest_batch=max(size.bytes for size in self._sizes),
-            shared_fraction=sum(size.tensor_bytes for size in self._sizes) / max(1, total),
-            tensors=max(size.tensors for size in self._sizes),
-        )
+        return footprint_of(self._sizes, self.settings, main, workers, shared)
 
     def _stop_workers(self) -> float:
         """Returns what a shutdown costs once the workers have finished their last reads."""
@@ -238,6 +229,28 @@ class Measurement:
             return 0.0
         last_read = max((read.end for read in self._stopwatch.reads()), default=began)
         return max(0.0, began + took - max(began, last_read))
+
+
+def samples_per_batch(settings: Settings, workload: Workload, sizes: list[BatchSize]) -> float:
+    count = workload.epoch_batches(settings.batch_size)
+    if workload.samples and count:
+        return workload.samples / count
+    return settings.batch_size or fmean(batch.samples for batch in sizes)
+
+
+def footprint_of(
+    sizes: list[BatchSize], settings: Settings, main: int, workers: int, shared: int
+) -> Footprint:
+    total = sum(size.bytes for size in sizes)
+    return Footprint(
+        host=main + workers + shared,
+        per_worker=workers // max(1, settings.num_workers),
+        main=main,
+        batch=total // len(sizes),
+        largest_batch=max(size.bytes for size in sizes),
+        shared_fraction=sum(size.tensor_bytes for size in sizes) / max(1, total),
+        tensors=max(size.tensors for size in sizes),
+    )
 
 
 def instrument(
@@ -259,14 +272,19 @@ def instrument(
     inner._get_iterator = get_iterator
 
 
+def ignore_worker_deaths(iterator: Any) -> None:
+    """Until the next batch is asked for. torch would raise wherever the main thread is."""
+    if getattr(iterator, "_worker_pids_set", False):
+        iterator._worker_pids_set = False
+        signal_handling._remove_worker_pids(id(iterator))
+
+
 def stop_workers(iterator: Any, patience: float) -> None:
     """torch would wait five seconds for each busy worker, and raise when one is killed."""
     workers = getattr(iterator, "_workers", ())
     if not workers:
         return
-    if getattr(iterator, "_worker_pids_set", False):
-        iterator._worker_pids_set = False
-        signal_handling._remove_worker_pids(id(iterator))
+    ignore_worker_deaths(iterator)
 
     def kill() -> None:
         for worker in workers:

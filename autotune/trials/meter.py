@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from time import perf_counter, process_time
 from typing import NamedTuple, TypeVar
 
@@ -28,28 +28,28 @@ class Mark(NamedTuple):
 
 
 class Meter:
-    """Times one pass. A batch is marked once the loop asks for the next, or calls `close_step`."""
+    """Times one pass, from now. A batch is marked when the next is taken, or by `close_step`."""
 
     def __init__(self) -> None:
         self.marks: list[Mark] = []
-        self.started = self.ended = 0.0  # `ended` stays 0 unless the pass runs to its end
-        self._open: tuple[float, float, float] | None = None
-        self._asked = self._cpu = 0.0
-
-    def watch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         self.started = self._asked = perf_counter()
+        self.ended = 0.0  # unless the pass runs to its end
+        self._open: tuple[float, float, float] | None = None
         self._cpu = process_time()
-        for batch in batches:
-            self._open = (perf_counter(), self._cpu, process_time())
-            yield batch
-            self.close_step()
-        self.ended = perf_counter()
+
+    def take(self, batches: Iterator[Batch]) -> Batch:
+        self.close_step()
+        batch = next(batches)
+        self._open = (perf_counter(), self._cpu, process_time())
+        return batch
 
     def close_step(self) -> None:
         if self._open:
             (got, asked_cpu, got_cpu), self._open = self._open, None
             done, self._cpu = perf_counter(), process_time()
-            self.marks.append(Mark(self._asked, got, done, got_cpu - asked_cpu, self._cpu - got_cpu))
+            self.marks.append(
+                Mark(self._asked, got, done, got_cpu - asked_cpu, self._cpu - got_cpu)
+            )
             self._asked = done
 
     def extend_step(self) -> None:

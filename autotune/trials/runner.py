@@ -67,7 +67,9 @@ class TeamRunner:
         failure = next((check.failure for check in checks if check.failure), None)
         if failure:
             settings = self.given.change(num_workers=workers, pin_memory=False)
-            self._record(Trial(settings, "probe", time.monotonic() - began, "none", failure=failure))
+            self._record(
+                Trial(settings, "probe", time.monotonic() - began, "none", failure=failure)
+            )
         return failure
 
     def look(self) -> None:
@@ -83,14 +85,16 @@ class TeamRunner:
             )
             found = [Finding("caller-only", message)]
             self.clearance.add(Clearance(trusted={self.given.num_workers}, findings=found))
-        elif failure and failure.reason == "the loader gave no batch" and not self.given.num_workers:
+        elif (
+            failure and failure.reason == "the loader gave no batch" and not self.given.num_workers
+        ):
             raise TuneError(EMPTY)
         elif failure and not self.workload.stream and self.bench.inspector.plan is None:
             raise TuneError(f"The loader's sampler failed: {failure.reason}\n{failure.traceback}")
         if multiprocessing.current_process().daemon:
             message = (
-                "This is a daemonic process, such as a multiprocessing.Pool worker, and cannot start"
-                " workers. Use concurrent.futures.ProcessPoolExecutor to lift that."
+                "This is a daemonic process, such as a multiprocessing.Pool worker, and cannot"
+                " start workers. Use concurrent.futures.ProcessPoolExecutor to lift that."
             )
             self.clearance.add(Clearance(0, findings=[Finding("daemon-process", message)]))
 
@@ -163,7 +167,9 @@ def _obey(bench: Bench, team: Team, name: str, arguments: tuple[Any, ...]) -> li
         return team.exchange(result)
     except TuneError as error:
         if failure := getattr(result, "failure", None):
-            raise TuneError(f"{error}\nOn this rank: {failure.traceback or failure.reason}") from None
+            raise TuneError(
+                f"{error}\nOn this rank: {failure.traceback or failure.reason}"
+            ) from None
         raise
 
 

@@ -35,10 +35,12 @@ class Stopwatch:
 
     log: Path
     user_init: Callable[[int], None] | None
+    scratch: Path | None = None  # for the temporary files of workers that may be killed
     max_reads: int = 4096
 
     def __call__(self, worker: int) -> None:
-        keep_temporaries_in(self.log.parent)
+        if self.scratch:
+            keep_temporaries_in(self.scratch)
         if self.user_init:
             self.user_init(worker)
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)

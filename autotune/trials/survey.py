@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -35,7 +36,6 @@ from autotune.trials.growth import measure_growth
 from autotune.trials.witness import SEED, Digest
 
 COMPARED_SAMPLES = 12
-PHASE_SECONDS = 0.08
 
 
 @dataclass
@@ -55,11 +55,13 @@ class Survey:
     indices_read: int = 0
 
 
-def survey(link: Link, loader: DataLoader, plan: Plan | None, slow: float) -> Survey:
-    """Reading stops at what is needed where one sample takes `slow` seconds."""
+def survey(
+    link: Link, loader: DataLoader, plan: Plan | None, slow: float, phase: float = 0.08
+) -> Survey:
+    """Each phase lasts about `phase` seconds. Most are left out where a sample takes `slow`."""
     torch.set_num_threads(1)
     reader, found = _Reader(link, loader, plan), Survey()
-    digests, seconds = _read_seeded(reader.from_start(), COMPARED_SAMPLES, slow)
+    digests, seconds = _read_seeded(reader.from_start(), COMPARED_SAMPLES, slow, phase)
     if not digests:
         raise EmptyLoader
     found.digests, found.indices_read = digests, len(digests)
@@ -69,21 +71,25 @@ def survey(link: Link, loader: DataLoader, plan: Plan | None, slow: float) -> Su
     if found.cold_seconds > slow:
         return found
 
-    again, seconds = _read_seeded(reader.from_start(), len(digests), float("inf"), exact=True)
+    again, seconds = _read_seeded(reader.from_start(), len(digests))
     found.warm_seconds = median(seconds[1:] or seconds or [found.cold_seconds])
     pairs = list(zip(digests, again, strict=False))
     found.steady_parts = {p for p in digests[0] if all(a.get(p) == b.get(p) for a, b in pairs)}
 
     samples = reader.from_start(skip=len(digests) if plan else 0)
-    _profile(found, loader, samples)
+    _profile(found, loader, samples, phase)
     if plan and found.cold_seconds < 0.25:
-        found.growth = measure_growth(loader, plan, samples)
+        found.growth = measure_growth(loader, plan, samples, phase / 2)
     found.indices_read = reader.furthest
     if hook and not _holds_shared_memory(hook.__self__):
         with suppress(Exception):
             hook(*[3][: len(inspect.signature(hook).parameters)])
-            later, _ = _read_seeded(reader.from_start(), len(digests), slow, exact=True)
-            changed = (a.get(p) != b.get(p) for a, b in zip(digests, later, strict=False) for p in found.steady_parts)
+            later, _ = _read_seeded(reader.from_start(), len(digests))
+            changed = (
+                a.get(p) != b.get(p)
+                for a, b in zip(digests, later, strict=False)
+                for p in found.steady_parts
+            )
             found.epoch_hook_matters = any(changed)
     return found
 
@@ -110,7 +116,7 @@ class _Reader:
 
 
 def _read_seeded(
-    samples: Iterator[Any], count: int, slow: float, exact: bool = False
+    samples: Iterator[Any], count: int, slow: float = math.inf, phase: float = math.inf
 ) -> tuple[list[Digest], list[float]]:
     digests: list[Digest] = []
     seconds: list[float] = []
@@ -124,7 +130,7 @@ def _read_seeded(
         else:
             break
         spent = sum(seconds[1:])
-        if not exact and (spent > slow or (len(digests) >= 4 and spent > PHASE_SECONDS)):
+        if spent > slow or (len(digests) >= 4 and spent > phase):
             break
     return digests, seconds
 
@@ -156,7 +162,7 @@ def _randomness(transform: Any) -> list[Digest]:
     return [digest(state) for state in states]
 
 
-def _profile(found: Survey, loader: DataLoader, samples: Iterator[Any]) -> None:
+def _profile(found: Survey, loader: DataLoader, samples: Iterator[Any], phase: float) -> None:
     spent: dict[str, float] = defaultdict(float)
     random: dict[str, bool] = {}
 
@@ -176,7 +182,7 @@ def _profile(found: Survey, loader: DataLoader, samples: Iterator[Any]) -> None:
         for count, sample in enumerate(samples, 1):
             if count <= (loader.batch_size or 1):
                 held.append(sample)
-            if perf_counter() - began > PHASE_SECONDS:
+            if perf_counter() - began > phase:
                 break
     except Exception:  # a pipeline may insist on the types of its stages
         count = 0
@@ -191,16 +197,18 @@ def _profile(found: Survey, loader: DataLoader, samples: Iterator[Any]) -> None:
     found.thread_setting = _thread_setting() if found.extra_threads > 0.2 else ""
     found.deterministic = tuple(itertools.takewhile(lambda name: not random[name], random))
     ready_made = size_of(held[0]).samples if loader.batch_sampler is None else 1
-    seconds = {("reading", "read"): max(0.0, total - sum(spent.values())) / count}
-    seconds |= {(name, "transform"): time / count for name, time in spent.items()}
+    reads = count * ready_made
+    parts = [Part("reading", "read", max(0.0, total - sum(spent.values())) / reads)]
+    parts += [Part(name, "transform", seconds / reads) for name, seconds in spent.items()]
     with suppress(Exception):  # it may need a full batch, or the device
-        seconds["collate", "collate"] = _collate_seconds(loader, held) / len(held)
-    found.parts = tuple(Part(name, kind, time / ready_made) for (name, kind), time in seconds.items())  # type: ignore[arg-type]
+        seconds = _collate_seconds(loader, held, phase)
+        parts.append(Part("collate", "collate", seconds / len(held) / ready_made))
+    found.parts = tuple(parts)
 
 
-def _collate_seconds(loader: DataLoader, held: list[Any]) -> float:
+def _collate_seconds(loader: DataLoader, held: list[Any], phase: float) -> float:
     times: list[float] = []
-    while len(times) < 3 and sum(times) < PHASE_SECONDS:
+    while len(times) < 3 and sum(times) < phase:
         data = held[0] if loader.batch_sampler is None else [s for one in held for s in one]
         began = perf_counter()
         loader.collate_fn(data)
@@ -234,6 +242,8 @@ def _holds_shared_memory(holder: Any) -> bool:
     for value in reachable(holder, depth=3):
         if isinstance(value, torch.Tensor) and value.is_shared():
             return True
-        if isinstance(value, sharedctypes.SynchronizedBase) or "multiprocessing" in str(type(value)):
+        if isinstance(value, sharedctypes.SynchronizedBase) or "multiprocessing" in str(
+            type(value)
+        ):
             return True
     return False

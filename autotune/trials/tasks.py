@@ -46,7 +46,9 @@ class Setup:
                 loader = rebuild(loader, settings_of(loader))
             inner_loader(loader).pin_memory &= pin
         size = settings.batch_size
-        if self.plan is None or (self.plan.batch_size is None and size != self.source.given.batch_size):
+        if self.plan is None or (
+            self.plan.batch_size is None and size != self.source.given.batch_size
+        ):
             return loader, None
         return loader, Feed(self.plan, self.start, size, self.workload.epoch_batches(size))
 

@@ -21,7 +21,8 @@ class Team:
 
     def __init__(self, patience: float) -> None:
         dist = process_group()
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist else (0, 1)
+        self.rank: int = dist.get_rank() if dist else 0
+        self.size: int = dist.get_world_size() if dist else 1
         self._patience, self._round = patience, 0
         if self.size > 1:
             root = dist.PrefixStore("autotune", dist.distributed_c10d._get_default_store())

@@ -81,7 +81,9 @@ class _Witness:
         seconds = perf_counter() - self.since
         each = samples if self.stream and self.batched else [samples]
         generators = [(type(g).__name__, before, _hash(g)) for g, before in self.generators]
-        testimony = Testimony(list(map(digest, each)), [seconds], generators, self.asked_worker_count)
+        testimony = Testimony(
+            list(map(digest, each)), [seconds], generators, self.asked_worker_count
+        )
         self.generators = []
         if not self.stream:
             rng.seed_globals(self.seed)
@@ -109,12 +111,12 @@ def read_samples(link: Link, loader: DataLoader, workers: int, requests: list[An
     """Request `i` goes to worker `i % workers`. Each one's first read has its usual seed."""
     witness = _Witness(loader, False, SEED, link.scratch)
     feed = {"batch_sampler": requests} if witness.batched else {"sampler": requests}
-    return _hear(link, loader, witness, workers, {**feed, "batch_size": 1 if witness.batched else None})
+    return _hear(
+        link, loader, witness, workers, {**feed, "batch_size": 1 if witness.batched else None}
+    )
 
 
-def read_stream(
-    link: Link, loader: DataLoader, workers: int, seed: int, seconds: float
-) -> Hearing:
+def read_stream(link: Link, loader: DataLoader, workers: int, seed: int, seconds: float) -> Hearing:
     """For that long once every worker has been heard, or to the end."""
     witness = _Witness(loader, True, seed, link.scratch)
     rng.seed_globals(seed)
@@ -159,7 +161,9 @@ def _hear(
         ended = True
     now = read_positions()
     moved = workers > 0 and any(now.get(file, old) != old for file, old in positions.items())
-    locked = any(isinstance(v, multiprocessing.synchronize.SemLock) for v in reachable(loader.dataset))
+    locked = any(
+        isinstance(v, multiprocessing.synchronize.SemLock) for v in reachable(loader.dataset)
+    )
     per_worker = memory.read()[1] // max(1, workers)
     return Hearing(heard, ended, moved and not locked, per_worker, perf_counter() - began)
 

@@ -1,0 +1,1 @@
+"""One line each for frameworks that build their own loaders."""

@@ -1,0 +1,1 @@
+"""Tuning during training: `adaptive`, and `autotune run`."""

@@ -1,0 +1,89 @@
+"""`autotune run` puts this folder on PYTHONPATH, so every Python of its program starts here.
+
+Nothing heavy is imported until the program builds a DataLoader.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from typing import Any
+
+
+def _hook() -> Any:
+    """None in a trial, and in a Python that lacks loader-autotune."""
+    return _import_hook() if "AUTOTUNE_RUN" in os.environ else None
+
+
+@functools.cache
+def _import_hook() -> Any:
+    try:
+        from autotune.live import hook
+    except Exception as error:
+        print(f"autotune: {sys.executable} runs untuned: {error!r}", file=sys.stderr)
+        return None
+    return hook
+
+
+def _wrap_iter(kind: Any, is_custom: bool) -> None:
+    plain = kind.__iter__
+
+    @functools.wraps(plain)
+    def __iter__(self: Any) -> Any:
+        hook = _hook()
+        return hook.iterate(self, plain, is_custom) if hook else plain(self)
+
+    kind.__iter__ = __iter__
+
+
+def _patch(loader_class: Any) -> None:
+    plain_init = loader_class.__init__
+
+    @functools.wraps(plain_init)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        plain_init(self, *args, **kwargs)
+        if hook := _hook():
+            hook.built(self)
+
+    def __init_subclass__(kind: Any, **kwargs: Any) -> None:
+        super(loader_class, kind).__init_subclass__(**kwargs)
+        if {"__iter__", "_get_iterator"} <= vars(kind).keys():  # it never reaches torch's
+            _wrap_iter(kind, is_custom=True)
+
+    loader_class.__init__ = __init__
+    loader_class.__init_subclass__ = classmethod(__init_subclass__)
+    _wrap_iter(loader_class, is_custom=False)
+
+
+class _AfterImport:
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != "torch.utils.data.dataloader":
+            return None
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec:
+            execute = spec.loader.exec_module
+
+            def execute_and_patch(module: Any) -> None:
+                execute(module)
+                _patch(module.DataLoader)
+
+            spec.loader.exec_module = execute_and_patch
+        return spec
+
+
+def _chain() -> None:
+    """Run the sitecustomize that this one hides."""
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize")
+    if spec and spec.loader:
+        sys.modules["sitecustomize"] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _AfterImport())
+    _chain()

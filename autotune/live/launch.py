@@ -1,0 +1,91 @@
+"""Starts a program with the hook in its environment, and collects what its loaders found."""
+
+from __future__ import annotations
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from autotune.errors import TuneError
+from autotune.live.mailbox import VARIABLE, Letter, Mailbox, Orders
+from autotune.records import Run
+
+_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+STOP_SECONDS = 5
+
+
+def launch(command: Sequence[str], orders: Orders, tune_only: bool) -> tuple[int, dict[str, Run]]:
+    """The exit code, negative for a signal, and the run of each loader by name."""
+    if command[0].endswith(".py"):
+        if not Path(command[0]).is_file():
+            raise TuneError(f"There is no script {command[0]}.")
+        command = [sys.executable, *command]
+    with tempfile.TemporaryDirectory(prefix="autotune-") as folder:
+        mailbox = Mailbox(Path(folder))
+        mailbox.post("orders", orders)
+        path = [str(Path(__file__).with_name("boot")), os.environ.get("PYTHONPATH")]
+        variables = {VARIABLE: folder, "PYTHONPATH": os.pathsep.join(filter(None, path))}
+        try:
+            program = subprocess.Popen(command, env={**os.environ, **variables}, close_fds=False)
+        except OSError as error:
+            raise TuneError(f"Cannot run {command[0]}: {error.strerror}.") from None
+        _forward_signals(program)
+        code = _stop_once_settled(program, mailbox) if tune_only else program.wait()
+        return code, _named(mailbox.letters())
+
+
+def _forward_signals(program: subprocess.Popen[bytes]) -> None:
+    def forward(number: int, frame: Any) -> None:
+        from_keyboard = signal.Signals(number).name in ("SIGINT", "SIGQUIT") and _in_foreground()
+        if not from_keyboard:  # which reaches the program by itself
+            program.send_signal(number)
+
+    for name in _FORWARDED:
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), forward)
+
+
+def _in_foreground() -> bool:
+    if sys.platform == "win32":
+        return True
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def _stop_once_settled(program: subprocess.Popen[bytes], mailbox: Mailbox) -> int:
+    while not any(
+        letter.settled and letter.role.with_gradients for letter in mailbox.letters()[:1]
+    ):
+        with suppress(subprocess.TimeoutExpired):
+            return program.wait(0.2)
+    family = []
+    with suppress(psutil.Error):
+        family = psutil.Process(program.pid).children(recursive=True)
+    program.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        program.wait(STOP_SECONDS)
+    program.kill()
+    program.wait()
+    for process in family:
+        with suppress(psutil.Error):
+            process.kill()
+    return 0
+
+
+def _named(letters: list[Letter]) -> dict[str, Run]:
+    runs: dict[str, Run] = {}
+    for letter in letters:
+        name = "eval" if runs else "train"
+        runs[f"{name}-{len(runs)}" if name in runs else name] = letter.run
+    return runs

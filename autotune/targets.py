@@ -1,0 +1,84 @@
+"""Finding the user's objects from the command line: `file.py:name`, `module:name(...)`."""
+
+from __future__ import annotations
+
+import ast
+import importlib
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from autotune.errors import TuneError, user_traceback
+from search_spaces.text import unknown_name
+
+_TARGET = re.compile(r"(?P<where>.+?):(?P<name>[^\W\d][\w.]*)(?P<call>\(.*\))?", re.DOTALL)
+
+
+def resolve(target: str) -> Any:
+    found = _TARGET.fullmatch(target.strip())
+    if not found:
+        raise TuneError(
+            f"{target!r} is not a target. Write file.py:name or package.module:name, and"
+            " name(...) to call it."
+        )
+    where = found["where"]
+    arguments = _literal_arguments(found["call"], target) if found["call"] else None
+    value: Any = _users_code(f"Importing {where}", lambda: _import(where))
+    for name in found["name"].split("."):
+        if not hasattr(value, name):
+            public = [other for other in dir(value) if not other.startswith("_")]
+            raise TuneError(f"{where}: {unknown_name('name', name, public)}")
+        value = getattr(value, name)
+    if arguments is None:
+        return value
+    return _users_code(f"Calling {target}", lambda: value(*arguments[0], **arguments[1]))
+
+
+def _literal_arguments(call: str, target: str) -> tuple[list[Any], dict[Any, Any]]:
+    try:
+        tree: Any = ast.parse(f"f{call}", mode="eval").body
+        if not isinstance(tree.func, ast.Name):
+            raise ValueError
+        named = {keyword.arg: ast.literal_eval(keyword.value) for keyword in tree.keywords}
+        return [ast.literal_eval(argument) for argument in tree.args], named
+    except (SyntaxError, ValueError, TypeError, AttributeError):
+        raise TuneError(f"The arguments in {target} must be literals, like 'data' or 32.") from None
+
+
+def _users_code(doing: str, function: Callable[[], Any]) -> Any:
+    try:
+        return function()
+    except TuneError:
+        raise
+    except SystemExit as error:
+        raise TuneError(
+            f"{doing} ended the program (exit status {error.code}). Put the script's own work under"
+            ' `if __name__ == "__main__":`, or tune it as it is with `autotune run`.'
+        ) from None
+    except Exception as error:
+        raise TuneError(f"{doing} failed:\n{user_traceback(error)}") from None
+
+
+def _import(where: str) -> ModuleType:
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    if not where.endswith(".py") and "/" not in where and os.sep not in where:
+        return importlib.import_module(where)
+    path = Path(where).expanduser().resolve()
+    if not path.is_file() or path.suffix != ".py":
+        raise TuneError(f"There is no Python file {where}.")
+    for name in (path.stem, f"{path.stem}_{abs(hash(path))}"):
+        if name not in sys.modules:
+            break
+        if getattr(sys.modules[name], "__file__", None) == str(path):
+            return sys.modules[name]
+    sys.path.insert(0, str(path.parent))  # for its own imports, and for workers that are spawned
+    spec: Any = importlib.util.spec_from_file_location(name, path)
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
