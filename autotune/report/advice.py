@@ -47,7 +47,7 @@ def on_batch_size(run: Run) -> Iterator[Finding]:
     passing = [t.timing.receive for t in at_own if t.timing and t.settings.num_workers]
     light = all(t.footprint.batch < MIB for t in at_own)
     batches = run.workload.epoch_batches(size)
-    if passing and light and min(passing) > 0.2 * timing.period:
+    if passing and light and min(passing) > 0.5 * timing.period:
         yield Finding(
             "small-batch",
             f"A batch is due every {format_seconds(timing.period)}, and taking one from a worker"

@@ -13,7 +13,7 @@ from autotune.search.forecast import Forecast
 from autotune.search.model import NOMINAL_BATCHES, epoch_seconds
 
 BATCH_TIE = 0.05  # the smallest batch within this of the fastest wins
-WORTH_A_TRIAL = 0.012
+WORTH_A_TRIAL = 0.008
 _LIMIT_STATES = ("memory", "shared-memory", "open-files")
 
 Family = tuple[int | None, int | None, bool]
@@ -100,12 +100,12 @@ class Advisor:
         if not kin:
             return 0.0
 
-        def at(count: int) -> float:
+        def nearest(count: int) -> Settings:
             equals = [s for s in kin if s.num_workers == count]
-            nearest = min(
-                equals, key=lambda s: abs(math.log((s.queued + 1) / (settings.queued + 1)))
-            )
-            return self._residuals[nearest]
+            return min(equals, key=lambda s: abs(math.log((s.queued + 1) / (settings.queued + 1))))
+
+        def at(count: int) -> float:
+            return self._residuals[nearest(count)]
 
         counts = {s.num_workers for s in kin}
         if workers in counts:
@@ -114,22 +114,40 @@ class Advisor:
         above = min((count for count in counts if count > workers), default=None)
         if above is None:
             assert below
-            # A shortfall that grew with the workers will not go away with more of them.
+            # More workers can make up a shortfall only where the loop waited for them.
             growing = any(at(count) > at(below) + 0.03 for count in counts)
-            fading = 1.0 if growing else max(0.0, 1 - math.log2(workers / below))
-            return at(below) * (fading if at(below) < 0 else 1.0)
+            curable = not growing and any(self._starved(s) for s in kin if s.num_workers == below)
+            fading = max(0.0, 1 - math.log2(workers / below)) if curable else 1.0
+            return at(below) * fading if at(below) < 0 else at(below)
         low, high = (at(below), at(above)) if below else (max(0.0, at(above)), at(above))
         position = math.log(workers / (below or 0.9)) / math.log(above / (below or 0.9))
         # Between two trials, hope that the worse result starts late.
-        if low >= high:
-            return low + (high - low) * position**2.5
-        return high + (low - high) * (1 - position) ** 2.5
+        if low < high:
+            return high + (low - high) * (1 - position) ** 2.5
+        hope = low + (high - low) * position**2.5
+        if high < low - 0.1:  # or that it is a cap on the speed, which eases with fewer workers
+            cap = self._modelled[nearest(above)] * math.exp(high) * (above / workers) ** 0.3
+            hope = max(hope, min(low, math.log(cap / self._modelled[settings])))
+        return hope
+
+    def _starved(self, settings: Settings) -> bool:
+        timing = self.timings[settings][-1]
+        return timing.wait - timing.receive > 0.1 * timing.period and self.cpu_share(settings) < 0.7
+
+    def cpu_share(self, settings: Settings) -> float:
+        """How much of the setting's speed hangs on the speed of the cores, from 0 to 1."""
+        timing = self.timings[settings][-1]
+        read = fmean([cpu for cpu, _ in timing.reads] or [0.0]) + timing.send_cpu
+        main = timing.step_cpu + timing.receive_cpu + (0 if settings.queued else read)
+        per_worker = read / settings.num_workers if settings.queued else 0.0
+        everything = (timing.step_cpu + timing.receive_cpu + read) / self.limits.cores
+        return min(1.0, max(main, per_worker, everything) / timing.period)
 
     def burden(self, settings: Settings) -> float:
         """What a setting must gain, as a fraction, to be worth its processes and memory."""
         workers, given = settings.num_workers, self.given
         depth = abs(math.log2((settings.prefetch_factor or 2) / 2))
-        switches = ("persistent_workers", "in_order", "threads", "pin_memory")
+        switches = ("in_order", "threads", "pin_memory")
         changed = sum(getattr(settings, knob) != getattr(given, knob) for knob in switches)
         memory = self.forecast.host_bytes(settings) / max(1, self.limits.memory)
         return 0.015 * math.log2(1 + workers) + 0.004 * (depth + changed) + 0.02 * min(1, memory)
@@ -183,11 +201,22 @@ class Advisor:
         nearest = min((s.num_workers for s in self.candidates if s.num_workers > most), default=0)
         families = {family(s) for s in self.timings}
 
+        # The step shows by its CPU time whether it uses its threads, and could use more.
+        uses = {
+            s.threads or 1: t[0].step_cpu / max(t[0].step, 1e-9) for s, t in self.timings.items()
+        }
+
+        def threads_matter(threads: int) -> bool:
+            return threads in uses or any(
+                busy > (1.15 if threads < known else 0.8 * known) for known, busy in uses.items()
+            )
+
         def reachable(settings: Settings) -> bool:
             own, workers = family(settings), settings.num_workers
             next_up = workers == nearest and not failed
             return (
                 (workers <= ceiling or workers in beyond or next_up)
+                and threads_matter(settings.threads or 1)
                 and min(sizes) / 4 <= (settings.batch_size or 1) <= 4 * max(sizes)
                 and any(sum(a != b for a, b in zip(own, f, strict=True)) <= 1 for f in families)
             )
@@ -216,7 +245,9 @@ class Advisor:
                 return best
             incumbent = self.choose(same_size)
         gain = self.merit(best, hopes[best]) - self.merit(incumbent, hopes[incumbent])
-        return best if gain > margin else None
+        # The longer the search, and the noisier the job, the more a trial must promise.
+        bar = margin + 0.003 * len(self.timings) + min(0.03, self.noise(incumbent) / 2)
+        return best if gain > bar else None
 
     def _first(self) -> Settings | None:
         """The most modest start: few workers, and the rest as near as can be to what was given."""

@@ -3,8 +3,9 @@ a hopeful guess gets tried, and a gloomy one never would be."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
-from statistics import fmean, median
+from statistics import fmean, median, median_low
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from autotune.search.model import Costs
 _HOPED_RECEIVE = 1e-4
 _HOPED_STARTUP_PER_WORKER = 0.005
 _HOPED_GAIN = 0.9  # of pinning, and of fewer threads
+_FEW_WORKERS = 3
+_CROWDED = 1.15  # reads that take this many times longer are more than noise
 
 Timed = tuple[Settings, Timing]
 
@@ -32,24 +35,26 @@ def costs_for(target: Settings, trials: Sequence[Trial]) -> Costs:
 
     with_workers = _nearest_size([run for run in runs if run[0].num_workers], size)
     inline = _nearest_size([run for run in runs if not run[0].num_workers], size)
-    # Rare slow reads show in any trial, so those without workers count too.
-    reads = _pooled_reads([(t.reads, scale(s)) for s, t in with_workers or inline])
-    if with_workers and inline:
-        blocked = _pooled_reads([(t.reads, scale(s)) for s, t in with_workers + inline])[:, 1]
-        reads = np.stack([np.resize(reads[:, 0], len(blocked)), blocked], axis=1)
+    # Without workers a read saves the writing to shared memory, so it sets the calm pace only
+    # where no trial had few workers.
+    few = any(settings.num_workers <= _FEW_WORKERS for settings, _ in with_workers)
+    paces = _read_paces(with_workers + ([] if few else inline))
+    calmest = min(paces.values(), default=1.0)
+    crowding = {
+        w: pace / calmest if pace > _CROWDED * calmest else 1.0 for w, pace in paces.items()
+    }
+    reads = _pooled_reads(with_workers or inline, size, crowding)
+    if with_workers and inline:  # rare slow reads show in any trial
+        waits = _pooled_reads(with_workers + inline, size, crowding)[:, 1]
+        reads = np.stack([np.resize(reads[:, 0], len(waits)), waits], axis=1)
     cpu, blocked = reads.mean(axis=0)
-
-    # A worker also pays for writing its batch to shared memory.
-    inline_read = blocked + 0.3 * cpu
-    if inline:
-        inline_read = blocked + min(
-            fmean(cpu for cpu, _ in t.reads) * scale(s) for s, t in inline if t.reads
-        )
+    inline_cpu = [fmean(cpu for cpu, _ in t.reads) * scale(s) for s, t in inline if t.reads]
+    inline_read = blocked + min(inline_cpu, default=0.3 * cpu)
     step, step_cpu, device = _step_cost(target, runs)
 
-    def least(name: str, hoped: float) -> float:
+    def typical(name: str, hoped: float) -> float:
         values = [getattr(t, name) * min(1.0, scale(s)) for s, t in with_workers]
-        return min(values, default=hoped)
+        return median_low(values or [hoped])
 
     startup, per_worker = _startup([run for run in runs if run[0].num_workers])
     return Costs(
@@ -58,12 +63,23 @@ def costs_for(target: Settings, trials: Sequence[Trial]) -> Costs:
         step=step,
         step_cpu=step_cpu,
         device=device,
-        receive=least("receive", _HOPED_RECEIVE),
-        receive_cpu=least("receive_cpu", _HOPED_RECEIVE),
-        send_cpu=least("send_cpu", 0.0),
+        receive=typical("receive", _HOPED_RECEIVE),
+        receive_cpu=typical("receive_cpu", _HOPED_RECEIVE),
+        send_cpu=typical("send_cpu", 0.0),
         startup=startup,
         startup_per_worker=per_worker,
+        crowding=tuple(sorted(crowding.items())),
     )
+
+
+def _read_paces(runs: list[Timed]) -> dict[int, float]:
+    """The typical time to read a sample, by worker count."""
+    paces: dict[int, list[float]] = defaultdict(list)
+    for settings, timing in runs:
+        if timing.reads:
+            each = median(map(sum, timing.reads)) / timing.samples_per_batch
+            paces[settings.num_workers].append(max(each, 1e-9))
+    return {workers: median(values) for workers, values in paces.items()}
 
 
 def _nearest_size(runs: list[Timed], size: int) -> list[Timed]:
@@ -72,14 +88,14 @@ def _nearest_size(runs: list[Timed], size: int) -> list[Timed]:
     return [run for run in runs if (run[0].batch_size or 1) == nearest]
 
 
-def _pooled_reads(groups: list[tuple[tuple[tuple[float, float], ...], float]]) -> np.ndarray:
-    """Leaves out trials in which reading itself was slowed by the crowd."""
-    arrays = [np.array(reads) * scale for reads, scale in groups if reads]
-    if not arrays:
-        return np.zeros((1, 2))
-    typical = [np.median(reads.sum(axis=1)) for reads in arrays]
-    calm = [a for a, time in zip(arrays, typical, strict=True) if time <= 1.3 * min(typical)]
-    return np.concatenate(calm)
+def _pooled_reads(runs: list[Timed], size: int, crowding: dict[int, float]) -> np.ndarray:
+    """As they would have been at this batch size, and without a crowd."""
+    arrays = [
+        np.array(timing.reads) * size / (s.batch_size or 1) / crowding.get(s.num_workers, 1.0)
+        for s, timing in runs
+        if timing.reads
+    ]
+    return np.concatenate(arrays) if arrays else np.zeros((1, 2))
 
 
 def _step_cost(target: Settings, runs: list[Timed]) -> tuple[float, float, float]:

@@ -12,7 +12,7 @@ from autotune.records import KNOBS, Limits, Settings, Workload
 from search_spaces.space import Range, SearchSpace
 
 MIN_STEPS = 20  # that a searched batch size leaves in an epoch
-_WORKER_LADDER = (*range(9), *(step * 2**k for k in range(1, 9) for step in (5, 6, 7, 8)))
+_WORKER_LADDER = (*range(17), *(step * 2**k for k in range(1, 8) for step in range(9, 17)))
 _DOUBLINGS = tuple(2**k for k in range(24))
 
 

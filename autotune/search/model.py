@@ -9,6 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from itertools import pairwise
+from math import exp, log
+
 import numpy as np
 
 from autotune.records import Settings
@@ -16,6 +19,7 @@ from autotune.records import Settings
 NOMINAL_BATCHES = 10_000  # an epoch of unknown length counts as a long one
 REQUEST_SECONDS = 3e-4  # for an index to reach a waiting worker
 _SIMULATED_BATCHES = 600
+_HOPED_STEEPNESS = 2.0  # readers that get in each other's way do so in pairs
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,19 @@ class Costs:
     send_cpu: float = 0.0
     startup: float = 0.0  # once an epoch, unless workers persist
     startup_per_worker: float = 0.0
+    crowding: tuple[tuple[int, float], ...] = ()  # by workers: how many times longer a read takes
+
+
+def crowding_at(seen: Sequence[tuple[int, float]], workers: int) -> float:
+    """Between counts that were run, the hope is that the crowding sets in late and steeply."""
+    points = [(0.0, 0.0), *((log(count), log(factor)) for count, factor in seen if count > 1)]
+    at = log(max(1, workers))
+    slopes = [(y2 - y1) / (x2 - x1) for (x1, y1), (x2, y2) in pairwise(points)]
+    for index, ((_, low), (x, high)) in enumerate(pairwise(points)):
+        if at <= x:
+            following = slopes[index + 1] if index + 1 < len(slopes) else _HOPED_STEEPNESS
+            return exp(max(min(low, high), high - max(1.35 * slopes[index], following) * (x - at)))
+    return exp(points[-1][1] + max([0.0, *slopes[-1:]]) * (at - points[-1][0]))
 
 
 def epoch_seconds(
@@ -40,21 +57,25 @@ def epoch_seconds(
     """One figure for each of `settings`."""
     batches = batches or NOMINAL_BATCHES
     queues = sorted({(s.num_workers, s.queued) for s in settings if s.num_workers and s.in_order})
-    ordered = dict(zip(queues, _replay_queue(costs, queues, batches), strict=True))
     cpu, blocked = np.mean(costs.reads, axis=0)
-    read, slowest_read = cpu + blocked + costs.send_cpu, np.sum(costs.reads, axis=1).max()
+    calm_read, slowest_read = cpu + blocked + costs.send_cpu, np.sum(costs.reads, axis=1).max()
+    crowding = {w: crowding_at(costs.crowding, w) for w in {s.num_workers for s in settings}}
+    stretch = np.array([crowding[workers] for workers, _ in queues])
+    ordered = dict(zip(queues, _replay_queue(costs, queues, stretch, batches), strict=True))
     consume = max(costs.step + costs.receive, costs.device)
-    all_cpu = (cpu + costs.send_cpu + costs.receive_cpu + costs.step_cpu) / cores
+    other_cpu = costs.send_cpu + costs.receive_cpu + costs.step_cpu
 
     def one(settings: Settings) -> float:
         workers = settings.num_workers
         if workers == 0:
             return batches * max(costs.inline_read + costs.step, costs.device)
+        read = calm_read * crowding[workers]
+        all_cpu = (cpu * (crowding[workers] if cpu > blocked else 1) + other_cpu) / cores
         edge = min(read, workers * consume)
         if settings.in_order:
             seconds = ordered[workers, settings.queued]
         else:
-            seconds = batches * max(read / workers, consume) + edge + (slowest_read - read) / 3
+            seconds = batches * max(read / workers, consume) + edge + (slowest_read - calm_read) / 3
         seconds = max(seconds, batches * all_cpu + edge)
         if not settings.persistent_workers:
             seconds += costs.startup + workers * costs.startup_per_worker
@@ -63,7 +84,9 @@ def epoch_seconds(
     return np.array([one(s) for s in settings])
 
 
-def _replay_queue(costs: Costs, queues: list[tuple[int, int]], batches: int) -> np.ndarray:
+def _replay_queue(
+    costs: Costs, queues: list[tuple[int, int]], stretch: np.ndarray, batches: int
+) -> np.ndarray:
     """Runs the recurrence for all (workers, batches ahead) at once, on the same drawn reads."""
     if not queues:
         return np.empty(0)
@@ -82,12 +105,15 @@ def _replay_queue(costs: Costs, queues: list[tuple[int, int]], batches: int) -> 
     step = max(costs.step, costs.device - costs.receive)
     for i in range(1, count + 1):
         requested = taken[np.maximum(i - ahead, 0), rows] + REQUEST_SECONDS
-        made[i] = np.maximum(requested, made[np.maximum(i - workers, 0), rows]) + drawn[i - 1]
+        made[i] = (
+            np.maximum(requested, made[np.maximum(i - workers, 0), rows])
+            + drawn[i - 1] * stretch[:, None]
+        )
         taken[i] = np.maximum(made[i], taken[i - 1] + (step if i > 1 else 0)) + costs.receive
     finished = taken.mean(axis=2, dtype=np.float64)
     if count == batches:
         return finished[count] + step
     span = np.minimum(count - 1, np.maximum(1, count // 2 // workers) * workers)
     period = (finished[count] - finished[count - span, rows]) / span
-    period = np.maximum(period, np.maximum(reads.mean() / workers, step + costs.receive))
+    period = np.maximum(period, np.maximum(reads.mean() * stretch / workers, step + costs.receive))
     return finished[count] + step + (batches - count) * period

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from statistics import fmean, harmonic_mean, stdev
+from statistics import fmean, harmonic_mean, pstdev, stdev
 
 from autotune.records import Quote, Settings, Trial
 from autotune.search.advisor import BATCH_TIE, Advisor
@@ -23,10 +23,21 @@ def quote(settings: Settings, trials: Sequence[Trial], forecast: Forecast) -> Qu
         return None
     speeds = [timing.samples_per_second for timing in timings]
     between = stdev(speeds) / fmean(speeds) if len(speeds) > 1 else 0.0
+    within = fmean(timing.error for timing in timings)
+    if not settings.num_workers:  # a short run can miss the rare slow reads that others met
+        alike = [
+            t.timing for t in trials if t.timing and t.settings.batch_size == settings.batch_size
+        ]
+        stalls = [
+            max(0.0, wait - 3 * min(w for _, w in t.reads)) for t in alike for _, wait in t.reads
+        ]
+        within = max(
+            within, pstdev(stalls or [0.0]) / timings[0].period / timings[0].batches ** 0.5
+        )
     return Quote(
         settings,
         samples_per_second=harmonic_mean(speeds),
-        error=max(between, fmean(timing.error for timing in timings)) / math.sqrt(len(speeds)),
+        error=max(between, within) / math.sqrt(len(speeds)),
         waiting=fmean(max(0.0, 1 - max(t.step, t.device) / t.period) for t in timings),
         host_memory_bytes=forecast.host_bytes(settings),
         runs=len(runs),
@@ -51,7 +62,6 @@ def decide(quotes: Sequence[Quote], advisor: Advisor) -> Quote:
         key=lambda q: (
             q.settings.num_workers,
             q.settings != advisor.given,
-            q.settings.pin_memory,
-            advisor.burden(q.settings),
+            -advisor.merit(q.settings, q.samples_per_second),
         ),
     )

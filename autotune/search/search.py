@@ -17,6 +17,7 @@ CAREFUL = Effort(min_seconds=0.7, max_seconds=1.3, precision=0.015)
 CONFIRM_SHARE = 0.35  # of the time, kept from the search
 MAX_TRIALS = 30
 MAX_ROUNDS = 4
+EXTRA_ROUNDS_UNTIL = 6.0  # seconds of confirmation; the first two rounds always run
 BATCH_HEADROOM = 1.125
 WORTH_MENTIONING = 0.05
 WINNERS_LUCK = 0.1  # the lead that a setting needs if there was no time to confirm it
@@ -71,9 +72,9 @@ class Search:
             winner = self._confirm()
             # Longer runs may have shown what the short ones missed.
             if self._own_sampler:
-                self._explore(reserve / 2, margin=TIE if winner else 0.0)
+                self._explore(reserve / 2, margin=2 * TIE if winner else 0.0)
             tried = self.advisor.tried()
-            if not tried or self._is_confirmed(self.advisor.choose(tried)):
+            if not tried or self._is_settled(tried):
                 break
         self._ask_what_if()
 
@@ -95,8 +96,12 @@ class Search:
     def quote(self, settings: Settings) -> Quote | None:
         return quote(settings, self.runner.history, self.advisor.forecast)
 
-    def _is_confirmed(self, settings: Settings) -> bool:
-        return any(t.stage == "confirm" and t.settings == settings for t in self.runner.history)
+    def _is_settled(self, tried: dict[Settings, float]) -> bool:
+        """Nothing that is still unconfirmed looks clearly better than what is."""
+        confirmed = {t.settings for t in self.runner.history if t.stage == "confirm"} & tried.keys()
+        best = self.advisor.choose(tried)
+        rivals = [s for s in confirmed if s.batch_size == best.batch_size]
+        return any(tried[s] * (1 + 2 * TIE) > tried[best] for s in rivals)
 
     def _try(self, settings: Settings, stage: Stage, effort: Effort = QUICK) -> Trial:
         tried = self.advisor.tried() if self.advisor.timings else {}
@@ -204,28 +209,20 @@ class Search:
 
         def doubt(other: Settings) -> float:
             """How far the two may be off: a busy CPU is noisy beyond what one trial shows."""
-            busy = max(map(self._cpu_share, (winner, other)))
+            busy = max(map(advisor.cpu_share, (winner, other))) > 0.7
             replayed = any(t.step == "replay" for t in self.runner.history)
             differs = family(other) != family(winner) or not (other.queued and winner.queued)
             spread = min(0.05, math.hypot(advisor.noise(winner), advisor.noise(other)))
-            return spread + busy * (0.2 if replayed and differs else 0.1)
+            return spread + busy * (0.2 if replayed and differs else 0.08 if differs else 0.0)
 
         for other in sorted(tried, key=lambda s: -advisor.merit(s, tried[s])):
             gap = abs(best - advisor.merit(other, tried[other]))
-            if other != winner and len(finalists) < 2 and max(gap, TIE) < doubt(other):
+            if other != winner and len(finalists) < 2 and gap + TIE < doubt(other):
                 finalists += [other] if self._is_cleared(other) else []
         if self.grid.searches("pin_memory"):
             twin = winner.change(pin_memory=not winner.pin_memory)
             finalists += [twin] if twin not in finalists and advisor.is_safe(twin) else []
         return finalists
-
-    def _cpu_share(self, settings: Settings) -> float:
-        """How much of the setting's speed hangs on the speed of a core, from 0 to 1."""
-        timing = self.advisor.timings[settings][-1]
-        read = sum(cpu for cpu, _ in timing.reads) / max(1, len(timing.reads))
-        main = timing.step_cpu + timing.receive_cpu + (0 if settings.queued else read)
-        per_worker = read / min(settings.num_workers, self.limits.cores) if settings.queued else 0
-        return min(1.0, max(main, per_worker) / timing.period)
 
     def _confirm(self) -> Settings | None:
         """Run the finalists and the user's own settings again, in turns."""
@@ -265,9 +262,11 @@ class Search:
         if own is None:
             return True
         if self._is_far_behind(settings):
-            return own.runs < 2 and own.error > 0.02 and history[-1].seconds < 5
+            return own.runs < 2 and own.error > 0.05 and history[-1].seconds < 5
         if own.runs < 2 or done < 2:
             return own.runs < 2
+        if sum(t.seconds for t in history if t.stage == "confirm") > EXTRA_ROUNDS_UNTIL:
+            return False
         lead = quotes[decide(list(quotes.values()), self.advisor).settings]
 
         def undecided(other: Any) -> bool:
@@ -295,6 +294,7 @@ class Search:
         for knob, other in changes.items():
             advisor = self.advisor
             closed = knob not in self.grid.values and getattr(other, knob) != getattr(best, knob)
+            closed &= knob != "in_order" or best.num_workers > 1
             if closed and self.runner.permits(other) and advisor.is_safe(other):
                 promising = advisor.speeds([other])[other] > (1 + WORTH_MENTIONING) * tried[best]
                 if promising and self._affordable(other, reserve=3.0):

@@ -58,9 +58,14 @@ def _bound(advisor: Advisor, quote: Quote, is_best: bool) -> Bound:
     busy = (cpu + moving + step_cpu) / period / cores
     if busy > 0.7 and step_cpu > step / 2 and cpu > step_cpu / 3:
         return "cores"  # the step and the workers take them from each other
+    receive = fmean(t.receive for t in timings)
+    all_reading = cpu + blocked > NEAR_CEILING * period * settings.num_workers
+    out_of_shards = settings.num_workers == advisor.workload.shards and all_reading
     if step >= NEAR_CEILING * period:
         return "step"
-    if moving > cpu and (costs.receive > (period - step) / 2 or moving > blocked):
+    if step + receive >= NEAR_CEILING * period and not out_of_shards:  # the workers keep up
+        return "step" if step > receive else "transfer"
+    if moving > cpu + blocked:
         return "transfer"
     return "cores" if cpu > blocked or busy > NEAR_CEILING else "storage"
 

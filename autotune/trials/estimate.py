@@ -108,8 +108,9 @@ def _over_an_epoch(timing: Timing, seen: Observation, ramp: int, read_seconds: f
     warm_up = sum(max(0.0, mark.step - timing.step) for mark in marks[: min(ramp, WARM_UP_STEPS)])
 
     whole = [meter.ended - meter.started for meter in later if meter.ended]
-    if first.ended and restarts and not whole:
-        whole = [first.ended - first.started - warm_up]
+    if first.ended and not whole:
+        once = warm_up + (0.0 if restarts else timing.startup_seconds)
+        whole = [max(first.ended - first.started - once, len(marks) * timing.step)]
     if whole:
         seconds = fmean(whole)
         error = relative_error(whole) if len(whole) > 1 else min(timing.error, 0.05)
@@ -152,4 +153,4 @@ def _receive_seconds(marks: Sequence[Mark], reads: Sequence[Read], ramp: int) ->
     """From a batch being both ready and wanted, to its arrival."""
     pairs = list(zip(marks, reads, strict=False))
     delays = [mark.got - max(mark.asked, read.end) for mark, read in pairs[ramp:] or pairs]
-    return max(0.0, median(delays)) if delays else min(mark.wait for mark in marks)
+    return max(0.0, fmean(delays)) if delays else min(mark.wait for mark in marks)

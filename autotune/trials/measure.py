@@ -170,6 +170,9 @@ class Measurement:
         size = self.settings.batch_size or self._sizes[0].samples
         if seconds > 0.1 and size / period * (1 + 3 * error) < effort.hopeless_below:
             return True
+        left = (self.workload.epoch_batches(self.settings.batch_size) or math.inf) - count
+        if left < self.settings.queued:  # the workers are running dry, which flatters the step
+            return False
         if seconds < effort.min_seconds or (
             len(window) < 3 * cycle and seconds < effort.max_seconds
         ):

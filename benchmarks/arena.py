@@ -1,0 +1,103 @@
+"""Score tuners by whole epochs of a plain DataLoader, beside the best settings known.
+
+    python benchmarks/arena.py                        # every tuner on every workload
+    python benchmarks/arena.py -t child -w remote photos
+
+A score is the pick's epoch time over the best epoch time of the same run: 1.00 is the best.
+"""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+import warnings
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import judge
+from tuners import TUNERS, Settings
+from workloads import BATCH_WORKLOADS, WORKLOADS
+
+MIB = 2**20
+ALL = {**WORKLOADS, **BATCH_WORKLOADS}
+OURS = ("child", "here")
+
+
+class Pick(NamedTuple):
+    settings: Settings
+    seconds: float
+    claims: dict[str, Any]
+
+
+class Checked(NamedTuple):
+    speed_error: float
+    memory_holds: bool
+    bound_is_right: bool
+
+
+def pick(tuner: str, name: str) -> Pick:
+    def timed() -> Pick:
+        loader, step = ALL[name]()
+        knobs = {"batch_size": "auto"} if name in BATCH_WORKLOADS else {}
+        start = time.perf_counter()
+        settings = TUNERS[tuner](loader, step, **knobs)
+        return Pick(settings, time.perf_counter() - start, settings.pop("claims", {}))
+
+    return judge.in_child(timed)
+
+
+def check(name: str, one: Pick, epoch: float) -> tuple[Checked, str]:
+    speed = one.claims["speed"] * epoch / judge.epoch_samples(ALL[name]) - 1
+    forecast, measured = one.claims["memory"], judge.epoch_memory(ALL[name], one.settings)
+    holds = abs(forecast - measured) <= max(0.2 * measured, 50 * MIB)
+    bound = one.claims["bound"]
+    text = f"speed {speed:+.0%}, memory {forecast / MIB:.0f}/{measured / MIB:.0f} MiB, {bound}"
+    return Checked(abs(speed), holds, bound == judge.BOUNDS.get(name)), text
+
+
+def brief(settings: Settings) -> str:
+    return " ".join(f"{knob}={value}" for knob, value in settings.items() if value)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("-t", "--tuners", nargs="+", choices=TUNERS, default=list(TUNERS))
+    parser.add_argument("-w", "--workloads", nargs="+", choices=ALL, default=list(ALL))
+    parser.add_argument("-r", "--rounds", type=int, default=3)
+    options = parser.parse_args()
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+
+    rows: dict[str, list[tuple[float, float, int]]] = defaultdict(list)
+    checks: dict[str, list[Checked]] = defaultdict(list)
+    for name in options.workloads:
+        tuners = [tuner for tuner in options.tuners if name in WORKLOADS or tuner in OURS]
+        picks = {tuner: pick(tuner, name) for tuner in tuners}
+        contenders = judge.BEST_KNOWN[name] + [one.settings for one in picks.values()]
+        epoch = judge.compare(ALL[name], contenders, options.rounds)
+        best = min(map(epoch, contenders))
+        for tuner, one in picks.items():
+            score = epoch(one.settings) / best
+            print(f"{name:13} {tuner:9} {score:5.2f} {one.seconds:5.1f} s  {brief(one.settings)}")
+            if one.claims:
+                checked, text = check(name, one, epoch(one.settings))
+                print(f"{'':38} {text}", flush=True)
+                checks[tuner] += [checked] if name in WORKLOADS else []
+            if name in WORKLOADS:
+                rows[tuner].append((score, one.seconds, one.settings["num_workers"]))
+
+    print("\nWithout the workloads whose batch size is searched:")
+    print("tuner     geomean  worst tuning s workers  speed error median/worst  memory  verdict")
+    for tuner, row in rows.items():
+        scores, seconds, workers = zip(*row, strict=True)
+        mean = statistics.geometric_mean(scores)
+        line = f"{tuner:9} {mean:7.3f} {max(scores):6.2f} {sum(seconds):8.0f} {sum(workers):7}"
+        if checks[tuner]:
+            errors, memory, bounds = zip(*checks[tuner], strict=True)
+            line += f" {statistics.median(errors):18.1%} {max(errors):6.1%}"
+            line += f" {sum(memory):4}/{len(row)} {sum(bounds):5}/{len(row)}"
+        print(line)
+
+
+if __name__ == "__main__":
+    main()
