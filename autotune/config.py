@@ -34,6 +34,12 @@ class LoaderConfig(BaseModel):
     samples_per_second: float | None = Field(None, gt=0, allow_inf_nan=False, repr=False)
     tuned_for: Fingerprint | None = Field(None, repr=False)
 
+    def __init__(self, **knobs: Any) -> None:
+        try:
+            super().__init__(**knobs)
+        except ValidationError as error:
+            raise TuneError(f"Invalid config: {explain(error)}") from None
+
     @model_validator(mode="before")
     @classmethod
     def _only_known_names(cls, given: Any) -> Any:
@@ -123,7 +129,7 @@ def load_configs(path: storage.PathLike) -> dict[str, LoaderConfig]:
         configs = TypeAdapter(dict[str, LoaderConfig]).validate_python(body.get("loaders", {}))
     except ValidationError as error:
         raise TuneError(f"{path}: {explain(error)}") from None
-    except ValueError as error:
+    except (ValueError, TuneError) as error:
         raise TuneError(f"{path}: {error}") from None
     if not configs:
         raise TuneError(f'{path} holds no config under "loaders". Tune again.')
@@ -139,6 +145,8 @@ def parse_run(path: storage.PathLike, body: dict[str, Any]) -> Run:
         config_of(run)
     except ValidationError as error:
         raise TuneError(f"{path} is damaged: {explain(error)}") from None
+    except TuneError as error:
+        raise TuneError(f"{path} is damaged: {error}") from None
     except AttributeError as error:
         raise TuneError(f"{path} is damaged: {error.name!r} is not a knob") from None
     return run

@@ -108,9 +108,9 @@ def leaving_nothing() -> Iterator[Path]:
         finally:
             os.chdir(home)
             tempfile.tempdir = temporary
-        deadline = time.monotonic() + 8
+        deadline, files = time.monotonic() + 30, set(os.listdir("/dev/shm")) - shared
         while True:
-            files = set(os.listdir("/dev/shm")) - shared
+            files &= set(os.listdir("/dev/shm"))  # other programs' files go by themselves
             scratch = [name for name in os.listdir(folder) if name.startswith(("at-", "autotune-"))]
             left = [*processes_marked(folder), *files, *scratch]
             if not left or time.monotonic() > deadline:

@@ -73,7 +73,8 @@ def scout(loader: DataLoader, plan: Plan, workload: Workload, limits: Limits) ->
 
 
 def first_workers(found: Findings, given: Settings, cores: float) -> int:
-    """For a loader with none. The step is not known yet, so take one as long as loading."""
+    """For a loader with none. The step is not known yet: workers must gain with one as long as
+    loading, and not lose with a short one."""
     probe, seen, inline = found.probe, found.survey, found.inline_seconds
     if not (probe and probe.timing):
         return 0
@@ -90,4 +91,5 @@ def first_workers(found: Findings, given: Settings, cores: float) -> int:
     )
     options = [given.change(num_workers=count) for count in range(max(1, most) + 1)]
     alone, *others = epoch_seconds(costs, options, batches, cores)
-    return max(1, most) if alone > CLEAR_GAIN * min(others) else 0
+    hurried, *crowded = epoch_seconds(replace(costs, step=inline / 4), options, batches, cores)
+    return max(1, most) if alone > CLEAR_GAIN * min(others) and hurried > min(crowded) else 0

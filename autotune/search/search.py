@@ -103,11 +103,11 @@ class Search:
         rivals = [s for s in confirmed if s.batch_size == best.batch_size]
         return any(tried[s] * (1 + 2 * TIE) > tried[best] for s in rivals)
 
-    def _try(self, settings: Settings, stage: Stage, effort: Effort = QUICK) -> Trial:
+    def _try(self, settings: Settings, stage: Stage, effort: Effort | None = None) -> Trial:
         tried = self.advisor.tried() if self.advisor.timings else {}
         hopeless = max(tried.values(), default=0.0) / 1.3 if stage == "search" else 0.0
         cutoff = max(0.0, self.runner.remaining()) / 4
-        effort = replace(effort, hopeless_below=hopeless, cutoff_seconds=cutoff)
+        effort = replace(effort or QUICK, hopeless_below=hopeless, cutoff_seconds=cutoff)
         return self.runner.run(settings, effort, stage)
 
     def _affordable(self, settings: Settings, reserve: float = 0.0) -> bool:

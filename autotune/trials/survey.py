@@ -33,6 +33,7 @@ from autotune.records import Growth, Part
 from autotune.trials.child import Link
 from autotune.trials.failures import EmptyLoader
 from autotune.trials.growth import measure_growth
+from autotune.trials.stopwatch import run_queue_clock
 from autotune.trials.witness import SEED, Digest
 
 COMPARED_SAMPLES = 12
@@ -174,11 +175,12 @@ def _profile(found: Survey, loader: DataLoader, samples: Iterator[Any], phase: f
     for transform, put in slots:
         put(_Clocked(transform, record))
     held: list[Any] = []
-    count = 0
+    count, queued = 0, run_queue_clock()
     try:
         next(samples)  # the pass that looks for randomness is slower
         spent.clear()
         began, own_cpu, all_cpu = perf_counter(), thread_time(), process_time()
+        without_core = -queued()
         for count, sample in enumerate(samples, 1):
             if count <= (loader.batch_size or 1):
                 held.append(sample)
@@ -193,11 +195,13 @@ def _profile(found: Survey, loader: DataLoader, samples: Iterator[Any], phase: f
         found.parts = (Part("reading", "read", found.cold_seconds),)
         return
     total, own_cpu = perf_counter() - began, thread_time() - own_cpu
-    found.extra_threads = (process_time() - all_cpu - own_cpu) / total
+    # Waiting for a core is no part of the cost.
+    running = max(0.01, 1 - (without_core + queued()) / total)
+    found.extra_threads = (process_time() - all_cpu - own_cpu) / (total * running)
     found.thread_setting = _thread_setting() if found.extra_threads > 0.2 else ""
     found.deterministic = tuple(itertools.takewhile(lambda name: not random[name], random))
     ready_made = size_of(held[0]).samples if loader.batch_sampler is None else 1
-    reads = count * ready_made
+    reads = count * ready_made / running
     parts = [Part("reading", "read", max(0.0, total - sum(spent.values())) / reads)]
     parts += [Part(name, "transform", seconds / reads) for name, seconds in spent.items()]
     with suppress(Exception):  # it may need a full batch, or the device
@@ -207,8 +211,9 @@ def _profile(found: Survey, loader: DataLoader, samples: Iterator[Any], phase: f
 
 
 def _collate_seconds(loader: DataLoader, held: list[Any], phase: float) -> float:
+    """The quickest of a few calls: the first ones pay for fresh memory."""
     times: list[float] = []
-    while len(times) < 3 and sum(times) < phase:
+    while len(times) < 12 and (sum(times) < phase or (len(times) < 4 and sum(times) < 5 * phase)):
         data = held[0] if loader.batch_sampler is None else [s for one in held for s in one]
         began = perf_counter()
         loader.collate_fn(data)

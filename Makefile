@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+ECOSYSTEM := .venv-ecosystem/bin
+# The torchvision builds that exist for each processor.
+ifeq ($(shell uname -m),aarch64)
+VISION := torch==2.9.1 torchvision==0.24.1
+else
+VISION := torch==2.14.1 torchvision==0.29.1
+endif
+
+.PHONY: demo test test-ecosystem test-gpu lint bench bench-more
+
+demo: .venv/ready
+	$(BIN)/python examples/image_folder.py
+
+test: .venv/ready
+	$(BIN)/pytest -q -n 3
+
+test-ecosystem: .venv-ecosystem/ready
+	$(ECOSYSTEM)/pytest -q -n 2 tests/ecosystem
+
+# In your own environment: it needs this package, pytest and a CUDA build of torch.
+test-gpu:
+	$(PYTHON) -m pytest -m gpu tests/test_gpu.py
+
+lint: .venv/ready
+	$(BIN)/pip install -q -e '.[lint]'
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/ready
+	$(BIN)/pip install -q -e '.[bench]'
+	$(BIN)/python benchmarks/arena.py
+
+bench-more: .venv/ready
+	for name in simulated during_training extremes repeats faults; do \
+		$(BIN)/python benchmarks/$$name.py || exit 1; done
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q torch==2.13.0 -e '.[test]'
+	touch $@
+
+.venv-ecosystem/ready: pyproject.toml
+	$(PYTHON) -m venv .venv-ecosystem
+	$(ECOSYSTEM)/pip install -q $(VISION) -e '.[test,ecosystem]'
+	touch $@

@@ -1,0 +1,130 @@
+"""Measurements that could lie."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import threadpoolctl
+import torch
+from kit import FEW, Slow, codes, message, slow_loader, tune
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
+
+from autotune.records import Settings, Workload
+from autotune.trials.estimate import Observation, estimate
+from autotune.trials.meter import Mark, Meter
+from autotune.trials.stopwatch import Read
+
+
+class Cached(Slow):
+    def __init__(self, length):
+        super().__init__(length)
+        self.reads = multiprocessing.RawArray("i", length)
+
+    def __getitem__(self, index):
+        self.reads[index] += 1
+        return super().__getitem__(index) if self.reads[index] == 1 else (torch.ones(4), index)
+
+
+def test_trials_do_not_profit_from_each_others_reads(run_step):
+    data = Cached(50_000)
+    result = tune(DataLoader(data, 8, shuffle=True), run_step=run_step)
+    assert "first read" in message(result, "cold-cache")
+    assert sum(count > 1 for count in data.reads) <= 12  # those that the data check compares
+
+
+def test_a_small_dataset_is_timed_warm_throughout():
+    result = tune(DataLoader(Cached(160), 8, shuffle=True))
+    assert "cached ones" in message(result, "cold-cache")
+
+
+def test_worker_start_up_counts_in_a_short_epoch(run_step):
+    loader = DataLoader(Slow(80), 8, num_workers=2, worker_init_fn=lambda _: time.sleep(1))
+    result = tune(loader, run_step=run_step)
+    assert result.config.num_workers == 0 and "too-many-workers" in codes(result)
+
+
+def test_start_up_every_epoch_is_reported_with_the_knob_that_ends_it():
+    loader = DataLoader(Slow(80, 0.01), 8, worker_init_fn=lambda _: time.sleep(1))
+    result = tune(loader, space={**FEW, "num_workers": 2})
+    assert "persistent_workers=True" in message(result, "worker-startup")
+    assert "persistent_workers" in message(result, "closed-knob")
+
+
+def test_a_small_tensor_dataset_gets_no_workers(run_step):
+    loader = DataLoader(TensorDataset(torch.rand(256, 8), torch.rand(256)), 32)
+    result = tune(loader, lambda batch: None, space=None, run_step=run_step)
+    assert result.config.num_workers == 0 and "Keep your settings" in str(result)
+
+
+def test_threads_inside_a_read_are_reported():
+    class Products(Slow):
+        matrix = np.ones((400, 400))
+
+        def __getitem__(self, index):
+            return (self.matrix @ self.matrix).sum()
+
+    with threadpoolctl.threadpool_limits(2):
+        result = tune(DataLoader(Products(), 2), space={"num_workers": 0})
+    assert "_NUM_THREADS=1" in message(result, "oversubscribed-threads")
+
+
+def test_a_busy_machine_is_reported():
+    spin = [sys.executable, "-c", "while True: pass"]
+    burners = [subprocess.Popen(spin) for _ in range(1 + len(os.sched_getaffinity(0)) // 2)]
+    try:
+        result = tune(slow_loader(batch_size=16))
+    finally:
+        for burner in burners:
+            burner.kill()
+            burner.wait()
+    assert "busy-machine" in codes(result)
+
+
+class Blur:
+    def __call__(self, sample):
+        time.sleep(0.02)
+        return sample
+
+
+class Pipeline:
+    def __init__(self, *stages):
+        self.stages = list(stages)
+
+    def __call__(self, sample):
+        for stage in self.stages:
+            sample = stage(sample)
+        return sample
+
+
+def test_a_costly_transform_is_named_through_wrappers():
+    class Transformed(Slow):
+        def __getitem__(self, index):
+            return self.transform(torch.ones(4))
+
+    data = Transformed()
+    data.transform = Pipeline(Blur(), torch.nn.Dropout())
+    result = tune(DataLoader(ConcatDataset([Subset(data, range(1000))]), 2))
+    assert "Blur" in message(result, "costly-transform") and "precompute" in str(result)
+    assert isinstance(data.transform.stages[0], Blur)
+
+
+def test_a_slow_collate_fn_is_named():
+    def collate(samples):
+        time.sleep(0.05)
+        return len(samples)
+
+    assert "slow-collate" in codes(tune(DataLoader(Slow(seconds=0), 8, collate_fn=collate)))
+
+
+def test_a_full_queue_is_not_mistaken_for_speed():
+    """Four workers take a second a batch, and the first 16 batches were waiting."""
+    meter = Meter()
+    meter.marks = [Mark(i * 0.01, i * 0.01, i * 0.01 + 0.01, 0, 0) for i in range(16)]
+    reads = [Read(i % 4, i // 4 - 5, i // 4 - 4, 0, 1, 0) for i in range(16)]
+    settings = Settings(8, num_workers=4, prefetch_factor=4)
+    timing = estimate(Observation(settings, Workload(stream=True), [meter], 2, reads, 8))
+    assert timing.samples_per_second == pytest.approx(32)

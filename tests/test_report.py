@@ -1,0 +1,69 @@
+"""Every form of the report, from saved runs."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+from kit import FIXTURES, cli
+
+from autotune.records import Finding, Part
+from autotune.report import html, text
+from autotune.result import Result, load_run
+
+KINDS = ("latency", "step", "failed")
+HOSTILE = "<img src=x onerror=alert(1)> \x1b[2J[bold]$\\frac{ | *a*"
+
+
+def saved(kind):
+    return load_run(FIXTURES / f"run-v1-{kind}.json")
+
+
+def hostile():
+    findings = (Finding("trial-failed", f"{HOSTILE}\n{HOSTILE * 4}"),)
+    return replace(saved("failed"), findings=findings, breakdown=(Part(HOSTILE, "transform", 1.0),))
+
+
+@pytest.mark.parametrize("run", [*map(saved, KINDS), hostile()])
+def test_the_terminal_report_is_plain_and_80_columns_wide(run):
+    report = text.plain_text(run)
+    assert max(map(len, report.splitlines())) <= 80 and "\x1b" not in report
+    assert f"num_workers={run.recommended.settings.num_workers}" in report
+
+
+def test_the_verdict_is_told():
+    assert "bound by storage latency" in text.plain_text(saved("latency"))
+    assert "now it is the step" in " ".join(text.plain_text(saved("step")).split())
+
+
+def test_colour_can_be_turned_off():
+    report = ("report", FIXTURES / "run-v1-step.json")
+    assert "\x1b[" in cli(*report, FORCE_COLOR="1", TERM="xterm").stdout
+    assert "\x1b[" not in cli(*report, FORCE_COLOR="1", NO_COLOR="1").stdout
+
+
+def test_user_text_stays_text_in_markdown_and_notebooks():
+    assert "\\<img" in text.markdown(hostile()) and "\\*a\\*" in text.markdown(hostile())
+    assert "<img" not in Result(hostile(), None)._repr_html_()
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_the_html_report_in_a_browser_with_no_network(tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page, events = browser.new_page(offline=True), []
+        page.on("request", lambda r: r.url.startswith("file:") or events.append(r.url))
+        page.on("console", lambda message: events.append(message.text))
+        for run in (*map(saved, KINDS), hostile()):
+            (tmp_path / "report.html").write_text(html.page(run), encoding="utf-8")
+            page.goto((tmp_path / "report.html").as_uri())
+            assert page.locator("svg:visible").count() == 4 and not page.locator("img").count()
+            assert page.locator(".trials tr").count() == len(run.trials) + 1
+            assert page.locator(".failed").count() == sum(t.state != "ok" for t in run.trials)
+            inks = set()
+            for scheme in ("light", "dark"):
+                page.emulate_media(color_scheme=scheme)
+                inks.add(page.evaluate("getComputedStyle(document.querySelector('svg text')).fill"))
+            assert len(inks) == 2
+        assert not events

@@ -1,0 +1,105 @@
+"""The search, against a simulated runner; and the model, against recorded runs."""
+
+import json
+import statistics
+from dataclasses import replace
+
+import optuna
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from kit import FIXTURES
+from pydantic import TypeAdapter
+from simulated import HOSTS, MIB, Host, SimulatedRunner, score, search_on
+from torch.utils.data import DataLoader
+
+from autotune.records import Limits, Settings, Trial, Workload
+from autotune.search import verdict
+from autotune.search.advisor import Advisor
+from autotune.search.grid import lay_out
+from autotune.search.model import Costs, epoch_seconds
+from search_spaces import SearchSpace
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_a_64_core_host_is_tuned_to_within_5_percent_in_15_trials(host):
+    over_best, trials, _ = score(HOSTS[host], seed=0)
+    assert over_best <= 1.05 and trials <= 15
+
+
+def test_a_step_bound_job_gets_no_surplus_workers():
+    assert score(HOSTS["step-bound"], seed=1)[2] <= 8
+
+
+def test_nothing_over_the_memory_limit_is_launched():
+    runner = SimulatedRunner(HOSTS["latency"], seed=0)
+    search, _ = search_on(runner, memory=1000 * MIB)
+    best = search.standings()[0]
+    assert max(trial.footprint.host for trial in runner.history) <= 1000 * MIB
+    assert verdict.judge(search.advisor, best, None).bound == "memory"
+
+
+def test_the_smallest_batch_that_is_as_fast_wins():
+    runner = SimulatedRunner(Host(cpu=0.6, blocked=0, step=0.004, noise=0.005), seed=0)
+    search, _ = search_on(runner, {"batch_size": [32, 64, 128, 256]})
+    assert search.standings()[0].settings.batch_size == 32
+
+
+def test_only_confirmation_runs_are_quoted():
+    runner = SimulatedRunner(HOSTS["core-bound"], seed=0)
+    best = search_on(runner)[0].standings()[0]
+    runs = [t for t in runner.history if t.stage == "confirm" and t.settings == best.settings]
+    speeds = [trial.timing.samples_per_second for trial in runs]
+    assert best.samples_per_second == pytest.approx(statistics.harmonic_mean(speeds))
+
+
+@pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")
+@pytest.mark.parametrize("sampler", ["TPESampler", "BruteForceSampler"])
+def test_other_samplers_stay_inside_the_space(sampler):
+    runner, space = (
+        SimulatedRunner(HOSTS["step-bound"], 0),
+        {"num_workers": [0, 4, 8], "prefetch_factor": 2},
+    )
+    search, _ = search_on(runner, space, sampler=getattr(optuna.samplers, sampler)(seed=0))
+    assert search.standings()[0].settings.num_workers == 8
+    assert {trial.settings.num_workers for trial in runner.history} <= {0, 4, 8}
+
+
+counts = st.one_of(st.sampled_from(["auto", "keep"]), st.lists(st.integers(1, 6), min_size=2))
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(
+    counts | st.just([0, 1]), counts, st.sampled_from(["auto", "keep", False]), st.integers(0, 2)
+)
+def test_every_candidate_is_legal(workers, prefetch, persistent, own_workers):
+    space = SearchSpace(
+        num_workers=workers, prefetch_factor=prefetch, persistent_workers=persistent
+    )
+    own = Settings(8).change(num_workers=own_workers, persistent_workers=True)
+    candidates = lay_out(space, own, {}, Workload(80, 10), Limits(2, 2**30)).settings()
+    for candidate in candidates:
+        knobs = {knob: value for knob, value in vars(candidate).items() if knob != "threads"}
+        assert DataLoader(range(80), **knobs).prefetch_factor == candidate.prefetch_factor
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(*[st.floats(0, 0.1)] * 2), min_size=1, max_size=9), st.floats(1e-4, 0.05))
+def test_the_model_respects_the_step_the_cores_and_a_deeper_queue(reads, step):
+    costs, three = Costs(tuple(reads), 0.0, step), Settings(8, 3, 1)
+    shallow, deep = epoch_seconds(costs, [three, replace(three, prefetch_factor=8)], 60, cores=2)
+    floor = 60 * max(step, statistics.fmean(cpu for cpu, _ in reads) / 2)
+    assert floor * 0.999 <= deep <= shallow * 1.001
+
+
+def test_the_model_predicts_recorded_epochs():
+    """From one trial without workers and one with four. benchmarks/record.py made the file."""
+    errors = []
+    for job in json.loads((FIXTURES / "epochs.json").read_text()):
+        trials = TypeAdapter(list[Trial]).validate_python(job["trials"])
+        workload = TypeAdapter(Workload).validate_python(job["workload"])
+        advisor = Advisor(trials, [], trials[0].settings, workload, Limits(job["cores"], 2**34))
+        for knobs, seconds in job["epochs"]:
+            [speed] = advisor.modelled([trials[0].settings.change(**knobs)])
+            errors.append(abs(workload.samples / speed / seconds - 1))
+    assert len(errors) >= 12 and statistics.median(errors) < 0.07 and max(errors) < 0.35
