@@ -130,7 +130,7 @@ class Conclusion:
                 return f"The step failed: {failure.reason}{hint}\n{failure.traceback}"
             return (
                 f"{'No setting in the space works' if ran else 'Every trial failed'}. With"
-                f" {plural(settings.num_workers, 'worker')}: {failure.reason}.{advice}"
+                f" {plural(settings.num_workers, 'worker')}: {failure.reason.rstrip('.')}.{advice}"
                 f"\n{failure.traceback}"
             ).strip()
         forecast = search.advisor.forecast

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import signal
+import threading
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
@@ -14,7 +17,7 @@ from autotune.machine import device as devices
 from autotune.machine.device import Device
 from autotune.machine.limits import free_memory
 from autotune.machine.ranks import process_group
-from autotune.records import Limits, Run, Settings
+from autotune.records import Limits, Run, Settings, Trial
 from autotune.report.progress import Progress, show_progress
 from autotune.request import Request
 from autotune.result import Result
@@ -39,7 +42,7 @@ def run_session(
         raise TuneError("ranks_per_node stands in for ranks. Leave it out inside a process group.")
     rng.seed_globals(request.seed + team.rank)
     device = _device_for(request)
-    deadline = started + request.budget - min(1.0, CLOSING_SHARE * request.budget + 0.1)
+    deadline = started + request.budget - min(1.5, CLOSING_SHARE * request.budget + 0.3)
     with ExitStack() as stack:
         for context in request.contexts:
             stack.enter_context(context)
@@ -65,19 +68,27 @@ def _lead(
     no_pinning = device.why_no_pinning
     given = source.given.change(threads=torch.get_num_threads())
     given = given.change(pin_memory=False) if no_pinning else given
-    runner = TeamRunner(bench, team, given, bar.add)
+    interrupts: list[int] = []
+
+    def on_trial(trial: Trial) -> None:
+        if interrupts:
+            raise KeyboardInterrupt
+        bar.add(trial)
+
+    runner = TeamRunner(bench, team, given, on_trial)
     conclusion = None
     outcome: Run | TuneError
     try:
-        runner.look()
-        space = _space_for(request, no_pinning)
-        grid = lay_out(space, given, source.fixed, runner.workload, limits)
-        runner.pinned = grid.pinned
-        search = Search(runner, grid, limits, request.sampler)
-        conclusion = Conclusion(request, runner, search, no_pinning, started)
-        runner.clear_workers(list(grid.of("num_workers")))
-        search.run()
-        outcome = conclusion.run()
+        with _noting_interrupts(interrupts):
+            runner.look()
+            space = _space_for(request, no_pinning)
+            grid = lay_out(space, given, source.fixed, runner.workload, limits)
+            runner.pinned = grid.pinned
+            search = Search(runner, grid, limits, request.sampler)
+            conclusion = Conclusion(request, runner, search, no_pinning, started)
+            runner.clear_workers(list(grid.of("num_workers")))
+            search.run()
+            outcome = conclusion.run()
     except TuneError as error:
         outcome = error
     except KeyboardInterrupt:
@@ -87,6 +98,25 @@ def _lead(
     except TuneError as error:
         return outcome if isinstance(outcome, TuneError) else error
     return outcome
+
+
+@contextmanager
+def _noting_interrupts(interrupts: list[int]) -> Iterator[None]:
+    """Ctrl-C also ends a trial's workers, and the error about them can displace the interrupt."""
+
+    def note(number: int, frame: object) -> None:
+        interrupts.append(number)
+        raise KeyboardInterrupt
+
+    is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    is_ours_to_set = is_default and threading.current_thread() is threading.main_thread()
+    if is_ours_to_set:
+        signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        if is_ours_to_set:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _interruption(request: Request, conclusion: Conclusion | None) -> KeyboardInterrupt:

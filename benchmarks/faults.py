@@ -12,6 +12,7 @@ import signal
 import sys
 import tempfile
 import time
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -159,6 +160,7 @@ def run(seed: int) -> tuple[str, float]:
 
 def main() -> None:
     first, last = map(int, sys.argv[1:]) if len(sys.argv) > 1 else (0, 199)
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     outcomes: Counter[str] = Counter()
     longest = 0.0
     for seed in range(first, last + 1):

@@ -155,7 +155,7 @@ def test_a_factory_gets_only_the_knobs_that_it_takes():
     def make_loader(num_workers):
         return slow_loader(num_workers=num_workers)
 
-    result = tune(make_loader, None)
+    result = tune(make_loader, None, space={"num_workers": [0, 2]})
     assert result.config.kwargs() == {"num_workers": 2}
     assert result.loader.num_workers == 2
     assert "not-tunable" in codes(result) and "loading alone" in " ".join(str(result).split())

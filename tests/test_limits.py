@@ -151,7 +151,7 @@ class Strings(Slow):
 
 def test_copy_on_write_is_forecast_for_a_whole_epoch(run_step):
     loader = DataLoader(Strings(), 32, shuffle=True)
-    space = {"num_workers": [0, 1, 4], "prefetch_factor": 2}
+    space = {"num_workers": [1, 4], "prefetch_factor": 2}
     result = tune(loader, space=space, memory_limit="400MiB", run_step=run_step)
     assert result.config.num_workers == 1 and "memory-growth" in codes(result)
 

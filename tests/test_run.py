@@ -60,7 +60,7 @@ def test_two_ranks_under_torchrun(tmp_path):
 
 def test_tune_only_stops_the_program(tmp_path):
     write(tmp_path / "train.py", TRAIN)
-    done = cli("run", "--tune-only", "-o", "loader.json", "train.py", 10**6, cwd=tmp_path)
+    done = cli("run", "--tune-only", "-o", "loader.json", "train.py", 300, cwd=tmp_path)
     assert not done.stdout and autotune.load(tmp_path / "loader.json").num_workers > 0
 
 

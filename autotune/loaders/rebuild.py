@@ -7,6 +7,8 @@ never stored, or have side effects such as reseeding.
 from __future__ import annotations
 
 import copy
+import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -16,7 +18,6 @@ from autotune.errors import TuneError
 from autotune.records import Settings
 
 Loader = TypeVar("Loader")
-_STOCK_ATTRIBUTES = frozenset(vars(DataLoader([])))  # type: ignore[arg-type]
 _KNOB_WORDS = {"batch_size": "batch", "num_workers": "worker", "prefetch_factor": "prefetch"}
 
 
@@ -90,8 +91,15 @@ def rebuild(loader: Loader, settings: Settings) -> Loader:
     return outer
 
 
+@functools.cache
+def _stock_attributes() -> frozenset[str]:
+    loader = object.__new__(DataLoader)
+    inspect.unwrap(DataLoader.__init__)(loader, [])  # past the hooks of `run` and of Lightning
+    return frozenset(vars(loader))
+
+
 def _copy(loader: Loader, old: Settings, changed: list[str]) -> Loader:
-    stock = _STOCK_ATTRIBUTES if is_dataloader(loader) else ()
+    stock = _stock_attributes() if is_dataloader(loader) else ()
     for name, value in vars(loader).items():
         if name in stock:
             continue

@@ -53,7 +53,9 @@ def about_failures(run: Run) -> Iterator[Finding]:
             continue
         settings, failure = min(alike, key=lambda f: (f[0].batch_size or 0, f[0].num_workers))
         more = f", and {len(alike) - 1} more like it" if len(alike) > 1 else ""
-        seen = f"A trial failed ({describe_settings(settings)}){more}: {failure.reason}."
+        seen = (
+            f"A trial failed ({describe_settings(settings)}){more}: {failure.reason.rstrip('.')}."
+        )
         if state == "out-of-memory":
             yield Finding(state, f"{seen} The recommended batch size stays below that.")
         elif state == "unpicklable":

@@ -108,11 +108,7 @@ def _headline(run: Run) -> str:
     if yours is None or speedup is None:
         text = f"{format_rate(best.samples_per_second)} samples/s (no figure for your settings)"
     elif yours.settings == best.settings:
-        text = (
-            "Keep your settings: nothing tried was faster"
-            if len({t.settings for t in run.trials}) > 1
-            else "Your settings were measured, and not changed"
-        )
+        text = "Keep your settings"
     else:
         low, high = _interval(best, yours)
         digits = 2 if speedup < 1.5 else 1

@@ -16,6 +16,7 @@ from autotune.trials.stopwatch import Read
 
 MAX_READS = 256  # kept for the model
 UNKNOWN_ERROR = 0.25  # of a figure that was seen once
+PIECED_ERROR = 0.08  # of one that is put together from its parts
 WARM_UP_STEPS = 3
 
 
@@ -62,6 +63,12 @@ def estimate(seen: Observation) -> Timing:
     window = marks[ramp:]
     period, error = steady_period(window, max(1, active))
     step = fmean(mark.step for mark in window)
+    if reads and len(window) < 2 * active and not first.ended:
+        # Too few cycles to time whole. Single reads and steps still tell the pace.
+        period = period if ramp and len(window) >= active else step
+        if len(reads) > 2 and len(marks) > 2:
+            spreads = [r.end - r.start for r in reads], [mark.step + 1e-9 for mark in marks[1:]]
+            error = min(error, math.hypot(PIECED_ERROR, *map(relative_error, spreads)))
     if usual_reads and not first.ended:
         # However full the queue still is, batches cannot keep coming faster than they are made.
         period = max(period, fmean(read.end - read.start for read in usual_reads) / active)

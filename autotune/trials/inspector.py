@@ -55,7 +55,7 @@ class Inspector:
         )
         spawning = workers and start_method(self.source.inner) != "fork"
         starting = INTERPRETER_SECONDS + 2 * workers if spawning else 0.05 * workers
-        return min(max(3.0, self.budget / 6), 60.0) + reading + starting
+        return min(max(3.0, self.budget / 6), self.budget / 4, 60.0) + reading + starting
 
     def summary(self, clearance: Clearance | None = None, failure: Failure | None = None) -> Check:
         return Check(self.workload, clearance or Clearance(), self.survey, failure)

@@ -85,7 +85,10 @@ def judge_samples(
         for number, digest in list(zip(asked[worker], testimony.digests, strict=False))[1:]
         if number < len(survey.digests)
     ]
-    wrong = sum(any(a.get(part) != b.get(part) for part in survey.steady_parts) for a, b in pairs)
+    readers = [survey.digests, *(testimony.digests[1:] for testimony in hearing.workers.values())]
+    # A part that never varies within a reader, such as a worker's id, is not about the sample.
+    parts = [p for p in survey.steady_parts if any(len({d.get(p) for d in r}) > 1 for r in readers)]
+    wrong = sum(any(a.get(part) != b.get(part) for part in parts) for a, b in pairs)
     if wrong:
         evidence = (
             f"With equal seeds, {wrong} of {len(pairs)} samples differed when workers read them"

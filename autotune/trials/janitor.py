@@ -41,6 +41,7 @@ def end_family(pid: int, seen: Iterable[int] = ()) -> None:
     """`seen` are earlier members, which may have died while making a shared-memory file."""
     pids, deadline = {pid, *seen}, time.monotonic() + 5
     patience = time.monotonic() + 0.3
+    _remove_half_made_semaphores(pid)
     while (alive := [p for p in family_of(pid) if _is_alive(p)]) and time.monotonic() < deadline:
         for process in alive:
             pids.add(process.pid)
@@ -49,6 +50,20 @@ def end_family(pid: int, seen: Iterable[int] = ()) -> None:
                     process.kill()
         time.sleep(0.003)
     remove_shared_files(pids)
+
+
+def _remove_half_made_semaphores(pid: int) -> None:
+    """libc makes each under a temporary name, which stays if the process is killed just then."""
+    with suppress(psutil.Error, OSError):
+        process = psutil.Process(pid)
+        process.suspend()
+        for _ in range(50):
+            if process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE):
+                break
+            time.sleep(0.001)
+        for file in map(Path, (opened.path for opened in process.open_files())):
+            if file.match(f"{SHARED_MEMORY}/sem.??????"):
+                file.unlink()
 
 
 def remove_shared_files(pids: Iterable[int]) -> None:

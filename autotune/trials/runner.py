@@ -52,8 +52,8 @@ class TeamRunner:
         return results
 
     def _record(self, trial: Trial) -> Trial:
-        self.trials.append(trial)
         self.on_trial(trial)
+        self.trials.append(trial)
         return trial
 
     def _learn(self, workers: int, name: str, *arguments: Any) -> Failure | None:
@@ -89,6 +89,8 @@ class TeamRunner:
             failure and failure.reason == "the loader gave no batch" and not self.given.num_workers
         ):
             raise TuneError(EMPTY)
+        elif failure and failure.state == "out-of-time":
+            raise TuneError("The time_budget ran out before the first trial. Raise it.")
         elif failure and not self.workload.stream and self.bench.inspector.plan is None:
             raise TuneError(f"The loader's sampler failed: {failure.reason}\n{failure.traceback}")
         if multiprocessing.current_process().daemon:

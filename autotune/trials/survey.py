@@ -9,7 +9,7 @@ import inspect
 import itertools
 import math
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -31,7 +31,7 @@ from autotune.loaders.plan import Plan
 from autotune.loaders.reach import reachable
 from autotune.records import Growth, Part
 from autotune.trials.child import Link
-from autotune.trials.failures import EmptyLoader
+from autotune.trials.failures import EmptyLoader, failure_of, needs_caller
 from autotune.trials.growth import measure_growth
 from autotune.trials.stopwatch import run_queue_clock
 from autotune.trials.witness import SEED, Digest
@@ -204,19 +204,23 @@ def _profile(found: Survey, loader: DataLoader, samples: Iterator[Any], phase: f
     reads = count * ready_made / running
     parts = [Part("reading", "read", max(0.0, total - sum(spent.values())) / reads)]
     parts += [Part(name, "transform", seconds / reads) for name, seconds in spent.items()]
-    with suppress(Exception):  # it may need a full batch, or the device
+    try:
         seconds = _collate_seconds(loader, held, phase)
         parts.append(Part("collate", "collate", seconds / len(held) / ready_made))
+    except Exception as error:  # it may need a full batch
+        if needs_caller(failure_of(error)):
+            raise
     found.parts = tuple(parts)
 
 
 def _collate_seconds(loader: DataLoader, held: list[Any], phase: float) -> float:
     """The quickest of a few calls: the first ones pay for fresh memory."""
     times: list[float] = []
-    while len(times) < 12 and (sum(times) < phase or (len(times) < 4 and sum(times) < 5 * phase)):
+    in_hand: deque[Any] = deque(maxlen=1)  # as in a loop, which changes how memory is reused
+    while len(times) < 12 and (sum(times) < phase or (len(times) < 6 and sum(times) < 5 * phase)):
         data = held[0] if loader.batch_sampler is None else [s for one in held for s in one]
         began = perf_counter()
-        loader.collate_fn(data)
+        in_hand.append(loader.collate_fn(data))
         times.append(perf_counter() - began)
     return min(times)
 
