@@ -46,7 +46,7 @@ def tune(
 
     Args:
         source: A DataLoader, a Dataset, or a function of the knobs that returns a DataLoader.
-        step: `step(batch)`, one training step. What it changes is restored.
+        step: `step(batch)`, one training step. Its model, optimizer and RNGs are restored.
         step_time: In place of `step`, the seconds that one takes.
         space: A SearchSpace, a preset's name, a TOML file, or a dict of knobs.
         time_budget: The longest that tuning may take: seconds, or "2m".

@@ -27,9 +27,13 @@ def mismatches(config: LoaderConfig, target: Any, ranks_per_node: int | None) ->
 def measure(config: LoaderConfig, target: Any, **arguments: Any) -> tuple[str, bool]:
     """What timing it again showed, and whether it is about as fast as it was."""
     from autotune.api import tune
+    from autotune.loaders.source import open_source
 
     pins = config.model_dump(include=set(KNOBS))
-    space = {knob: "keep" if value is None else value for knob, value in pins.items()}
+    fixed = open_source(target).fixed
+    space = {
+        knob: "keep" if value is None or knob in fixed else value for knob, value in pins.items()
+    }
     now, then = tune(target, space=space, **arguments).samples_per_second, config.samples_per_second
     text = f"It measured {format_rate(now)} samples/s"
     if then is None:

@@ -32,6 +32,7 @@ class Conclusion:
     ) -> None:
         self.request, self.runner, self.search = request, runner, search
         self.bench, self.no_pinning, self.started = runner.bench, no_pinning, started
+        self._counters = request.state.counters()
 
     def run(self, interrupted: bool = False) -> Run:
         runner, search, source = self.runner, self.search, self.request.source
@@ -110,6 +111,9 @@ class Conclusion:
             deterministic=survey.deterministic,
             epoch_hook=survey.epoch_hook,
             stateful=is_stateful(request.source.loader),
+            unrestored=tuple(
+                n for n, v in request.state.counters().items() if v != self._counters.get(n, v)
+            ),
             warmed=self.runner.warmed,
         )
 

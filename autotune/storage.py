@@ -20,9 +20,15 @@ MAX_RUN_BYTES = 16 * MAX_BYTES
 PathLike = str | os.PathLike[str]
 
 
+def _as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TuneError(f"Expected the path of a file, not {path!r}.")
+    return Path(path).expanduser()
+
+
 def check_writable(path: PathLike) -> None:
     """Fail now rather than after the long work."""
-    target = Path(path).expanduser()
+    target = _as_path(path)
     if target.is_dir():
         raise TuneError(f"Cannot write {path}: it is a folder. Name a file.")
     if not target.parent.is_dir():
@@ -33,7 +39,7 @@ def check_writable(path: PathLike) -> None:
 
 def write_text(path: PathLike, text: str) -> None:
     check_writable(path)
-    target = Path(path).expanduser()
+    target = _as_path(path)
     try:
         if _is_device(target):
             target.write_text(text, encoding="utf-8")
@@ -69,7 +75,7 @@ def to_json(kind: str, body: dict[str, Any]) -> str:
 def read_json(path: PathLike) -> tuple[str, dict[str, Any]]:
     """Which of our formats a file has, and its body."""
     try:
-        body = read_document(Path(path).expanduser(), _parse, MAX_RUN_BYTES)
+        body = read_document(_as_path(path), _parse, MAX_RUN_BYTES)
     except ValueError as error:
         raise TuneError(f"{path} {error}.") from None
     kind = body.pop("format", None) if isinstance(body, dict) else None

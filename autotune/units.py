@@ -7,6 +7,8 @@ GIB = 2**30
 
 
 def format_bytes(count: float) -> str:
+    if count < 1024:
+        return f"{count:.0f} B"
     if count >= GIB:
         return f"{count / GIB:.1f} GiB"
     return f"{count / MIB:.0f} MiB" if count >= MIB else f"{count / 1024:.0f} KiB"

@@ -2,10 +2,10 @@ import multiprocessing
 
 import pytest
 import torch
-from fake_device import FakeDevice
 
 from autotune.records import Effort
 from autotune.search import search
+from fake_device import FakeDevice
 
 # Many tests define their datasets in place. test_start_methods.py covers the other methods.
 multiprocessing.set_start_method("fork", force=True)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from kit import FEW, FailsInWorkers, Slow
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 import autotune
+from kit import FEW, FailsInWorkers, Slow
 
 
 def refuse():

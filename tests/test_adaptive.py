@@ -8,14 +8,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kit import FailsInWorkers, Slow, Stream, slow_loader
-from test_same_data import OwnGenerator, SharedFile
 from torch.utils import data
 from torch.utils.data import DataLoader, get_worker_info
 
 import autotune
 from autotune.live import epochs, gauge
 from autotune.live.pilot import Pilot
+from kit import FailsInWorkers, Slow, Stream, slow_loader
+from test_same_data import OwnGenerator, SharedFile
 
 
 class Scripted(Pilot):
@@ -214,7 +214,7 @@ def test_loaders_share_one_memory_limit():
             return *super().__getitem__(index), torch.zeros(2**19)
 
     loaders = [
-        autotune.adaptive(DataLoader(Large(80, 0.05), 4), memory_limit="150MiB") for _ in "ab"
+        autotune.adaptive(DataLoader(Large(80, 0.05), 4), memory_limit="200MiB") for _ in "ab"
     ]
     running = [iter(loader) for loader in loaders]
     first, second = (next(batches)[0][0] for batches in running)
@@ -230,3 +230,31 @@ def test_pinning_is_tuned_too(gpu):
         if hasattr(batch[0], "fake_pinned"):
             break
     assert batch[0].fake_pinned
+
+
+def test_a_change_to_the_dataset_in_mid_epoch_is_seen_at_once():
+    class Scaled(Slow):
+        scale = 0
+
+        def __getitem__(self, index):
+            return self.scale, super().__getitem__(index)[1]
+
+    loader, seen = autotune.adaptive(DataLoader(Scaled(160), 8)), []
+    for scales, _ in loader:
+        seen.append(scales[0].item())
+        loader.dataset.scale = len(seen) // 5
+    assert seen == [number // 5 for number in range(20)]
+
+
+def test_fixed_worker_seeds_do_not_start_over_at_a_switch():
+    class Noise(Slow):
+        def __getitem__(self, index):
+            return torch.rand(1).item()
+
+    pilot = Scripted(None, None)
+    loader = DataLoader(Noise(40), None, num_workers=1, worker_init_fn=torch.manual_seed)
+    batches = epochs.iterate(loader, pilot, iter, False)
+    first = list(itertools.islice(batches, 10))
+    pilot.wish = pilot.given.change(num_workers=2)
+    batches._switch()
+    assert len({*first, *batches}) == 40

@@ -2,11 +2,11 @@ import json
 import shlex
 
 import pytest
-from kit import FIXTURES, cli, write
 from typer.testing import CliRunner
 
 from autotune import LoaderConfig
 from autotune.cli import app
+from kit import FIXTURES, cli, write
 
 JOB = """
     import argparse

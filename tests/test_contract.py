@@ -5,15 +5,17 @@ import copy
 import itertools
 import os
 import random
+import sqlite3
 
 import numpy as np
 import optuna
 import pytest
 import torch
-from kit import FEW, Slow, Training, codes, slow_loader, tune, wait
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import autotune
+from autotune.trials import child
+from kit import FEW, Slow, Training, codes, message, slow_loader, tune, wait
 
 
 @pytest.fixture(params=["child", "here", "device"])
@@ -177,6 +179,9 @@ def test_pinned_knobs_are_all_applied():
     ("arguments", "cause"),
     [
         ({"source": 3}, "Expected a DataLoader"),
+        ({"source": {"train": slow_loader()}}, "one at a time"),
+        ({"source": dict}, "not a function"),
+        ({"source": Slow(), "loader_kwargs": "x"}, "takes a dict"),
         ({"source": lambda path: None}, "factory needs path"),
         ({"step": "step"}, "takes a batch"),
         ({"step": lambda: wait}, "call it first"),
@@ -199,3 +204,38 @@ def test_pinned_knobs_are_all_applied():
 def test_bad_input_names_its_cause(arguments, cause):
     with pytest.raises(autotune.TuneError, match=cause):
         tune(**{"source": slow_loader(), **arguments})
+
+
+def test_hand_written_state_is_restored_or_named():
+    class Average:
+        def __init__(self):
+            self.shadow = {"weight": torch.zeros(1)}
+
+        def state_dict(self):
+            return self.shadow
+
+        def load_state_dict(self, state):
+            self.shadow = state
+
+    average, steps = Average(), 0
+
+    def step(batch):
+        nonlocal steps
+        steps += 1
+        average.shadow["weight"] = average.shadow["weight"] + 1
+
+    result = tune(slow_loader(), step, run_step="here")
+    assert average.shadow["weight"] == 0 and "changed steps," in message(result, "unrestored-state")
+
+
+def test_code_that_is_tied_to_its_thread():
+    if not child._release_openmp_pool():
+        pytest.skip("this torch's OpenMP needs trials on a new thread")
+
+    class Rows(Slow):
+        database = sqlite3.connect(":memory:")
+
+        def __getitem__(self, index):
+            return self.database.execute("select ?", [index]).fetchone()
+
+    assert {trial.state for trial in tune(DataLoader(Rows(), 8)).trials} == {"ok"}

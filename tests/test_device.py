@@ -10,12 +10,12 @@ from unittest import mock
 import pynvml
 import pytest
 import torch
-from kit import FEW, Slow, codes, message, slow_loader, tune
 from torch.utils.data import DataLoader, default_collate
 
 import autotune
 from autotune.machine import nvml
 from autotune.records import Card
+from kit import FEW, Slow, codes, message, slow_loader, tune
 
 ONE = {"num_workers": 2, "prefetch_factor": 2}
 

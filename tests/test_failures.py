@@ -11,6 +11,9 @@ import time
 
 import faults
 import pytest
+from torch.utils.data import DataLoader
+
+import autotune
 from kit import (
     FailsInWorkers,
     Slow,
@@ -22,9 +25,6 @@ from kit import (
     wait_for,
     write,
 )
-from torch.utils.data import DataLoader
-
-import autotune
 
 
 def test_a_helper_thread_from_the_first_read_taints_nothing(run_step):

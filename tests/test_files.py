@@ -8,7 +8,6 @@ from dataclasses import asdict
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kit import FIXTURES, Slow, python, slow_loader, tune
 from torch.utils.data import DataLoader
 
 import autotune
@@ -16,6 +15,7 @@ from autotune import LoaderConfig, SearchSpace, TuneError
 from autotune.arguments import parse_space
 from autotune.fingerprint import take_fingerprint
 from autotune.result import load_run
+from kit import FIXTURES, Slow, python, slow_loader, tune
 from search_spaces import PRESETS
 
 CONFIG = (FIXTURES / "config-v1.json").read_text()

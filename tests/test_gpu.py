@@ -4,11 +4,11 @@ import itertools
 
 import pytest
 import torch
-from kit import FEW, Slow, Training, codes, slow_loader, tune
 from torch.utils.data import DataLoader, TensorDataset
 
 import autotune
 from autotune.machine.device import open_device
+from kit import FEW, Slow, Training, codes, slow_loader, tune
 
 pytestmark = [
     pytest.mark.gpu,

@@ -8,12 +8,12 @@ import weakref
 import psutil
 import pytest
 import torch
-from kit import FailsInWorkers, Slow, codes, message, slow_loader, tune
 from torch.utils.data import DataLoader
 
 from autotune.machine import cgroups, limits
 from autotune.machine.limits import read_limits
 from autotune.trials.memory import private_bytes
+from kit import FailsInWorkers, Slow, codes, message, slow_loader, tune
 
 GIB = 2**30
 

@@ -1,5 +1,6 @@
 """Measurements that could lie."""
 
+import functools
 import multiprocessing
 import os
 import subprocess
@@ -10,13 +11,14 @@ import numpy as np
 import pytest
 import threadpoolctl
 import torch
-from kit import FEW, Slow, codes, message, slow_loader, tune
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
+from autotune.loaders.batches import size_of
 from autotune.records import Settings, Workload
 from autotune.trials.estimate import Observation, estimate
 from autotune.trials.meter import Mark, Meter
 from autotune.trials.stopwatch import Read
+from kit import FEW, Slow, codes, message, slow_loader, tune
 
 
 class Cached(Slow):
@@ -128,3 +130,13 @@ def test_a_full_queue_is_not_mistaken_for_speed():
     settings = Settings(8, num_workers=4, prefetch_factor=4)
     timing = estimate(Observation(settings, Workload(stream=True), [meter], 2, reads, 8))
     assert timing.samples_per_second == pytest.approx(32)
+
+
+def test_a_cache_inside_the_dataset_is_reported():
+    data = type("Caching", (Slow,), {"__getitem__": functools.cache(Slow.__getitem__)})()
+    assert "later epochs" in message(tune(DataLoader(data, 8)), "dataset-cache")
+
+
+@pytest.mark.parametrize("batch", [["a"] * 4, {"text": ["a"] * 4, "label": torch.zeros(4)}])
+def test_a_ready_batch_of_strings_counts_each(batch):
+    assert size_of(batch).samples == 4

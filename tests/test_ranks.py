@@ -5,9 +5,9 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from kit import ROOT, free_port, python, slow_loader, tune
 
 from autotune.machine.limits import usable_cores
+from kit import ROOT, free_port, python, slow_loader, tune
 
 JOB = ROOT / "tests" / "ranked_job.py"
 

@@ -4,11 +4,11 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from kit import FIXTURES, cli
 
 from autotune.records import Finding, Part
 from autotune.report import html, text
 from autotune.result import Result, load_run
+from kit import FIXTURES, cli
 
 KINDS = ("latency", "step", "failed")
 HOSTILE = "<img src=x onerror=alert(1)> \x1b[2J[bold]$\\frac{ | *a*"

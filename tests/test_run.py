@@ -5,9 +5,8 @@ import signal
 import subprocess
 import sys
 
-from kit import cli, environment, python, torchrun, write
-
 import autotune
+from kit import cli, environment, python, torchrun, write
 
 TRAIN = """
     import json, os, sys

@@ -7,10 +7,10 @@ import time
 import numpy as np
 import pytest
 import torch
-from kit import FEW, Slow, Stream, codes, message, tune
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import autotune
+from kit import FEW, Slow, Stream, codes, message, tune
 
 MORE = {"num_workers": [0, 1, 2, 4], "prefetch_factor": 2}
 
@@ -156,3 +156,49 @@ def test_a_generator_that_is_reseeded_in_workers_is_fine():
 
     result = tune(DataLoader(OwnGenerator(), 8, worker_init_fn=reseed))
     assert result.config.num_workers == 2 and "repeated-augmentation" not in codes(result)
+
+
+def test_a_collate_fn_is_checked_like_the_dataset(tmp_path):
+    file, rng, ids = SharedFile(tmp_path / "data"), np.random.default_rng(0), {}
+    collates = [
+        ("fork-unsafe", lambda samples: [file[index][1] for _, index in samples]),
+        ("fork-unsafe", lambda samples: [ids.setdefault(index, len(ids)) for _, index in samples]),
+        ("repeated-augmentation", lambda samples: rng.random(len(samples))),
+    ]
+    for code, collate in collates:
+        result = tune(DataLoader(Slow(200), 8, collate_fn=collate))
+        assert result.config.num_workers == 0 and code in codes(result)
+
+
+def test_a_generator_that_is_seeded_by_the_sample_is_fine():
+    class Seeded(Slow):
+        def __init__(self):
+            super().__init__()
+            self.rng = random.Random()
+
+        def __getitem__(self, index):
+            self.rng.seed(index)
+            return super().__getitem__(index)[0] + self.rng.random(), get_worker_info() is None
+
+    assert tune(DataLoader(Seeded(), 8)).config.num_workers == 2
+
+
+def test_a_stream_whose_workers_draw_alike_is_reported():
+    class Noisy(Stream):
+        def __iter__(self):
+            return ((x + self.rng.random(), i) for x, i in super().__iter__())
+
+    stream = Noisy(shards=2)
+    stream.rng = random.Random(0)
+    assert "repeated-augmentation" in codes(tune(DataLoader(stream, 8)))
+
+
+def test_workers_that_each_shuffle_a_whole_stream():
+    class Shuffled(Stream):
+        def __iter__(self):
+            info = get_worker_info()
+            order = random.Random(info and info.num_workers + info.id).sample(range(1500), 1500)
+            return map(self.data.__getitem__, order)
+
+    result = tune(DataLoader(Shuffled(), 8))
+    assert result.config.num_workers == 0 and "duplicated-samples" in codes(result)

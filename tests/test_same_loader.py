@@ -3,11 +3,11 @@
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kit import Slow, message, slow_loader, tune
 from torch.utils.data import DataLoader
 
 import autotune
 from autotune import LoaderConfig
+from kit import Slow, message, slow_loader, tune
 
 
 def test_a_batch_sampler_is_kept(run_step):
@@ -79,3 +79,14 @@ def test_any_config_gives_a_loader_that_torch_would_build(has_workers, knobs):
     twin = slow_loader(**{name: getattr(tuned, name) for name in ("batch_size", *busy)})
     assert tuned.batch_size == knobs.get("batch_size", 8) == len(next(iter(tuned.batch_sampler)))
     assert (len(twin), twin.prefetch_factor) == (len(tuned), tuned.prefetch_factor)
+
+
+def test_a_collate_fn_that_is_a_method_follows_the_new_loader():
+    class Own(DataLoader):
+        def __init__(self):
+            super().__init__(range(64), 8, collate_fn=self.collate)
+
+        def collate(self, samples):
+            return self.batch_size
+
+    assert next(iter(LoaderConfig(batch_size=16).apply(Own()))) == 16

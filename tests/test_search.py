@@ -8,7 +8,6 @@ import optuna
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kit import FIXTURES
 from pydantic import TypeAdapter
 from simulated import HOSTS, MIB, Host, SimulatedRunner, score, search_on
 from torch.utils.data import DataLoader
@@ -18,6 +17,7 @@ from autotune.search import verdict
 from autotune.search.advisor import Advisor
 from autotune.search.grid import lay_out
 from autotune.search.model import Costs, epoch_seconds
+from kit import FIXTURES
 from search_spaces import SearchSpace
 
 

@@ -3,10 +3,10 @@
 import threading
 
 import pytest
-from kit import Slow, message, python, slow_loader, tune, write
 from torch.utils.data import DataLoader
 
 from autotune.trials import child
+from kit import Slow, message, python, slow_loader, tune, write
 
 ONE = {"num_workers": 1, "prefetch_factor": 2}
 

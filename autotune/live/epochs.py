@@ -17,7 +17,7 @@ from autotune.live.gauge import Gauge
 from autotune.live.pilot import Pilot
 from autotune.live.record import say
 from autotune.live.segment import Segment
-from autotune.loaders.describe import length_of
+from autotune.loaders.describe import Attributes, length_of
 from autotune.loaders.plan import Plan, epoch_samples
 from autotune.loaders.rebuild import is_stateful, settings_of
 from autotune.records import Settings, Workload
@@ -72,6 +72,11 @@ def _workload(loader: DataLoader) -> Workload:
     return Workload(epoch_samples(loader), batches, loader.drop_last)
 
 
+class DatasetChanged(Exception):
+    def __str__(self) -> str:
+        return "the loop changes the dataset in mid-epoch, which workers would not see"
+
+
 class _Forwarding:
     """Frameworks look into a loader's iterator."""
 
@@ -98,8 +103,8 @@ def _guarded(pilot: Pilot) -> Iterator[None]:
 
 def _give_up(pilot: Pilot, error: Exception) -> None:
     reason = failure_of(error).reason
-    say(f"going back to your loader's own settings after an error: {reason}")
-    pilot.hold(f"tuning met an error ({reason})")
+    say(f"going back to your loader's own settings: {reason}")
+    pilot.hold(f"tuning was given up ({reason})")
 
 
 class Watched(_Forwarding):
@@ -147,6 +152,7 @@ class Epochs(_Forwarding):
         self._indices: Iterator[Any] = iter(loader._index_sampler) if asks_again else indices  # type: ignore[assignment]
         self._delivered, self._got = 0, 0.0
         self._gauge: Gauge | None = None
+        self._attributes: Attributes | None = None
         self._begun = False
         if loader.num_workers:
             self._begin()
@@ -182,7 +188,7 @@ class Epochs(_Forwarding):
         seeds, self._seeds = self._seeds, torch.Generator().manual_seed(self._seed)
         segment = Segment(self._template, settings, self._indices, not self._pilot.settled)
         try:
-            segment.start(seeds)
+            segment.start(seeds, mid_epoch=self._delivered > 0)
         except Exception as error:
             if segment.is_users:
                 raise
@@ -203,6 +209,11 @@ class Epochs(_Forwarding):
 
     def _deliver_from(self, segment: Segment) -> None:
         pilot, self._batches, self._gauge, self._got = self._pilot, segment.batches, None, 0.0
+        # The user counts on reads in this process, which see a change to the dataset at once.
+        added_workers = segment.settings.num_workers and not pilot.given.num_workers
+        self._attributes = (
+            (self._attributes or Attributes(self._template)) if added_workers else None
+        )
         if not pilot.has_measured(segment.settings):
             self._gauge = Gauge(segment.settings, pilot.workload, segment, not self._delivered)
 
@@ -211,9 +222,19 @@ class Epochs(_Forwarding):
             self._begin()
         if self._gauge and self._gauge.is_done():
             self._learn(epoch_ended=False)
+        if self._attributes and self._attributes.changed():
+            self._attributes = None
+            self._deliver_from(self._fall_back(DatasetChanged()))
         asked = perf_counter()
         batch = self._take()
         self._delivered += 1
+        # A loop that knows the length never asks past the end.
+        if (
+            self._gauge
+            and self._delivered == self._pilot.workload.batches
+            and self._gauge.is_usable
+        ):
+            self._learn(epoch_ended=False)
         drift, before, self._got = self._pilot.drift, self._got, perf_counter()
         if drift and before and drift.add(self._got - asked, self._got - before):
             if drift.is_lasting:

@@ -48,6 +48,10 @@ class Gauge:
                 self._worker_bytes = sum(some) * self.settings.num_workers // max(1, len(some))
         return batch
 
+    @property
+    def is_usable(self) -> bool:
+        return len(self._meter.marks) >= self._ramp + self._cycle
+
     def is_done(self) -> bool:
         self._meter.close_step()
         marks = self._meter.marks
@@ -66,7 +70,7 @@ class Gauge:
         meter, segment, settings = self._meter, self._segment, self.settings
         if epoch_ended and self._whole_epoch and meter.marks:
             meter.ended = perf_counter()
-        elif len(meter.marks) < self._ramp + self._cycle:
+        elif not self.is_usable:
             return None
         reads = segment.reads() if segment else []
         if segment and reads:

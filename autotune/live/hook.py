@@ -23,6 +23,7 @@ from autotune.machine.ranks import is_lead_rank
 from autotune.report.wording import describe_settings
 from autotune.trials.failures import failure_of
 
+_configured: list[str] = []
 _pilots: dict[tuple[Any, ...], Pilot] = {}
 
 
@@ -88,9 +89,12 @@ def _configure(loader: Any, configs: list[LoaderConfig]) -> None:
 
     config = max(configs, key=likeness)
     same_kind, same_length, *_ = likeness(config)
-    if isinstance(loader.dataset, IterableDataset) and not same_kind:
-        _say_once(f"no config was tuned for the stream {facts['dataset']}, so it runs as given")
+    # Data of another kind was never checked with workers. Only the training loader is trusted.
+    may_be_training = is_shuffled(loader) or not _configured
+    if not same_kind and (isinstance(loader.dataset, IterableDataset) or not may_be_training):
+        _say_once(f"no config was tuned for {facts['dataset']}, so it runs as given")
         return
+    _configured.append(facts["dataset"])
     knobs = config.kwargs()
     is_its_own = (config.tuned_for and same_kind and same_length) or is_shuffled(loader)
     if loader.batch_size is None or not is_its_own:

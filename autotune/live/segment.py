@@ -6,14 +6,16 @@ import os
 import tempfile
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
+from autotune.loaders import rng
 from autotune.loaders.rebuild import rebuild, settings_of
 from autotune.records import Settings
 from autotune.trials.measure import ignore_worker_deaths, stop_workers
@@ -70,12 +72,14 @@ class Segment:
         self._stopwatch: Stopwatch | None = None
         self.batches: Any = None
 
-    def start(self, seeds: torch.Generator) -> None:
+    def start(self, seeds: torch.Generator, mid_epoch: bool) -> None:
         settings = self.settings
         self._loader = loader = rebuild(self._template, settings)
         vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = self.tap
         loader.generator = seeds
         vars(loader)["check_worker_number_rationality"] = lambda: None  # the count is measured
+        if mid_epoch and loader.worker_init_fn:
+            loader.worker_init_fn = partial(_with_fresh_seeds, loader.worker_init_fn)
         if self._timed and settings.num_workers:
             descriptor, log = tempfile.mkstemp(prefix="autotune-")
             os.close(descriptor)
@@ -105,6 +109,13 @@ class Segment:
 
     def stop(self, patience: float = 5.0) -> None:
         stop_workers(self.batches, patience)
+
+
+def _with_fresh_seeds(user_init: Callable[[int], None], worker: int) -> None:
+    """One that sets fixed seeds would start the epoch's random numbers over."""
+    user_init(worker)
+    info: Any = get_worker_info()
+    rng.seed_globals(info.seed)
 
 
 def _remove(log: Path, owner: int) -> None:

@@ -24,6 +24,8 @@ def leaves(value: Any, path: str = "", depth: int = 8) -> Iterator[tuple[str, An
         members = value.items()
     elif isinstance(value, list) and len(value) > 16 and isinstance(value[0], _SCALARS):
         members = None  # token ids and the like are one value
+    elif isinstance(value, list) and len(value) > 1 and all(type(v) is str for v in value):
+        members = None
     elif isinstance(value, list | tuple):
         members = enumerate(value)
     elif hasattr(value, "tobytes") or callable(value):
@@ -65,6 +67,8 @@ def size_of(batch: Any) -> BatchSize:
             other_bytes += sys.getsizeof(leaf)
         if isinstance(leaf, torch.Tensor | np.ndarray) and not getattr(leaf, "is_nested", False):
             lengths.add(len(leaf) if leaf.ndim else 1)
+        elif isinstance(leaf, list) and leaf and isinstance(leaf[0], str):
+            lengths.add(len(leaf))
         elif isinstance(leaf, int | float):
             lengths.add(1)
     samples = max(1, lengths.pop()) if len(lengths) == 1 else 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 from collections.abc import Callable, Iterator
+from itertools import chain, islice, zip_longest
 from typing import Any
 
 from torch import nn
@@ -12,6 +13,7 @@ from torch.utils.data import Dataset, Sampler
 from autotune.loaders.reach import reachable
 from autotune.loaders.rebuild import inner_loader
 
+_PLAIN = (int, float, str)
 Slot = tuple[Any, Callable[[Any], None]]  # a transform, and how to put another in its place
 
 
@@ -105,3 +107,26 @@ def is_shuffled(loader: Any) -> bool:
         if named or (isinstance(sampler, Sampler) and getattr(sampler, "shuffle", None) is True):
             return True
     return False
+
+
+class Attributes:
+    """Which objects the dataset, its transforms and the collate_fn hold. Quick to compare."""
+
+    def __init__(self, loader: Any) -> None:
+        transforms = (transform for transform, _ in transforms_of(loader.dataset))
+        holders = [
+            loader.collate_fn,
+            *islice(datasets_in(loader.dataset), 4),
+            *islice(transforms, 12),
+        ]
+        self._dicts = [
+            own for holder in holders if type(own := getattr(holder, "__dict__", None)) is dict
+        ]
+        self._values = self._read()
+
+    def _read(self) -> list[Any]:
+        return list(chain.from_iterable(map(dict.values, self._dicts)))
+
+    def changed(self) -> bool:
+        pairs = zip_longest(self._values, self._read())
+        return any(a is not b and not (type(a) is type(b) in _PLAIN and a == b) for a, b in pairs)

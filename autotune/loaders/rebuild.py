@@ -26,12 +26,19 @@ def is_dataloader(value: object) -> bool:
     return issubclass(type(value), DataLoader)
 
 
-def _path_to_inner(loader: Any, depth: int = 3) -> list[str] | None:
-    """The attributes that lead from a wrapper to its one DataLoader."""
+def _members(holder: Any) -> Any:
+    """What is indexed to get at a wrapper's attributes, or at the stages of its pipeline."""
+    return holder if type(holder) is list else getattr(holder, "__dict__", {})
+
+
+def _path_to_inner(loader: Any, depth: int = 3) -> list[Any] | None:
+    """The keys that lead from a wrapper to its one DataLoader."""
+    members = _members(loader)
     paths = [
-        [name, *rest]
-        for name, value in getattr(loader, "__dict__", {}).items()
+        [key, *rest]
+        for key, value in (enumerate(members[:16]) if members is loader else members.items())
         if depth and hasattr(type(value), "__iter__")
+        if not (is_dataloader(loader) and key in _stock_attributes())
         if (rest := _path_to_inner(value, depth - 1)) is not None
     ]
     if len(paths) > 1:
@@ -48,8 +55,8 @@ def inner_loader(loader: Any) -> DataLoader:
     path = _path_to_inner(loader)
     if path is None:
         raise TuneError(f"Expected a torch DataLoader, not {type(loader).__name__}.")
-    for name in path:
-        loader = vars(loader)[name]
+    for key in path:
+        loader = _members(loader)[key]
     return loader
 
 
@@ -70,9 +77,9 @@ def rebuild(loader: Loader, settings: Settings) -> Loader:
     old = settings_of(loader)
     changed = [knob for knob in _KNOB_WORDS if getattr(old, knob) != getattr(settings, knob)]
     outer = level = _copy(loader, old, changed)
-    for name in _path_to_inner(loader) or ():
-        vars(level)[name] = _copy(vars(level)[name], old, changed)
-        level = vars(level)[name]
+    for key in _path_to_inner(loader) or ():
+        members = _members(level)
+        members[key] = level = _copy(members[key], old, changed)
 
     state = vars(level)
     if "batch_size" in changed:
@@ -98,7 +105,9 @@ def _stock_attributes() -> frozenset[str]:
     return frozenset(vars(loader))
 
 
-def _copy(loader: Loader, old: Settings, changed: list[str]) -> Loader:
+def _copy(loader: Any, old: Settings, changed: list[str]) -> Any:
+    if type(loader) is list:
+        return list(loader)
     stock = _stock_attributes() if is_dataloader(loader) else ()
     for name, value in vars(loader).items():
         if name in stock:
@@ -110,7 +119,9 @@ def _copy(loader: Loader, old: Settings, changed: list[str]) -> Loader:
             if same_size or (_KNOB_WORDS[knob] in name and value == getattr(old, knob) != 0):
                 raise refusal(loader, f"its `{name}` seems to repeat {knob}")
     twin = object.__new__(type(loader))
-    vars(twin).update(vars(loader))
+    for name, value in vars(loader).items():
+        is_own_method = inspect.ismethod(value) and value.__self__ is loader
+        vars(twin)[name] = value.__func__.__get__(twin) if is_own_method else value
     return twin
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+
+from autotune.loaders.reach import reachable
 
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
@@ -37,10 +39,20 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def seed_globals(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
+def owned_generators(*owners: Any, depth: int = 8) -> list[Any]:
+    shared = global_generators()
+    found = filter(is_generator, reachable(*owners, depth=depth))
+    return [generator for generator in found if not any(generator is other for other in shared)]
+
+
+def seed_globals(seed: int, owned: Iterable[Any] = ()) -> None:
+    for generator in (*global_generators(), *owned):
+        if isinstance(generator, np.random.Generator):
+            set_state(generator, type(generator.bit_generator)(seed).state)
+        elif isinstance(generator, torch.Generator):
+            generator.manual_seed(seed)
+        else:
+            generator.seed(seed % 2**32)
 
 
 @contextmanager

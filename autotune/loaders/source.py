@@ -5,12 +5,19 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from autotune.errors import TuneError, user_traceback
-from autotune.loaders.rebuild import holds_dataloader, inner_loader, rebuild, settings_of
+from autotune.loaders.rebuild import (
+    holds_dataloader,
+    inner_loader,
+    is_dataloader,
+    rebuild,
+    settings_of,
+)
 from autotune.records import KNOBS, Settings
 
 FIRST_BATCH_SIZE = 32  # where the user has none
@@ -59,7 +66,16 @@ class Source:
 
 
 def open_source(source: Any, loader_kwargs: Mapping[str, Any] | None = None) -> Source:
-    is_loader = not isinstance(source, Dataset | type) and holds_dataloader(source)
+    if not isinstance(loader_kwargs, Mapping | None):
+        raise TuneError(
+            f"loader_kwargs takes a dict of DataLoader arguments, not {loader_kwargs!r}."
+        )
+    if type(source) in (dict, list, tuple):
+        members = source.values() if isinstance(source, dict) else source
+        if any(map(is_dataloader, islice(members, 16))):
+            raise TuneError(f"This {type(source).__name__} holds loaders. Tune one at a time.")
+    is_indexed = isinstance(source, Dataset) and not isinstance(source, IterableDataset)
+    is_loader = not (is_indexed or isinstance(source, type | list)) and holds_dataloader(source)
     is_dataset = not is_loader and _is_dataset(source)
     if loader_kwargs is not None and not is_dataset:
         raise TuneError("loader_kwargs goes with a Dataset. Set them on your loader instead.")
@@ -107,7 +123,10 @@ def _from_dataset(dataset: Any, arguments: dict[str, Any]) -> Source:
 
 
 def _from_factory(factory: Callable[..., Any]) -> Source:
-    parameters = inspect.signature(factory).parameters
+    try:
+        parameters = inspect.signature(factory).parameters
+    except ValueError:
+        raise TuneError(f"{factory!r} is not a function that returns a DataLoader.") from None
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     required = [
         name

@@ -45,6 +45,15 @@ def about_data(
         )
 
 
+def about_state(unrestored: Sequence[str]) -> Iterator[Finding]:
+    if unrestored:
+        yield Finding(
+            "unrestored-state",
+            f"The trials' steps changed {', '.join(unrestored[:5])}, which is not restored. Reset it"
+            " before you train, or give its owner state_dict and load_state_dict.",
+        )
+
+
 def about_failures(run: Run) -> Iterator[Finding]:
     failed = [(t.settings, t.failure) for t in run.trials if t.failure]
     for state in ("error", "step-error", "crashed", "timeout", "unpicklable", "out-of-memory"):

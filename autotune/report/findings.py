@@ -23,12 +23,14 @@ class Evidence:
     deterministic: tuple[str, ...] = ()  # leading transforms that use no randomness
     epoch_hook: str | None = None
     stateful: bool = False
+    unrestored: tuple[str, ...] = ()  # numbers that the step changed for good
     warmed: bool = False  # the trials read cached samples
 
 
 def diagnose(run: Run, seen: Evidence) -> tuple[Finding, ...]:
     return (
         *cautions.about_data(run, seen.data, seen.warmed, seen.stateful),
+        *cautions.about_state(seen.unrestored),
         *cautions.about_failures(run),
         *cautions.about_limits(run, seen.barred),
         *cautions.about_growth(run),

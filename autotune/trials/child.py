@@ -7,7 +7,6 @@ import io
 import multiprocessing
 import os
 import pickle
-import queue
 import secrets
 import signal
 import struct
@@ -18,11 +17,14 @@ import time
 import types
 import warnings
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NoReturn
 
 import cloudpickle
+import threadpoolctl
 import torch
 from torch.utils.data._utils import signal_handling
 
@@ -31,6 +33,7 @@ from autotune.trials.failures import failure_of
 from autotune.trials.isolation import isolate, leave_parent
 
 FORKS = sys.platform == "linux"
+_OMP_PAUSE_SOFT = 1
 _LENGTH = struct.Struct("Q")
 
 
@@ -115,6 +118,7 @@ class Child:
 
 
 def _fork(task: Task, link: Link) -> int:
+    needs_thread = not _release_openmp_pool()
     # Held back until the child has left the terminal's process group.
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     with warnings.catch_warnings():
@@ -126,17 +130,45 @@ def _fork(task: Task, link: Link) -> int:
     try:
         isolate(link.scratch, link.path.with_suffix(".log"))
         leave_parent()
-        _serve(task, link)
+        _serve(partial(_on_a_new_thread, task) if needs_thread else task, link)
     finally:
         os._exit(1)
 
 
+def _release_openmp_pool() -> bool:
+    """A fork of a thread that has a GNU OpenMP pool hangs in its first parallel operation.
+    The pool comes back when it is next needed. False where the library is too old for this."""
+    pauses = _openmp_pauses(len(sys.modules))
+    return all(pause and pause(_OMP_PAUSE_SOFT) == 0 for pause in pauses)
+
+
+@lru_cache(maxsize=1)
+def _openmp_pauses(modules_loaded: int) -> list[Any]:
+    libraries = threadpoolctl.ThreadpoolController().select(prefix="libgomp").lib_controllers
+    return [getattr(library.dynlib, "omp_pause_resource_all", None) for library in libraries]
+
+
 def _serve(task: Task, link: Link) -> NoReturn:
-    """On a new thread: the forking thread's OpenMP pool is gone, and using it would hang."""
     link.open()
     faulthandler.enable(sys.stderr)
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    outcomes: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+    try:
+        # torch's own handler, and not the job's, is to raise as soon as a worker dies.
+        signal_handling._SIGCHLD_handler_set = False
+        signal.signal(getattr(signal, "SIGCHLD", signal.SIGTERM), signal.SIG_DFL)
+        signal_handling._set_SIGCHLD_handler()
+        outcome = ("result", task(link))
+    except BaseException as error:
+        outcome = ("failure", failure_of(error))
+    signal.signal(getattr(signal, "SIGCHLD", signal.SIGTERM), signal.SIG_DFL)
+    link.send(*outcome)
+    time.sleep(60)  # the parent ends the whole family
+    os._exit(0)
+
+
+def _on_a_new_thread(task: Task, link: Link) -> Any:
+    """Which gets an OpenMP pool of its own."""
+    outcome: Future[Any] = Future()
     threads, modes = torch.get_num_threads(), _thread_modes()
 
     def work() -> None:
@@ -145,24 +177,14 @@ def _serve(task: Task, link: Link) -> NoReturn:
             with ExitStack() as stack:
                 for mode in modes:
                     stack.enter_context(mode())
-                outcomes.put(("result", task(link)))
+                outcome.set_result(task(link))
         except BaseException as error:
-            outcomes.put(("failure", failure_of(error)))
+            outcome.set_exception(error)
 
-    try:
-        # Only the main thread can install it; it raises here as soon as a worker dies.
-        signal_handling._SIGCHLD_handler_set = False
-        signal.signal(getattr(signal, "SIGCHLD", signal.SIGTERM), signal.SIG_DFL)
-        signal_handling._set_SIGCHLD_handler()
-        threading.Thread(target=work, daemon=True).start()
-        while True:
-            with suppress(queue.Empty):  # wakes up for signals that another thread received
-                link.send(*outcomes.get(timeout=0.25))
-                break
-    except BaseException as error:
-        link.send("failure", failure_of(error))
-    time.sleep(60)  # the parent ends the whole family
-    os._exit(0)
+    threading.Thread(target=work, daemon=True).start()
+    while not wait([outcome], timeout=0.25).done:  # wakes up for signals
+        pass
+    return outcome.result()
 
 
 def _thread_modes() -> list[Callable[[], Any]]:

@@ -110,14 +110,21 @@ class Inspector:
 
     def _with_cache_state(self, check: Check, elsewhere: float = 0.0) -> Check:
         cold, warm = self.survey.cold_seconds, self.survey.warm_seconds
-        if warm is None or cold < 2 * max(warm, elsewhere) or cold - warm < 2e-4:
+        if warm is None or cold < 2 * warm or cold - warm < 2e-4:
             return check
         message = (
             f"A sample took {format_seconds(cold)} on its first read and {format_seconds(warm)} on"
             f" its second ({1 / cold:,.0f} against {1 / warm:,.0f} samples/s in one process)."
         )
-        check.clearance.findings.append(Finding("cold-cache", message))
-        check.cold = True
+        check.cold = cold >= 2 * elsewhere
+        if not check.cold:
+            message += (
+                " The dataset caches it in the process that read it. These figures are for first"
+                " reads: if the cache holds the whole dataset, later epochs are faster with no"
+                " workers or persistent ones, since other workers lose it every epoch."
+            )
+        code = "cold-cache" if check.cold else "dataset-cache"
+        check.clearance.findings.append(Finding(code, message))
         return check
 
     def _hear(self, workers: int, seed: int, seconds: float) -> Hearing | Failure:
@@ -143,6 +150,7 @@ class Inspector:
         given, inner = self.source.given, self.source.inner
         self.workload = replace(self.workload, worker_bytes=hearing.worker_bytes)
         clearance = integrity.judge_handles(hearing)
+        clearance.add(integrity.judge_stream_generators(hearing))
         alone = []
         if hearing.ended:
             alone = self._hear_alone(min(self.budget / 12, 0.5 + 2 * workers * hearing.seconds))

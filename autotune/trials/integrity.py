@@ -11,6 +11,7 @@ from autotune.trials.survey import Survey
 from autotune.trials.witness import Digest, Hearing
 from autotune.units import plural
 
+RARE_AUGMENTATION = 0.15  # of samples: a few re-reads can miss an unseeded one this rare
 _SHARD = "Split it by torch.utils.data.get_worker_info() in __iter__"
 
 
@@ -69,7 +70,8 @@ def judge_handles(hearing: Hearing) -> Clearance:
 def _fork_unsafe(evidence: str) -> Clearance:
     message = (
         f"{evidence}, so none are used. That happens when a file or connection is opened before the"
-        " workers start, as in __init__. Open it on the first read in each process instead."
+        " workers start, as in __init__: open it on the first read in each process instead. It also"
+        " happens when reading or collating keeps state, which each worker would have its own of."
     )
     return _found("fork-unsafe", message, max_workers=0)
 
@@ -89,28 +91,63 @@ def judge_samples(
     # A part that never varies within a reader, such as a worker's id, is not about the sample.
     parts = [p for p in survey.steady_parts if any(len({d.get(p) for d in r}) > 1 for r in readers)]
     wrong = sum(any(a.get(part) != b.get(part) for part in parts) for a, b in pairs)
-    if wrong:
+    if wrong > RARE_AUGMENTATION * len(pairs):
         evidence = (
             f"With equal seeds, {wrong} of {len(pairs)} samples differed when workers read them"
         )
         clearance.add(_fork_unsafe(evidence))
     elif not pairs or not survey.steady_parts:
-        why = "reading one takes too long" if not pairs else "no two reads of one agree"
+        why = (
+            "reading one that way is too slow, or fails"
+            if not pairs
+            else "no two reads of one agree"
+        )
         message = f"Samples from workers were not compared with those read without them: {why}."
         clearance.add(_found("unverified-data", message))
 
-    states = [testimony.generators for testimony in hearing.workers.values()]
-    for same in zip(*states, strict=False) if len(states) > 1 else ():
-        name, before, after = same[0]
-        if before != after and len(set(same)) == 1:
-            message = (
-                f"The dataset draws from a {name} of its own, and every worker starts with the same"
-                " copy of it, so all repeat the same random numbers, every epoch. No workers were"
-                " added. Seed it in worker_init_fn from get_worker_info().seed, then tune again."
-            )
-            trusted = set(range(given.num_workers + 1))
-            clearance.add(_found("repeated-augmentation", message, trusted=trusted))
+    if kind := _shared_generator(hearing, is_stream=False):
+        trusted = set(range(given.num_workers + 1))
+        clearance.add(_repeated_augmentation(kind, " No workers were added.", trusted))
     return clearance
+
+
+def _shared_generator(hearing: Hearing, is_stream: bool) -> str | None:
+    """The kind of one that is drawn from, and that all workers have in the same state."""
+    by_worker = [list(zip(*t.draws, strict=True)) for _, t in sorted(hearing.workers.items())]
+    for same in zip(*by_worker, strict=False) if len(by_worker) > 1 else ():
+        first, *later = same[0]
+        alike = len({draws[0] for draws in same}) == 1
+        # A stream may shuffle its shards alike in all workers, once.
+        counted = later if is_stream else [draw for draws in same for draw in draws]
+        # The first worker reads one sample twice, from different states.
+        seeded_by_sample = bool(later) and first.before != first.after == later[0].after
+        if alike and any(d.before != d.after for d in counted) and not seeded_by_sample:
+            return first.kind
+    return None
+
+
+def _repeated_augmentation(kind: str, outcome: str, trusted: set[int] | None) -> Clearance:
+    message = (
+        f"Loading draws from a {kind} of its own, and every worker starts with the same copy of it,"
+        f" so all repeat the same random numbers, every epoch.{outcome} Seed it in worker_init_fn"
+        " from get_worker_info().seed, then tune again."
+    )
+    return _found("repeated-augmentation", message, trusted=trusted)
+
+
+def judge_stream_generators(hearing: Hearing) -> Clearance:
+    """Workers of a stream may draw alike on purpose, to split one shuffled order."""
+    kind = _shared_generator(hearing, is_stream=True)
+    outcome = " That is harmless for ordering, but not for augmentation."
+    return _repeated_augmentation(kind, outcome, None) if kind else Clearance()
+
+
+def _meet_too_often(hearing: Hearing) -> bool:
+    """Workers that each shuffle the whole stream repeat each other, but never themselves."""
+    streams = [[_whole(digest) for digest in t.digests] for t in hearing.workers.values()]
+    within = sum(len(stream) - len(set(stream)) for stream in streams)
+    across = sum(len(set(stream)) for stream in streams) - len(set().union(*streams))
+    return across > 4 * len(streams) * within + 3
 
 
 def overlap(hearing: Hearing) -> float | None:
@@ -157,7 +194,7 @@ def judge_stream_start(
 ) -> Clearance:
     """For a stream too long to finish. `repeats_itself`: it is the same under any seed."""
     shared = overlap(hearing)
-    if shared is not None and shared > 0.5 and repeats_itself:
+    if shared is not None and (repeats_itself if shared > 0.5 else _meet_too_often(hearing)):
         message = (
             f"Two workers gave the same samples ({shared:.0%} of those compared): each repeats the"
             f" stream. {_SHARD}, then tune again."

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_map
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from autotune.errors import TuneError
 from autotune.loaders import rng
-from autotune.loaders.reach import reachable
+from autotune.loaders.reach import is_users, reachable
 from autotune.units import MIB, format_bytes
 
 LOOSE_TENSOR_BYTES = 64 * MIB  # larger tensors outside a module are taken for data
@@ -38,6 +41,14 @@ class TrainingState:
         self.generators = _unique(filter(rng.is_generator, found))
         known = (*_WHOLE, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
         self.others = _unique(item for item in preserve if not isinstance(item, known))
+        # Hand-written averages and schedules, known by their state_dict.
+        self.holders = _unique(
+            item
+            for item in found
+            if not isinstance(item, (type, Sampler, *known)) and has_state_dict(type(item))
+            if hasattr(item, "__dict__")
+        )
+        self._found = found
         loose = _of_kind(found, torch.Tensor)
         self.tensors = _unique(
             [t for m in self.modules for t in (*m._parameters.values(), *m._buffers.values())]
@@ -52,6 +63,19 @@ class TrainingState:
         """Where the step's weights are."""
         devices = [t.device for t in self.tensors if isinstance(t, nn.Parameter)]
         return next((d for d in devices if d.type != "cpu"), devices[0] if devices else None)
+
+    def counters(self) -> dict[str, float]:
+        """The plain numbers in the user's own objects, closures and globals, by name."""
+        numbers = {}
+        for value in self._found:
+            if type(value) is FunctionType and is_users(value.__module__):
+                with suppress(ValueError):  # a variable that is not yet assigned
+                    variables = inspect.getclosurevars(value)
+                    numbers.update({**variables.globals, **variables.nonlocals})
+            elif is_users(type(value).__module__) and not issubclass(type(value), (type, *_WHOLE)):
+                members = getattr(value, "__dict__", {}).items()
+                numbers.update({f"{type(value).__name__}.{k}": v for k, v in members})
+        return {name: v for name, v in numbers.items() if type(v) in (int, float) and v == v}
 
     def rewinder(self) -> Callable[[], None]:
         """A schedule may refuse to go past its last step, so each epoch of a trial starts anew."""
@@ -82,7 +106,7 @@ class Snapshot:
         self._grads = [(t, t.grad, t.requires_grad) for t in state.tensors if t.is_leaf]
         self._containers: list[tuple[Any, Any]] = []
         holders = state.modules + state.optimizers + state.schedulers + state.scalers
-        for holder in holders:
+        for holder in holders + state.holders:
             # DDP's own attributes mirror its reducer, which cannot be rolled back.
             if not isinstance(holder, nn.parallel.DistributedDataParallel):
                 self._remember(vars(holder), depth=4)

@@ -34,7 +34,7 @@ from autotune.trials.child import Link
 from autotune.trials.failures import EmptyLoader, failure_of, needs_caller
 from autotune.trials.growth import measure_growth
 from autotune.trials.stopwatch import run_queue_clock
-from autotune.trials.witness import SEED, Digest
+from autotune.trials.witness import SEED, Digest, digest_collated
 
 COMPARED_SAMPLES = 12
 
@@ -62,7 +62,7 @@ def survey(
     """Each phase lasts about `phase` seconds. Most are left out where a sample takes `slow`."""
     torch.set_num_threads(1)
     reader, found = _Reader(link, loader, plan), Survey()
-    digests, seconds = _read_seeded(reader.from_start(), COMPARED_SAMPLES, slow, phase)
+    digests, seconds = reader.seeded(COMPARED_SAMPLES, slow, phase)
     if not digests:
         raise EmptyLoader
     found.digests, found.indices_read = digests, len(digests)
@@ -72,7 +72,7 @@ def survey(
     if found.cold_seconds > slow:
         return found
 
-    again, seconds = _read_seeded(reader.from_start(), len(digests))
+    again, seconds = reader.seeded(len(digests))
     found.warm_seconds = median(seconds[1:] or seconds or [found.cold_seconds])
     pairs = list(zip(digests, again, strict=False))
     found.steady_parts = {p for p in digests[0] if all(a.get(p) == b.get(p) for a, b in pairs)}
@@ -82,10 +82,12 @@ def survey(
     if plan and found.cold_seconds < 0.25:
         found.growth = measure_growth(loader, plan, samples, phase / 2)
     found.indices_read = reader.furthest
-    if hook and not _holds_shared_memory(hook.__self__):
+    # Only a setter is called: another hook may rotate files.
+    is_setter = hook and hook.__name__.startswith("set")
+    if is_setter and loader.persistent_workers and not _holds_shared_memory(hook.__self__):
         with suppress(Exception):
             hook(*[3][: len(inspect.signature(hook).parameters)])
-            later, _ = _read_seeded(reader.from_start(), len(digests))
+            later, _ = reader.seeded(len(digests))
             changed = (
                 a.get(p) != b.get(p)
                 for a, b in zip(digests, later, strict=False)
@@ -115,25 +117,25 @@ class _Reader:
             self.link.expect("batch")
             yield item
 
-
-def _read_seeded(
-    samples: Iterator[Any], count: int, slow: float = math.inf, phase: float = math.inf
-) -> tuple[list[Digest], list[float]]:
-    digests: list[Digest] = []
-    seconds: list[float] = []
-    while len(digests) < count:
-        rng.seed_globals(SEED)
+    def seeded(
+        self, count: int, slow: float = math.inf, phase: float = math.inf
+    ) -> tuple[list[Digest], list[float]]:
+        """The first samples, each read under the same seed, and how long each took."""
+        digests: list[Digest] = []
+        seconds: list[float] = []
+        collate = self.loader.collate_fn
+        owned = rng.owned_generators(self.loader.dataset, collate)
+        rng.seed_globals(SEED, owned)
         began = perf_counter()
-        for sample in itertools.islice(samples, 1):
+        for sample in itertools.islice(self.from_start(), count):
             seconds.append(perf_counter() - began)
-            digests.append(digest(sample))
-            break
-        else:
-            break
-        spent = sum(seconds[1:])
-        if spent > slow or (len(digests) >= 4 and spent > phase):
-            break
-    return digests, seconds
+            digests.append(digest_collated(sample, collate))
+            spent = sum(seconds[1:])
+            if spent > slow or (len(digests) >= 4 and spent > phase):
+                break
+            rng.seed_globals(SEED, owned)
+            began = perf_counter()
+        return digests, seconds
 
 
 class _Clocked(nn.Module):
@@ -158,7 +160,7 @@ class _Clocked(nn.Module):
 
 
 def _randomness(transform: Any) -> list[Digest]:
-    owned = filter(rng.is_generator, reachable(transform, depth=3))
+    owned = rng.owned_generators(transform, depth=3)
     states = map(rng.state_of, [*rng.global_generators(), *owned])
     return [digest(state) for state in states]
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 import hashlib
 import itertools
 import multiprocessing.synchronize
+import os
 import pickle
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, default_collate, default_convert, get_worker_info
 from torch.utils.data._utils import worker as worker_module
 
 from autotune.loaders import rng
@@ -26,7 +28,16 @@ from autotune.trials.memory import TreeMemory
 
 Digest = dict[str, bytes]
 SEED = 7
+WATCHED_BATCHES = 3  # of a stream
 MAX_SAMPLES = 200_000
+
+
+class Draw(NamedTuple):
+    """A generator's state around one read."""
+
+    kind: str
+    before: bytes
+    after: bytes
 
 
 @dataclass
@@ -35,7 +46,7 @@ class Testimony:
 
     digests: list[Digest] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)  # per batch
-    generators: list[tuple[str, bytes, bytes]] = field(default_factory=list)  # before, after a read
+    draws: list[list[Draw]] = field(default_factory=list)  # per batch, for each owned generator
     asked_worker_count: bool = False
 
 
@@ -57,10 +68,12 @@ class _Witness:
 
     def __init__(self, loader: DataLoader, stream: bool, seed: int, scratch: Path) -> None:
         self.user_init, self.batched = loader.worker_init_fn, loader.batch_sampler is not None
+        self.user_collate = loader.collate_fn
         self.stream, self.seed, self.scratch = stream, seed, scratch
         self.asked_worker_count = False
-        self.generators: list[tuple[Any, bytes]] = []
-        self.since = perf_counter()
+        self.owned: list[Any] = []
+        self.states: list[bytes] = []
+        self.reads, self.since = 0, perf_counter()
 
     def start(self, worker: int) -> None:
         keep_temporaries_in(self.scratch)
@@ -71,25 +84,34 @@ class _Witness:
             self.user_init(worker)
         if self.stream:
             rng.seed_globals(self.seed)  # equal seeds: augmentation cannot hide a duplicate
-        else:
-            owned = filter(rng.is_generator, reachable(info.dataset))
-            seeded = rng.global_generators()
-            self.generators = [(g, _hash(g)) for g in owned if not any(g is s for s in seeded)]
-        self.since = perf_counter()
+        self.owned = rng.owned_generators(info.dataset, self.user_collate)
+        self.states, self.since = list(map(_hash, self.owned)), perf_counter()
 
     def collate(self, samples: Any) -> tuple[int, Testimony]:
-        seconds = perf_counter() - self.since
-        each = samples if self.stream and self.batched else [samples]
-        generators = [(type(g).__name__, before, _hash(g)) for g, before in self.generators]
-        testimony = Testimony(
-            list(map(digest, each)), [seconds], generators, self.asked_worker_count
-        )
-        self.generators = []
-        if not self.stream:
-            rng.seed_globals(self.seed)
+        seconds, self.reads = perf_counter() - self.since, self.reads + 1
+        testimony = Testimony([], [seconds], asked_worker_count=self.asked_worker_count)
+        if self.stream:
+            testimony.digests = list(map(digest, samples if self.batched else [samples]))
+        if not self.stream or self.reads <= WATCHED_BATCHES:
+            collated = digest_collated(samples, self.user_collate)
+            testimony.digests = testimony.digests if self.stream else [collated]
+            pairs = zip(self.owned, self.states, strict=True)
+            testimony.draws = [[Draw(type(g).__name__, state, _hash(g)) for g, state in pairs]]
+            if not self.stream:
+                rng.seed_globals(self.seed, self.owned)
+            self.states = list(map(_hash, self.owned))
         info = get_worker_info()
         self.since = perf_counter()
         return info.id if info else 0, testimony
+
+
+def digest_collated(samples: Any, collate: Callable[[Any], Any]) -> Digest:
+    """Of the samples, and of what the user's collate_fn makes of them: it runs in workers too."""
+    parts = digest(samples)
+    if collate not in (default_collate, default_convert):
+        with suppress(Exception):  # it may need a full batch
+            parts |= {f"collated{path}": part for path, part in digest(collate(samples)).items()}
+    return parts
 
 
 def _spy_on(info: Any, witness: _Witness) -> Any:
@@ -134,6 +156,7 @@ def _hear(
 ) -> Hearing:
     torch.set_num_threads(1)  # as in a worker, so that sums round alike
     memory, positions = TreeMemory(psutil.Process().pid), read_positions()
+    sizes = {file: os.fstat(file).st_size for file in positions}
     link.send("memory", memory.baseline)
     batches: Iterable[Any] = DataLoader(
         loader.dataset,
@@ -149,7 +172,8 @@ def _hear(
     began, samples, ended = perf_counter(), 0, False
     for count, (worker, new) in zip(itertools.count(1), batches):
         link.expect("batch")
-        testimony = heard.setdefault(worker, Testimony(generators=new.generators))
+        testimony = heard.setdefault(worker, Testimony())
+        testimony.draws += new.draws
         testimony.digests += new.digests
         testimony.seconds += new.seconds
         testimony.asked_worker_count = new.asked_worker_count
@@ -159,8 +183,11 @@ def _hear(
             break
     else:
         ended = True
-    now = read_positions()
-    moved = workers > 0 and any(now.get(file, old) != old for file, old in positions.items())
+    moved = workers > 0 and any(
+        # A file that grew is a log, which workers may share.
+        position != positions.get(file, position) and os.fstat(file).st_size == sizes[file]
+        for file, position in read_positions().items()
+    )
     locked = any(
         isinstance(v, multiprocessing.synchronize.SemLock) for v in reachable(loader.dataset)
     )

@@ -1,0 +1,45 @@
+"""Lightning and the Transformers Trainer, which rebuild loaders and own the step."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import autotune
+from kit import cli, python
+
+LIGHTNING, TRAINER = (
+    Path(__file__).with_name(f"{name}_job.py") for name in ("lightning", "trainer")
+)
+
+
+@pytest.fixture
+def outcomes(tmp_path):
+    def run(launch, *arguments):
+        print(launch(*arguments, cwd=tmp_path).stdout)
+        files = sorted(tmp_path.glob("[01].json"))
+        return [(json.loads(file.read_text()), file.unlink())[0] for file in files]
+
+    return run
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_lightning(outcomes, devices, tmp_path):
+    plain = outcomes(python, LIGHTNING, "plain", devices)
+    with_workers = [{**rank, "workers": True} for rank in plain]
+    assert len(plain) == devices and plain != with_workers
+    for epoch in range(2):
+        assert sorted(i for rank in plain for i in rank["seen"][epoch]) == list(range(800))
+    assert outcomes(python, LIGHTNING, "adaptive", devices) == with_workers
+    assert outcomes(cli, "run", "-o", "loader.json", LIGHTNING, "plain", devices) == with_workers
+    assert autotune.load(tmp_path / "loader.json").tuned_for.dataset == "Telling"
+
+
+def test_trainer(outcomes, tmp_path):
+    [plain] = outcomes(python, TRAINER, "plain")
+    with_workers = [{**plain, "workers": True}]
+    assert not plain["workers"] and outcomes(python, TRAINER, "adaptive") == with_workers
+    assert outcomes(cli, "run", "-o", "loader.json", TRAINER, "plain") == with_workers
+    assert outcomes(cli, "run", "--config", "loader.json", TRAINER, "plain") == with_workers
+    flags = cli("export", tmp_path / "loader.json", "--format", "hf").stdout.split()
+    assert outcomes(python, TRAINER, "plain", *flags) == with_workers
