@@ -31,8 +31,8 @@ def train(name: str, settings: Settings | None) -> float:
 
 
 def overhead() -> str:
-    """On the workload with the shortest batches, and without its step, whose noise would hide it."""
-    loader, step = WORKLOADS["tensors"]()
+    """On the workload with the shortest batches, without its step, whose noise would hide it."""
+    loader, _ = WORKLOADS["tensors"]()
     tuned = adaptive(loader)
     seconds: dict[DataLoader, list[float]] = {loader: [], tuned: []}
     for _ in range(12):

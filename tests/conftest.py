@@ -1,4 +1,8 @@
 import multiprocessing
+import os
+
+# Tests run side by side, and idle OpenMP threads would spin on the cores that the others need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch

@@ -52,7 +52,7 @@ class Pilot:
         self.given = self.wish = settings_of(loader)
         self.found, self._began = Findings(workload), time.monotonic()
         self.held = held
-        others = [pilot for pilot in _pilots if pilot._memory_limit == self._memory_limit]
+        others = self._sharers()
         self._limits: Limits = others[0]._limits if others else read_limits(self._memory_limit)
         _pilots.add(self)
         self.fingerprint = take_fingerprint(loader)
@@ -63,6 +63,9 @@ class Pilot:
             if run := caches.read_entry(self._entry, self.limits):
                 self._resume(run)
 
+    def _sharers(self) -> list[Pilot]:
+        return [p for p in _pilots if p is not self and p._memory_limit == self._memory_limit]
+
     def _resume(self, run: Run) -> None:
         self.found, self.trials = Findings(run.workload), list(run.trials)
         self.wish, self.reserved = run.recommended.settings, run.recommended.host_memory_bytes
@@ -71,7 +74,7 @@ class Pilot:
 
     @property
     def limits(self) -> Limits:
-        taken = sum(pilot.reserved for pilot in _pilots if pilot is not self)
+        taken = sum(pilot.reserved for pilot in self._sharers())
         return replace(self._limits, memory=max(0, self._limits.memory - taken))
 
     @property

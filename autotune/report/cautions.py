@@ -49,8 +49,8 @@ def about_state(unrestored: Sequence[str]) -> Iterator[Finding]:
     if unrestored:
         yield Finding(
             "unrestored-state",
-            f"The trials' steps changed {', '.join(unrestored[:5])}, which is not restored. Reset it"
-            " before you train, or give its owner state_dict and load_state_dict.",
+            f"The trials' steps changed {', '.join(unrestored[:5])}, which is not restored. Reset"
+            " it before you train, or give its owner state_dict and load_state_dict.",
         )
 
 

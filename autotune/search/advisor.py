@@ -82,7 +82,7 @@ class Advisor:
         logs = [math.log(timing.samples_per_second) for timing in timings]
         measured = sum(w * value for w, value in zip(weights, logs, strict=True)) / sum(weights)
         gap = measured - math.log(self._modelled[settings])
-        return gap**3 / (gap**2 + (1.5 * self.noise(settings)) ** 2 + 1e-12)
+        return gap**3 / (gap**2 + (2 * self.noise(settings)) ** 2 + 1e-12)
 
     def speeds(self, settings: Sequence[Settings]) -> dict[Settings, float]:
         """Samples a second: as measured where tried, and elsewhere the most one may hope for."""
@@ -246,7 +246,8 @@ class Advisor:
             incumbent = self.choose(same_size)
         gain = self.merit(best, hopes[best]) - self.merit(incumbent, hopes[incumbent])
         # The longer the search, and the noisier the job, the more a trial must promise.
-        bar = margin + 0.003 * len(self.timings) + min(0.03, self.noise(incumbent) / 2)
+        spent = sum(settings.batch_size == best.batch_size for settings in self.timings)
+        bar = margin + 0.0009 * spent**2 + min(0.03, self.noise(incumbent) / 2)
         return best if gain > bar else None
 
     def _first(self) -> Settings | None:

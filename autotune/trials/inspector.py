@@ -178,8 +178,8 @@ def compare_samples(
 ) -> tuple[dict[int, list[int]], Task]:
     """Which of the plan's first `count` samples each worker will read, and the task to do it."""
     indices = list(itertools.islice(plan.indices(), max(1, count)))
-    # All read the same sample first. Then each reads the rest, in an order of its own.
-    asked = {w: [0, *((i + w) % count for i in range(count))] for w in range(workers)}
+    # All read the same sample first. Then each reads the rest, every other one backwards.
+    asked = {w: [0, *range(count)[:: -1 if w % 2 else 1]] for w in range(workers)}
     numbers = [number for turn in zip(*asked.values(), strict=True) for number in turn]
     requests = [[indices[n]] if plan.batched else indices[n] for n in numbers]
     return asked, partial(witness.read_samples, loader=loader, workers=workers, requests=requests)
