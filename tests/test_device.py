@@ -117,3 +117,9 @@ def test_a_container_hides_which_process_is_ours(driver):
 def test_no_driver(driver):
     driver.nvmlInit.side_effect = pynvml.NVMLError_LibraryNotFound()
     assert (nvml.read_card("A", "abc"), nvml.visible_gpu_name()) == (Card("A"), None)
+
+
+def test_a_batch_that_cannot_be_pinned_only_rules_out_pinning(gpu, monkeypatch):
+    monkeypatch.setattr(gpu, "pin", mock.Mock(side_effect=RuntimeError("only dense tensors")))
+    result = tune(slow_loader(pin_memory=True))
+    assert (result.config.num_workers, result.config.pin_memory) == (2, False)

@@ -53,6 +53,7 @@ class Accelerator(Device):
         self.target = target
         self.backend = torch.get_device_module(target.type)
         self.why_no_pinning = "MPS does not use pinned memory" if target.type == "mps" else None
+        self.synchronize()  # its memory statistics exist only once it has started
 
     def _call(self, name: str, *arguments: Any) -> Any:
         """Backends differ in what they offer."""

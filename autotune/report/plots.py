@@ -83,7 +83,7 @@ def _speeds(axes: Any, run: Run, position: Callable[[int, Trial], float]) -> Non
         )
         labelled.add(label)
     axes.set_ylabel("samples/s")
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 1.08 * axes.get_ylim()[1])
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
 
 

@@ -128,11 +128,8 @@ def _verdict(run: Run) -> str:
     if not run.verdict:
         return ""
     bound, before = run.verdict.bound, run.verdict.bound_before
-    text = f"The job is bound by {BOUNDS[bound]}. {_NEXT[bound]}"
-    if before and before != bound:
-        text = (
-            f"Your loader was bound by {BOUNDS[before]}; now it is {BOUNDS[bound]}. {_NEXT[bound]}"
-        )
+    was = f" (yours was bound by {BOUNDS[before]})" if before and before != bound else ""
+    text = f"The job is bound by {BOUNDS[bound]}{was}. {_NEXT[bound]}"
     if samples := run.workload.samples:
         epoch = samples / run.recommended.samples_per_second
         saved = samples / run.yours.samples_per_second - epoch if run.yours else 0.0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
@@ -177,6 +178,8 @@ class Advisor:
                 settings.num_workers >= failed.num_workers
                 and (settings.queued + 2) * size >= (failed.queued + 2) * failed_size
             )
+        if failed.pin_memory and trial.failure and re.search(r"\bpin", trial.failure.reason):
+            return settings.pin_memory
         sizes_that_work = {s.batch_size for s in self.timings}
         if failed.batch_size not in sizes_that_work:
             if trial.state == "step-error":
@@ -197,7 +200,9 @@ class Advisor:
         ceiling = max(16.0, 4 * most, self.limits.cores)
         if failed:
             ceiling = math.sqrt(max(1, most) * failed[0])
-        beyond = range(failed[0] + 1, 2 * failed[0] + 1) if len(failed) == 1 else range(0)
+        # One count may fail for a reason of its own: look past it once the way up to it is clear.
+        is_lone = len(failed) == 1 and failed[0] <= max(2, 2 * most)
+        beyond = range(failed[0] + 1, 2 * failed[0] + 1) if is_lone else range(0)
         nearest = min((s.num_workers for s in self.candidates if s.num_workers > most), default=0)
         families = {family(s) for s in self.timings}
 

@@ -107,7 +107,10 @@ class CallerStep:
             """A step may change its batch in place."""
             batch = pickle.loads(next(turns))
             began = time.perf_counter()
-            batch = device.pin(batch) if settings.pin_memory else batch
+            try:
+                batch = device.pin(batch) if settings.pin_memory else batch
+            except RuntimeError as error:
+                failures.append(Failure("error", f"cannot pin a batch: {failure_of(error).reason}"))
             pin_seconds.append(time.perf_counter() - began)
             return batch
 
