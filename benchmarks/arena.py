@@ -13,6 +13,7 @@ import statistics
 import time
 import warnings
 from collections import defaultdict
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import judge
@@ -53,6 +54,7 @@ def check(name: str, one: Pick, epoch: float) -> tuple[Checked, str]:
     holds = abs(forecast - measured) <= max(0.2 * measured, 50 * MIB)
     bound = one.claims["bound"]
     text = f"speed {speed:+.0%}, memory {forecast / MIB:.0f}/{measured / MIB:.0f} MiB, {bound}"
+    text += ", called busy" if "busy-machine" in one.claims["findings"] else ""
     return Checked(abs(speed), holds, bound == judge.BOUNDS.get(name)), text
 
 
@@ -65,6 +67,7 @@ def main() -> None:
     parser.add_argument("-t", "--tuners", nargs="+", choices=TUNERS, default=list(TUNERS))
     parser.add_argument("-w", "--workloads", nargs="+", choices=ALL, default=list(ALL))
     parser.add_argument("-r", "--rounds", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=3, help="more tunings of ours, to judge")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "This DataLoader will create")
 
@@ -73,7 +76,9 @@ def main() -> None:
     for name in options.workloads:
         tuners = [tuner for tuner in options.tuners if name in WORKLOADS or tuner in OURS]
         picks = {tuner: pick(tuner, name) for tuner in tuners}
-        contenders = judge.BEST_KNOWN[name] + [one.settings for one in picks.values()]
+        ours = [tuner for tuner in tuners if tuner in OURS and name in WORKLOADS]
+        again = [pick(tuner, name) for tuner in islice(cycle(ours), options.repeats)]
+        contenders = judge.BEST_KNOWN[name] + [one.settings for one in (*picks.values(), *again)]
         epoch = judge.compare(ALL[name], contenders, options.rounds)
         best = min(map(epoch, contenders))
         for tuner, one in picks.items():
@@ -85,6 +90,11 @@ def main() -> None:
                 checks[tuner] += [checked] if name in WORKLOADS else []
             if name in WORKLOADS:
                 rows[tuner].append((score, one.seconds, one.settings["num_workers"]))
+        if again:
+            scores = [
+                f"{epoch(p.settings) / best:.2f} ({p.settings['num_workers']})" for p in again
+            ]
+            print(f"{name:13} {'repeats':9} score (workers): {'  '.join(scores)}", flush=True)
 
     print("\nWithout the workloads whose batch size is searched:")
     print("tuner     geomean  worst tuning s workers  speed error median/worst  memory  verdict")

@@ -1,17 +1,18 @@
-"""Tuning a very large dataset, and very slow jobs.
+"""Tuning a very large dataset, very slow jobs, and a machine that is busy half the time.
 
-python benchmarks/extremes.py [large] [slow]
+python benchmarks/extremes.py [large] [slow] [busy]
 """
 
 from __future__ import annotations
 
+import multiprocessing
 import resource
 import sys
 import time
 
 from judge import in_child
 from torch.utils.data import DataLoader
-from workloads import Waiting, accelerator
+from workloads import Waiting, accelerator, photos
 
 import autotune
 
@@ -36,12 +37,27 @@ def slow(seconds_a_batch: float, seconds_a_step: float) -> str:
     return f"--- {seconds_a_batch} s a batch, {seconds_a_step} s a step\n{result}\n"
 
 
+def burn_half_the_time() -> None:
+    while True:
+        end = time.monotonic() + 2
+        while time.monotonic() < end:
+            pass
+        time.sleep(2)
+
+
+def busy() -> str:
+    return str(autotune.tune(*photos(), progress=False))
+
+
 def main() -> None:
-    parts = sys.argv[1:] or ["large", "slow"]
+    parts = sys.argv[1:] or ["large", "slow", "busy"]
     for samples in (100_000, 10_000_000) if "large" in parts else ():
         print(in_child(large, samples), flush=True)
     for job in ((2.5, 1.0), (10.0, 0.5)) if "slow" in parts else ():
         print(in_child(slow, *job), flush=True)
+    if "busy" in parts:
+        multiprocessing.get_context("fork").Process(target=burn_half_the_time, daemon=True).start()
+        print(in_child(busy))
 
 
 if __name__ == "__main__":

@@ -32,7 +32,9 @@ def test_the_terminal_report_is_plain_and_80_columns_wide(run):
 
 def test_the_verdict_is_told():
     assert "bound by storage latency" in text.plain_text(saved("latency"))
-    assert "bound by the step (yours was bound by the cores)" in " ".join(text.plain_text(saved("step")).split())
+    assert "bound by the step (yours was bound by the cores)" in " ".join(
+        text.plain_text(saved("step")).split()
+    )
 
 
 def test_colour_can_be_turned_off():
