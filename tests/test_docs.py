@@ -7,12 +7,12 @@ import sys
 import pytest
 import torch
 import typer
-from kit import FIXTURES, ROOT, cli, write
-from test_cli import invoke
 
 import autotune
 from autotune.arguments import parse_space
 from autotune.cli import app
+from kit import FIXTURES, ROOT, cli, write
+from test_cli import invoke
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 DATA = """

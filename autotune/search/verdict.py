@@ -10,6 +10,7 @@ from autotune.search.costs import costs_for
 from autotune.units import MIB
 
 NEAR_CEILING = 0.85
+MOSTLY = 0.7
 NOTABLE_GAIN = 0.05
 
 
@@ -27,7 +28,8 @@ def judge(advisor: Advisor, recommended: Quote, yours: Quote | None) -> Verdict:
         b.gain > NOTABLE_GAIN for b in barred(advisor, recommended.settings)
     ):
         bound = "memory"
-    before = yours and (bound if yours == recommended else _bound(advisor, yours, is_best=False))
+    alike = yours and yours.settings.queued == recommended.settings.queued
+    before = yours and (bound if alike else _bound(advisor, yours, is_best=False))
     return Verdict(bound, before or None, ceiling)
 
 
@@ -56,10 +58,10 @@ def _bound(advisor: Advisor, quote: Quote, is_best: bool) -> Bound:
         return "cores"
 
     busy = (cpu + moving + step_cpu) / period / cores
-    if busy > 0.7 and step_cpu > step / 2 and cpu > step_cpu / 3:
+    if busy > MOSTLY and step_cpu > step / 2 and cpu > step_cpu / 3:
         return "cores"  # the step and the workers take them from each other
     receive = fmean(t.receive for t in timings)
-    all_reading = cpu + blocked > NEAR_CEILING * period * settings.num_workers
+    all_reading = cpu + blocked + moving > MOSTLY * period * settings.num_workers
     out_of_shards = settings.num_workers == advisor.workload.shards and all_reading
     if step >= NEAR_CEILING * period:
         return "step"

@@ -113,7 +113,9 @@ class Measurement:
             batches = iter(self.loader)
             with suppress(StopIteration):
                 while True:
-                    self._step(meter.take(batches))
+                    # Held until the next comes, as in a for loop, so that memory is reused alike.
+                    batch = meter.take(batches)
+                    self._step(batch)
                     meter.close_step()
                     if self._is_enough(meter):
                         self._wait_for_device(meter)

@@ -3,9 +3,9 @@
 import sys
 
 import pytest
-from kit import ROOT, python, torchrun
 
 import autotune
+from kit import ROOT, python, torchrun
 
 EXAMPLES = ROOT / "examples"
 
