@@ -14,7 +14,7 @@ demo: .venv/ready
 	$(BIN)/python examples/image_folder.py
 
 test: .venv/ready
-	$(BIN)/pytest -q -n 3
+	$(BIN)/pytest -q -n 5 --dist worksteal
 
 test-ecosystem: .venv-ecosystem/ready
 	$(ECOSYSTEM)/pytest -q -n 2 tests/ecosystem

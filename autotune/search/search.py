@@ -101,7 +101,8 @@ class Search:
         confirmed = {t.settings for t in self.runner.history if t.stage == "confirm"} & tried.keys()
         best = self.advisor.choose(tried)
         rivals = [s for s in confirmed if s.batch_size == best.batch_size]
-        return any(tried[s] * (1 + 2 * TIE) > tried[best] for s in rivals)
+        close = any(tried[s] * (1 + 2 * TIE) > tried[best] for s in rivals)
+        return close and self.standings(verify=False)[0].confirmed
 
     def _try(self, settings: Settings, stage: Stage, effort: Effort | None = None) -> Trial:
         tried = self.advisor.tried() if self.advisor.timings else {}
