@@ -8,13 +8,16 @@ else
 VISION := torch==2.14.1 torchvision==0.29.1
 endif
 
-.PHONY: demo test test-ecosystem test-gpu lint bench bench-more
+.PHONY: demo test test-programs test-ecosystem test-gpu lint bench bench-more
 
 demo: .venv/ready
 	$(BIN)/python examples/image_folder.py
 
 test: .venv/ready
-	$(BIN)/pytest -q -n 5 --dist worksteal
+	$(BIN)/pytest -q -n 5 --dist worksteal -m "not programs"
+
+test-programs: .venv/ready
+	$(BIN)/pytest -q -n 2 -m programs
 
 test-ecosystem: .venv-ecosystem/ready
 	$(ECOSYSTEM)/pytest -q -n 2 tests/ecosystem

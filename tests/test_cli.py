@@ -34,6 +34,7 @@ def invoke(*arguments):
     return done.stdout
 
 
+@pytest.mark.programs
 def test_tune_save_report_and_check(folder):
     command = (
         "tune job.py:loader --step job:make_step() --set num_workers=0,2 --json --run-step here"

@@ -9,6 +9,7 @@ import pytest
 from autotune.machine.limits import usable_cores
 from kit import ROOT, free_port, python, slow_loader, tune
 
+pytestmark = pytest.mark.programs
 JOB = ROOT / "tests" / "ranked_job.py"
 
 

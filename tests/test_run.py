@@ -5,8 +5,12 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 import autotune
 from kit import cli, environment, python, torchrun, write
+
+pytestmark = pytest.mark.programs
 
 TRAIN = """
     import json, os, sys

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 from autotune.trials import child
 from kit import Slow, message, python, slow_loader, tune, write
 
+pytestmark = pytest.mark.programs
 ONE = {"num_workers": 1, "prefetch_factor": 2}
 
 

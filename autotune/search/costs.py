@@ -102,9 +102,9 @@ def _step_cost(target: Settings, runs: list[Timed]) -> tuple[float, float, float
     """Host time, CPU time and device time, from the most similar trials."""
     size = target.batch_size or 1
 
-    def distance(settings: Settings) -> tuple[float, bool, bool]:
+    def distance(settings: Settings) -> tuple[bool, float, bool]:
         apart = abs(np.log((settings.batch_size or 1) / size))
-        return apart, settings.threads != target.threads, settings.pin_memory != target.pin_memory
+        return settings.threads != target.threads, apart, settings.pin_memory != target.pin_memory
 
     known = min((settings for settings, _ in runs), key=distance)
     best = min((t for s, t in runs if distance(s) == distance(known)), key=_pace)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import median
 from typing import Any
 
 from autotune.errors import TuneError
@@ -105,8 +104,9 @@ class Inspector:
             integrity.judge_samples(self.survey, hearing, asked, self.source.given)
         )
         # A read by another process tells the system's cache from one inside the dataset.
-        elsewhere = [s for t in hearing.workers.values() for s in t.seconds[1:]]
-        return self._with_cache_state(check, median(elsewhere or [0.0]))
+        # Each worker's quickest is the one sample that it reads twice.
+        elsewhere = [s for t in hearing.workers.values() for s in sorted(t.seconds[1:])[1:2]]
+        return self._with_cache_state(check, min(elsewhere, default=0.0))
 
     def _with_cache_state(self, check: Check, elsewhere: float = 0.0) -> Check:
         cold, warm = self.survey.cold_seconds, self.survey.warm_seconds

@@ -162,6 +162,7 @@ def _hear(
         loader.dataset,
         num_workers=workers,
         persistent_workers=workers > 0,  # to be measured afterwards
+        prefetch_factor=16 if workers else None,  # so that no read waits for its request
         multiprocessing_context=loader.multiprocessing_context if workers else None,
         worker_init_fn=witness.start,
         collate_fn=witness.collate,

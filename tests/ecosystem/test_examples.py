@@ -1,4 +1,4 @@
-"""They take longer than `make test` has."""
+"""The examples, as a user runs them."""
 
 import sys
 
