@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 
 import torch
 
@@ -25,6 +22,7 @@ from autotune.search.grid import lay_out
 from autotune.search.search import Search
 from autotune.trials import child
 from autotune.trials.bench import Bench, Stepping
+from autotune.trials.interrupts import noting_interrupts
 from autotune.trials.runner import TeamRunner, follow
 from autotune.trials.state import Snapshot
 from autotune.trials.step import CallerStep, Step, copy_to
@@ -71,7 +69,7 @@ def _lead(
     interrupts: list[int] = []
 
     def on_trial(trial: Trial) -> None:
-        if interrupts:
+        if interrupts:  # an error about the workers that Ctrl-C ended can displace it
             raise KeyboardInterrupt
         bar.add(trial)
 
@@ -79,7 +77,7 @@ def _lead(
     conclusion = None
     outcome: Run | TuneError
     try:
-        with _noting_interrupts(interrupts):
+        with noting_interrupts(interrupts):
             runner.look()
             space = _space_for(request, no_pinning)
             grid = lay_out(space, given, source.fixed, runner.workload, limits)
@@ -98,25 +96,6 @@ def _lead(
     except TuneError as error:
         return outcome if isinstance(outcome, TuneError) else error
     return outcome
-
-
-@contextmanager
-def _noting_interrupts(interrupts: list[int]) -> Iterator[None]:
-    """Ctrl-C also ends a trial's workers, and the error about them can displace the interrupt."""
-
-    def note(number: int, frame: object) -> None:
-        interrupts.append(number)
-        raise KeyboardInterrupt
-
-    is_default = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    is_ours_to_set = is_default and threading.current_thread() is threading.main_thread()
-    if is_ours_to_set:
-        signal.signal(signal.SIGINT, note)
-    try:
-        yield
-    finally:
-        if is_ours_to_set:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _interruption(request: Request, conclusion: Conclusion | None) -> KeyboardInterrupt:

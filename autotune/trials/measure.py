@@ -29,6 +29,7 @@ from autotune.trials.estimate import (
     steady_period,
 )
 from autotune.trials.failures import EmptyLoader, StepFailed
+from autotune.trials.interrupts import noting_interrupts
 from autotune.trials.load import OtherLoad
 from autotune.trials.memory import TreeMemory
 from autotune.trials.meter import Meter
@@ -270,8 +271,9 @@ def instrument(
     make_iterator = inner._get_iterator
 
     def get_iterator() -> Iterator[Any]:
-        iterator = make_iterator()
-        adopt(iterator)
+        with noting_interrupts([], defer=True):  # half an iterator could not stop its workers
+            iterator = make_iterator()
+            adopt(iterator)
         return iterator
 
     inner._get_iterator = get_iterator
