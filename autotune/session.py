@@ -30,7 +30,7 @@ from autotune.trials.supervisor import Supervisor
 from autotune.trials.team import Team
 from search_spaces import SearchSpace
 
-CLOSING_SHARE = 0.03  # of the budget, kept for ending the last trial and concluding
+CLOSING_SECONDS = 1.5  # of the budget, kept for ending the last trial and concluding
 
 
 def run_session(
@@ -40,7 +40,7 @@ def run_session(
         raise TuneError("ranks_per_node stands in for ranks. Leave it out inside a process group.")
     rng.seed_globals(request.seed + team.rank)
     device = _device_for(request)
-    deadline = started + request.budget - min(1.5, CLOSING_SHARE * request.budget + 0.3)
+    deadline = started + request.budget - min(CLOSING_SECONDS, request.budget / 5)
     with ExitStack() as stack:
         for context in request.contexts:
             stack.enter_context(context)

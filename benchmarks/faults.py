@@ -24,7 +24,7 @@ import psutil
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-import autotune
+from autotune import TuneError, tune
 
 BUDGET = 4.0
 FAULTS = ("raise", "segfault", "exit", "kill", "hang", "deaf", "hog", "orphan", "stop")
@@ -145,8 +145,8 @@ def run(seed: int) -> tuple[str, float]:
     with leaving_nothing():
         start = time.perf_counter()
         try:
-            result = autotune.tune(loader, step, progress=False, **options)
-        except autotune.TuneError:
+            result = tune(loader, step, progress=False, **options)
+        except TuneError:
             return "TuneError", time.perf_counter() - start
         seconds = time.perf_counter() - start
         own = [t for t in result.trials if t.settings.num_workers == result.config.num_workers]

@@ -95,8 +95,11 @@ class Measurement:
             others = load.cores(self._memory.new_processes())
             self._sample_memory()
             reads = self._stopwatch.reads()
-        finally:
-            stop_seconds = self._stop_workers()
+        except BaseException:
+            for iterator in self._iterators:
+                stop_workers(iterator, patience=0)
+            raise
+        stop_seconds = self._stop_workers()
         del batches
         per_batch = samples_per_batch(self.settings, self.workload, self._sizes)
         ramp = len(self._passes[0].marks) // 2 if self._ramp is None else self._ramp
