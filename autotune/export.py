@@ -21,7 +21,7 @@ def export(config: LoaderConfig, style: str, prefix: str | None) -> tuple[str, l
     given = {knob: value for knob, value in knobs.items() if value is not None}
     left_out = ["threads"] if config.threads else []
     if style == "python":
-        return "\n".join(config_as_code(config)), []
+        return "\n".join(_as_code(config)), []
     if style == "hf":
         known = [knob for knob in given if knob in _TRAINING_ARGUMENTS]
         text = " ".join(f"--{_TRAINING_ARGUMENTS[knob]} {given[knob]}" for knob in known)
@@ -35,7 +35,7 @@ def export(config: LoaderConfig, style: str, prefix: str | None) -> tuple[str, l
     return "\n".join(lines), []
 
 
-def config_as_code(config: LoaderConfig) -> list[str]:
+def _as_code(config: LoaderConfig) -> list[str]:
     arguments = ", ".join(f"{knob}={value}" for knob, value in config.kwargs().items())
     threads = [f"torch.set_num_threads({config.threads})"] if config.threads else []
     return [f"loader_kwargs = dict({arguments})", *threads]

@@ -45,6 +45,11 @@ class Settings:
         return replace(self, **values)
 
     @property
+    def size(self) -> int:
+        """The batch size, by which costs scale. A ready-made batch counts as one."""
+        return self.batch_size or 1
+
+    @property
     def queued(self) -> int:
         """How many batches are requested ahead."""
         return self.num_workers * (self.prefetch_factor or 0)
@@ -157,6 +162,7 @@ class Workload:
     sampler_seconds: float = 0.0  # until the sampler gives its first index, every epoch
     worker_bytes: int = 0  # of a worker that has just started
     growth: Growth = Growth()
+    cached_seconds: float | None = None  # to read a sample that the dataset itself has kept
 
     def epoch_batches(self, batch_size: int | None) -> int | None:
         if batch_size is None or self.samples is None:

@@ -151,7 +151,7 @@ def _stepping(request: Request, device: Device, team: Team, stack: ExitStack) ->
 
 def _stand_in(request: Request, device: Device, settings: Settings) -> Step:
     """Without a step, a batch is still copied to the device."""
-    scale = (settings.batch_size or 1) / (request.source.given.batch_size or 1)
+    scale = settings.size / request.source.given.size
 
     def step(batch: object) -> None:
         copy_to(device, batch)

@@ -1,5 +1,5 @@
 """Which DataLoader settings may be tried: `SearchSpace` and its presets."""
 
-from search_spaces.space import PRESETS, SearchSpace
+from search_spaces.space import SearchSpace
 
-__all__ = ["PRESETS", "SearchSpace"]
+__all__ = ["SearchSpace"]

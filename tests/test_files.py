@@ -16,7 +16,7 @@ from autotune.arguments import parse_space
 from autotune.fingerprint import take_fingerprint
 from autotune.result import load_run
 from kit import FIXTURES, Slow, python, slow_loader, tune
-from search_spaces import PRESETS
+from search_spaces.space import PRESETS
 
 CONFIG = (FIXTURES / "config-v1.json").read_text()
 SPACE = 'num_workers = { min = 1, max = 8 }\nprefetch_factor = [2, 4]\nmemory_limit = "8GiB"\n'

@@ -132,9 +132,12 @@ def test_a_full_queue_is_not_mistaken_for_speed():
     assert timing.samples_per_second == pytest.approx(32)
 
 
-def test_a_cache_inside_the_dataset_is_reported():
-    data = type("Caching", (Slow,), {"__getitem__": functools.cache(Slow.__getitem__)})()
-    assert "later epochs" in message(tune(DataLoader(data, 8)), "dataset-cache")
+@pytest.mark.parametrize(("room", "workers"), [(None, 0), (2000, 0), (500, 2)])
+def test_workers_are_not_added_where_they_would_lose_the_datasets_cache(room, workers, run_step):
+    data = type("Caching", (Slow,), {"__getitem__": functools.lru_cache(room)(Slow.__getitem__)})()
+    result = tune(DataLoader(data, 8), run_step=run_step)
+    assert result.config.num_workers == workers
+    assert ("none were added" in message(result, "dataset-cache")) == (workers == 0)
 
 
 @pytest.mark.parametrize("batch", [["a"] * 4, {"text": ["a"] * 4, "label": torch.zeros(4)}])

@@ -21,7 +21,10 @@ def about_data(
     run: Run, data: Sequence[Finding], warmed: bool, stateful: bool
 ) -> Iterator[Finding]:
     for finding in data:
-        if finding.code != "cold-cache":
+        if finding.code == "dataset-cache" and _passed_over_workers(run):
+            more = "So none were added. If it holds only a part, leave 0 out of num_workers' range."
+            yield Finding("dataset-cache", f"{finding.message} {more}")
+        elif finding.code != "cold-cache":
             yield finding
         elif warmed:
             more = "Too few samples were unread, so all quoted trials read cached ones"
@@ -43,6 +46,12 @@ def about_data(
             f" {plural(run.given.num_workers, 'worker')} resumes only with that many: tune before"
             " the run starts, and keep the config for its restarts.",
         )
+
+
+def _passed_over_workers(run: Run) -> bool:
+    best = run.recommended
+    faster = [q for q in run.others if q.samples_per_second > best.samples_per_second]
+    return not best.settings.num_workers and any(q.settings.num_workers for q in faster)
 
 
 def about_state(unrestored: Sequence[str]) -> Iterator[Finding]:

@@ -62,13 +62,9 @@ def summarise(run: Run) -> Summary:
 
 
 def cell(value: object) -> str:
-    return (
-        "-"
-        if value is None
-        else {True: "yes", False: "no"}[value]
-        if isinstance(value, bool)
-        else str(value)
-    )
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "-" if value is None else str(value)
 
 
 def _labelled(run: Run) -> list[tuple[str, Quote]]:

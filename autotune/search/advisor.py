@@ -59,7 +59,7 @@ class Advisor:
             size = group[0].batch_size
             batches = self.workload.epoch_batches(size) or NOMINAL_BATCHES
             known, timings = next(iter(self.timings.items()))
-            per_batch = timings[0].samples_per_batch * (size or 1) / (known.batch_size or 1)
+            per_batch = timings[0].samples_per_batch * (size or 1) / known.size
             samples = self.workload.samples or batches * per_batch
             costs = costs_for(group[0], self.trials)
             seconds = epoch_seconds(costs, group, batches, self.limits.cores)
@@ -170,7 +170,7 @@ class Advisor:
 
     def _rules_out(self, trial: Trial, settings: Settings) -> bool:
         failed = trial.settings
-        size, failed_size = settings.batch_size or 1, failed.batch_size or 1
+        size, failed_size = settings.size, failed.size
         if trial.state == "out-of-memory":
             return size >= failed_size
         if trial.state in _LIMIT_STATES:
@@ -193,7 +193,7 @@ class Advisor:
     def _within_reach(self) -> Callable[[Settings], bool]:
         """Steps from what has run are bounded, and shrink towards a worker count that failed."""
         most = max(s.num_workers for s in self.timings)
-        sizes = [s.batch_size or 1 for s in self.timings]
+        sizes = [s.size for s in self.timings]
         failed = sorted(
             {t.settings.num_workers for t in self._failed if t.settings.num_workers > most}
         )
@@ -222,7 +222,7 @@ class Advisor:
             return (
                 (workers <= ceiling or workers in beyond or next_up)
                 and threads_matter(settings.threads or 1)
-                and min(sizes) / 4 <= (settings.batch_size or 1) <= 4 * max(sizes)
+                and min(sizes) / 4 <= settings.size <= 4 * max(sizes)
                 and any(sum(a != b for a, b in zip(own, f, strict=True)) <= 1 for f in families)
             )
 
@@ -235,7 +235,7 @@ class Advisor:
 
     def proposal(self, margin: float = WORTH_A_TRIAL) -> Settings | None:
         """The setting to try next, or None once nothing untried promises `margin` more."""
-        tried = self.tried() if self.timings else {}
+        tried = self.tried()
         if not tried:
             return self._first()
         reachable = self._within_reach()
@@ -267,11 +267,11 @@ class Advisor:
             return self.choose(
                 self.speeds([s for s in safe if self._within_reach()(s)] or safe[:1])
             )
-        size = self.given.batch_size or 1
+        size = self.given.size
         return min(
             safe,
             key=lambda s: (
-                abs(math.log((s.batch_size or 1) / size)),
+                abs(math.log(s.size / size)),
                 s.num_workers,
                 self.burden(s),
             ),

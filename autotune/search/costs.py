@@ -28,10 +28,10 @@ def timed(trials: Sequence[Trial]) -> list[Timed]:
 def costs_for(target: Settings, trials: Sequence[Trial]) -> Costs:
     """For the batch size, threads and pinning of `target`. Needs one trial that was timed."""
     runs = timed(trials)
-    size = target.batch_size or 1
+    size = target.size
 
     def scale(settings: Settings) -> float:
-        return size / (settings.batch_size or 1)
+        return size / settings.size
 
     with_workers = _nearest_size([run for run in runs if run[0].num_workers], size)
     inline = _nearest_size([run for run in runs if not run[0].num_workers], size)
@@ -83,15 +83,15 @@ def _read_paces(runs: list[Timed]) -> dict[int, float]:
 
 
 def _nearest_size(runs: list[Timed], size: int) -> list[Timed]:
-    sizes = {settings.batch_size or 1 for settings, _ in runs}
+    sizes = {settings.size for settings, _ in runs}
     nearest = min(sizes, key=lambda other: abs(np.log(other / size)), default=None)
-    return [run for run in runs if (run[0].batch_size or 1) == nearest]
+    return [run for run in runs if run[0].size == nearest]
 
 
 def _pooled_reads(runs: list[Timed], size: int, crowding: dict[int, float]) -> np.ndarray:
     """As they would have been at this batch size, and without a crowd."""
     arrays = [
-        np.array(timing.reads) * size / (s.batch_size or 1) / crowding.get(s.num_workers, 1.0)
+        np.array(timing.reads) * size / s.size / crowding.get(s.num_workers, 1.0)
         for s, timing in runs
         if timing.reads
     ]
@@ -100,10 +100,10 @@ def _pooled_reads(runs: list[Timed], size: int, crowding: dict[int, float]) -> n
 
 def _step_cost(target: Settings, runs: list[Timed]) -> tuple[float, float, float]:
     """Host time, CPU time and device time, from the most similar trials."""
-    size = target.batch_size or 1
+    size = target.size
 
     def distance(settings: Settings) -> tuple[bool, float, bool]:
-        apart = abs(np.log((settings.batch_size or 1) / size))
+        apart = abs(np.log(settings.size / size))
         return settings.threads != target.threads, apart, settings.pin_memory != target.pin_memory
 
     known = min((settings for settings, _ in runs), key=distance)
@@ -132,8 +132,8 @@ def _size_factor(size: int, known: Settings, runs: list[Timed]) -> float:
     paces: dict[int, float] = {}
     for settings, timing in sorted(runs, key=lambda run: -_pace(run[1])):
         if (settings.threads, settings.pin_memory) == (known.threads, known.pin_memory):
-            paces[settings.batch_size or 1] = max(_pace(timing), 1e-9)
-    near = known.batch_size or 1
+            paces[settings.size] = max(_pace(timing), 1e-9)
+    near = known.size
     others = sorted(paces.keys() - {near}, key=lambda other: abs(np.log(other / size)))
     lowest = min(1.0, size / near)
     if not others or size == near:

@@ -21,14 +21,14 @@ class Forecast:
         """The most similar footprint, how much larger our batches are, and a worker's bytes."""
         key = (settings.batch_size, settings.num_workers > 0)
         if key not in self._cache:
-            size = settings.batch_size or 1
+            size = settings.size
 
             def distance(seen: tuple[Settings, Footprint]) -> tuple[bool, float, int]:
                 other_kind = (seen[0].num_workers > 0) != key[1]
-                return other_kind, abs(math.log((seen[0].batch_size or 1) / size)), -seen[1].main
+                return other_kind, abs(math.log(seen[0].size / size)), -seen[1].main
 
             known, footprint = min(self._seen, key=distance, default=(settings, Footprint()))
-            scale = size / (known.batch_size or 1)
+            scale = size / known.size
             same = [f for s, f in self._seen if s.num_workers and s.batch_size == known.batch_size]
             if same:
                 own = sum(f.per_worker for f in same) / len(same) + (scale - 1) * footprint.batch
@@ -39,8 +39,8 @@ class Forecast:
 
     def _largest(self, settings: Settings) -> float:
         """By the heaviest samples seen in any trial."""
-        per_sample = (f.largest_batch / (s.batch_size or 1) for s, f in self._seen)
-        return max(per_sample, default=0.0) * (settings.batch_size or 1)
+        per_sample = (f.largest_batch / s.size for s, f in self._seen)
+        return max(per_sample, default=0.0) * settings.size
 
     def _queue_bytes(self, settings: Settings) -> float:
         footprint, scale, _ = self._like(settings)

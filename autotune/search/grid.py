@@ -65,7 +65,7 @@ def lay_out(
     most_workers = min(max(64, int(2 * limits.cores)), workload.batches or 2**20)
     most_threads = max(1, int(limits.cores), given.threads or 1)
     most_samples = int(workload.samples // MIN_STEPS) if workload.samples else 1024
-    most_samples = min(max(1, most_samples), max(4096, 4 * (given.batch_size or 1)))
+    most_samples = min(max(1, most_samples), max(4096, 4 * given.size))
     automatic = {
         "batch_size": Range(min=min(8, most_samples) // 8 * 7 + 1, max=most_samples),
         "num_workers": Range(min=0, max=max(most_workers, given.num_workers)),

@@ -80,7 +80,7 @@ class Search:
 
     def standings(self, verify: bool = True) -> list[Quote]:
         """The recommendation, then the finalists that lost. Empty if nothing can be recommended."""
-        while self.advisor.timings and (tried := self.advisor.tried()):
+        while tried := self.advisor.tried():
             best = self.advisor.choose(tried)
             if not verify or self._is_cleared(best):
                 break
@@ -91,7 +91,21 @@ class Search:
         to_beat = max((q.samples_per_second for q in confirmed), default=0.0) * (1 + WINNERS_LUCK)
         rushed = [q for q in quotes if q.settings == best and q.samples_per_second > to_beat]
         winner = decide(confirmed + rushed, self.advisor)
+        if self._would_lose_the_cache(winner):
+            winner = next((q for q in quotes if q.settings == self.given), winner)
         return [winner, *(q for q in confirmed if q != winner)]
+
+    def _would_lose_the_cache(self, winner: Quote) -> bool:
+        """Whether workers that restart would be slower than the user's loader is from its second
+        epoch on, when the dataset has kept every sample."""
+        advisor, given, cached = self.advisor, self.given, self.runner.workload.cached_seconds
+        restarts = winner.settings.num_workers and not winner.settings.persistent_workers
+        if cached is None or not restarts or given.num_workers or given not in advisor.timings:
+            return False
+        timing = advisor.timings[given][-1]
+        later = max(cached * timing.samples_per_batch + timing.step, timing.device)
+        fits = advisor.forecast.kept_bytes(given) <= self.limits.memory
+        return fits and timing.samples_per_batch / later > winner.samples_per_second
 
     def quote(self, settings: Settings) -> Quote | None:
         return quote(settings, self.runner.history, self.advisor.forecast)
@@ -105,7 +119,7 @@ class Search:
         return close and self.standings(verify=False)[0].confirmed
 
     def _try(self, settings: Settings, stage: Stage, effort: Effort | None = None) -> Trial:
-        tried = self.advisor.tried() if self.advisor.timings else {}
+        tried = self.advisor.tried()
         hopeless = max(tried.values(), default=0.0) / 1.3 if stage == "search" else 0.0
         cutoff = max(0.0, self.runner.remaining()) / 4
         effort = replace(effort or QUICK, hopeless_below=hopeless, cutoff_seconds=cutoff)
@@ -118,7 +132,7 @@ class Search:
         if advisor.timings:
             known, (timing, *_) = min(advisor.timings.items(), key=lambda kv: kv[1][0].period)
             read = min(map(sum, timing.reads), default=0.0)
-            scale = (settings.batch_size or 1) / (known.batch_size or 1)
+            scale = settings.size / known.size
             needed += 1.5 * scale * (read + timing.step) + timing.startup_seconds
         return self.runner.remaining() - needed > reserve
 
@@ -134,7 +148,7 @@ class Search:
         for _ in range(MAX_TRIALS):
             advisor = self.advisor
             proposal = advisor.proposal() if margin is None else advisor.proposal(margin)
-            has_answer = advisor.timings and advisor.tried()
+            has_answer = advisor.tried()
             if proposal is None or not self._affordable(proposal, reserve if has_answer else 0):
                 return
             self._next = proposal
@@ -166,7 +180,7 @@ class Search:
     def _winner(self) -> Settings | None:
         """The best setting tried that also keeps the data the same and leaves headroom."""
         for _ in range(6):
-            tried = self.advisor.tried() if self.advisor.timings else {}
+            tried = self.advisor.tried()
             if not tried:
                 return None
             best = self.advisor.choose(tried)
@@ -188,7 +202,7 @@ class Search:
         if not full or not self.grid.searches("batch_size"):
             return True
         ran = [t for t in history if t.timing]
-        heaviest = max(t.footprint.largest_batch / (t.settings.batch_size or 1) for t in ran)
+        heaviest = max(t.footprint.largest_batch / t.settings.size for t in ran)
         survived = max(t.footprint.largest_batch for t in ran)
         if survived >= BATCH_HEADROOM * size * heaviest:
             return True
@@ -280,7 +294,7 @@ class Search:
 
     def _ask_what_if(self) -> None:
         """Try the closed knobs that the model expects a gain from, so that the report can say."""
-        tried = self.advisor.tried() if self.advisor.timings else {}
+        tried = self.advisor.tried()
         if not tried:
             return
         best = self.advisor.choose(tried)

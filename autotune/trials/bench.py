@@ -90,7 +90,7 @@ class Bench:
         )
 
     def _patience(self, settings: Settings, expected: float = 0.0) -> float:
-        scale = (settings.batch_size or 1) / (self.source.given.batch_size or 1)
+        scale = settings.size / self.source.given.size
         return self.inspector.patience(settings.num_workers, expected, scale)
 
     def trial(self, settings: Settings, effort: Effort, real: bool, expected: float) -> Outcome:
@@ -120,7 +120,7 @@ class Bench:
     def _step_for_children(self, settings: Settings) -> Step | StepCost | None:
         if self.stepping.seconds is None:
             return self.stepping.forked
-        scale = (settings.batch_size or 1) / (self.source.given.batch_size or 1)
+        scale = settings.size / self.source.given.size
         return StepCost(host=self.stepping.seconds * scale)
 
     def _in_children(

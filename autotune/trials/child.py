@@ -121,11 +121,15 @@ def _fork(task: Task, link: Link) -> int:
     needs_thread = not _release_openmp_pool()
     # Held back until the child has left the terminal's process group.
     blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # forking with threads
-        pid = os.fork()
+    pid = None
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # forking with threads
+            pid = os.fork()
+    finally:
+        if pid != 0:  # also where the system refused the fork
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
     if pid:
-        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         return pid
     try:
         isolate(link.scratch, link.path.with_suffix(".log"))

@@ -48,7 +48,7 @@ class Inspector:
 
     def patience(self, workers: int, expected: float = 0.0, scale: float = 1.0) -> float:
         """How long a wait for a batch may be before it counts as a hang."""
-        size = scale * (self.source.given.batch_size or 1)
+        size = scale * self.source.given.size
         reading = 3 * self.survey.first_seconds + 10 * max(
             expected, size * self.survey.cold_seconds
         )
@@ -123,6 +123,8 @@ class Inspector:
                 " reads: if the cache holds the whole dataset, later epochs are faster with no"
                 " workers or persistent ones, since other workers lose it every epoch."
             )
+            if self.survey.stays_warm:
+                check.workload = self.workload = replace(self.workload, cached_seconds=warm)
         code = "cold-cache" if check.cold else "dataset-cache"
         check.clearance.findings.append(Finding(code, message))
         return check

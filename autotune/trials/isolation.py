@@ -11,7 +11,13 @@ import sys
 from contextlib import suppress
 from multiprocessing import process, util
 from pathlib import Path
-from typing import Any
+
+_kept: list[object] = []
+
+
+def keep_alive(*objects: object) -> None:
+    """Until the child is killed. Finalising could hang on workers, or flush the caller's files."""
+    _kept.extend(objects)
 
 
 def keep_temporaries_in(scratch: Path) -> None:
@@ -33,18 +39,15 @@ def isolate(scratch: Path, log: Path) -> None:
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    _inherited.extend((sys.stdout, sys.stderr))
+    keep_alive(sys.stdout, sys.stderr)
     sys.stdout = sys.stderr = open(output, "w", buffering=1, errors="replace")  # noqa: SIM115
     keep_temporaries_in(scratch)
-
-
-_inherited: list[Any] = []  # finalising the caller's objects here would flush or close them
 
 
 def leave_parent() -> None:
     """After a fork: forget the caller's processes, and stop sharing its file positions."""
     gc.freeze()
-    _inherited.extend((process._children, dict(util._finalizer_registry)))  # type: ignore[attr-defined]
+    keep_alive(process._children, dict(util._finalizer_registry))  # type: ignore[attr-defined]
     process._children = set()  # type: ignore[attr-defined]
     util._finalizer_registry.clear()  # type: ignore[attr-defined]
     util._run_after_forkers()  # type: ignore[attr-defined]

@@ -5,6 +5,7 @@ Runs in a child, and changes that child's copy of the dataset.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 import math
@@ -44,6 +45,7 @@ class Survey:
     first_seconds: float = 0.0  # the very first read
     cold_seconds: float = 0.0  # a sample's first read
     warm_seconds: float | None = None  # its second
+    stays_warm: bool = False  # after reading others too, and no cache shows a bound
     digests: list[Digest] = field(default_factory=list)  # of the plan's first samples
     steady_parts: set[str] = field(default_factory=set)  # those that a second read reproduces
     epoch_hook: str | None = None  # a method such as set_epoch
@@ -82,6 +84,8 @@ def survey(
     if plan and found.cold_seconds < 0.25:
         found.growth = measure_growth(loader, plan, samples, phase / 2)
     found.indices_read = reader.furthest
+    if plan and found.warm_seconds < found.cold_seconds / 2 and not _bounds_a_cache(loader, plan):
+        found.stays_warm = median(reader.seeded(len(digests))[1]) < found.cold_seconds / 2
     # Only a setter is called: another hook may rotate files.
     is_setter = hook and hook.__name__.startswith("set")
     if is_setter and loader.persistent_workers and not _holds_shared_memory(hook.__self__):
@@ -225,6 +229,12 @@ def _collate_seconds(loader: DataLoader, held: list[Any], phase: float) -> float
         in_hand.append(loader.collate_fn(data))
         times.append(perf_counter() - began)
     return min(times)
+
+
+def _bounds_a_cache(loader: DataLoader, plan: Plan) -> bool:
+    """Whether the dataset has an `lru_cache` with room for less than an epoch."""
+    caches = (v for v in reachable(loader.dataset) if type(v) is functools._lru_cache_wrapper)
+    return any((cache.cache_info().maxsize or math.inf) < (plan.samples or 0) for cache in caches)
 
 
 def _thread_setting() -> str:

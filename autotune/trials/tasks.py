@@ -20,11 +20,11 @@ from autotune.loaders.source import Source
 from autotune.records import Effort, Footprint, Settings, Timing, Workload
 from autotune.trials.child import Link
 from autotune.trials.failures import EmptyLoader
+from autotune.trials.isolation import keep_alive
 from autotune.trials.measure import Consumer, Measurement, instrument
 from autotune.trials.replay import Replay, StepCost
 
 HELD_BATCHES = 3
-_alive: list[Any] = []  # shutting workers down could hang; the parent kills them
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def run_trial(
     elif step and rewind:
         consumer = replace(consumer, step=step, before_epoch=rewind)
     loader, feed = setup.build()
-    _alive.append(loader)
+    keep_alive(loader)
     measurement = Measurement(
         loader, setup.settings, setup.workload, feed, effort, consumer, link.scratch
     )
@@ -80,7 +80,7 @@ def run_trial(
 def _open(setup: Setup) -> tuple[Any, Feed | None]:
     loader, feed = setup.build()
     inner = inner_loader(loader)
-    instrument(inner, feed, inner.worker_init_fn, _alive.append)
+    instrument(inner, feed, inner.worker_init_fn, keep_alive)
     return loader, feed
 
 

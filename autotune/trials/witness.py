@@ -23,7 +23,7 @@ from autotune.loaders import rng
 from autotune.loaders.batches import digest
 from autotune.loaders.reach import reachable
 from autotune.trials.child import Link
-from autotune.trials.isolation import keep_temporaries_in, read_positions
+from autotune.trials.isolation import keep_alive, keep_temporaries_in, read_positions
 from autotune.trials.memory import TreeMemory
 
 Digest = dict[str, bytes]
@@ -168,7 +168,7 @@ def _hear(
         collate_fn=witness.collate,
         **arguments,
     )
-    _keep(batches)
+    keep_alive(batches)
     heard: dict[int, Testimony] = {}
     began, samples, ended = perf_counter(), 0, False
     for count, (worker, new) in zip(itertools.count(1), batches):
@@ -194,6 +194,3 @@ def _hear(
     )
     per_worker = memory.read()[1] // max(1, workers)
     return Hearing(heard, ended, moved and not locked, per_worker, perf_counter() - began)
-
-
-_keep: Callable[[Any], None] = [].append  # shutting workers down could hang; the parent kills them
