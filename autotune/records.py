@@ -161,6 +161,7 @@ class Workload:
     shards: int | None = None
     sampler_seconds: float = 0.0  # until the sampler gives its first index, every epoch
     worker_bytes: int = 0  # of a worker that has just started
+    worker_start_cpu: float = 0.0  # the CPU seconds that it took to start
     growth: Growth = Growth()
     cached_seconds: float | None = None  # to read a sample that the dataset itself has kept
 

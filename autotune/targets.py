@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import functools
 import importlib
 import importlib.util
+import multiprocessing
 import os
 import re
 import sys
@@ -27,6 +29,7 @@ def resolve(target: str) -> Any:
             " name(...) to call it."
         )
     where = found["where"]
+    _preload_as_a_script_would()
     arguments = _literal_arguments(found["call"], target) if found["call"] else None
     value: Any = _users_code(f"Importing {where}", lambda: _import(where))
     for name in found["name"].split("."):
@@ -37,6 +40,14 @@ def resolve(target: str) -> Any:
     if arguments is None:
         return value
     return _users_code(f"Calling {target}", lambda: value(*arguments[0], **arguments[1]))
+
+
+@functools.cache  # once: a target may choose for itself
+def _preload_as_a_script_would() -> None:
+    """From Python 3.14.1 a fork server imports the script, and so torch, once for all workers.
+    Here the script is this command, which does not."""
+    if sys.version_info >= (3, 14, 1) and sys.platform != "win32":
+        multiprocessing.set_forkserver_preload(["torch"])
 
 
 def _literal_arguments(call: str, target: str) -> tuple[list[Any], dict[Any, Any]]:

@@ -49,6 +49,12 @@ def test_worker_start_up_counts_in_a_short_epoch(run_step):
     assert result.config.num_workers == 0 and "too-many-workers" in codes(result)
 
 
+def test_workers_that_take_turns_to_start_are_not_given_up_after_too_many():
+    loader = DataLoader(Slow(640), 8, worker_init_fn=lambda worker: time.sleep(0.3 * worker))
+    result = tune(loader, space={"num_workers": [0, 2, 16], "prefetch_factor": 2})
+    assert result.config.num_workers == 2
+
+
 def test_start_up_every_epoch_is_reported_with_the_knob_that_ends_it():
     loader = DataLoader(Slow(80, 0.01), 8, worker_init_fn=lambda _: time.sleep(1))
     result = tune(loader, space={**FEW, "num_workers": 2})

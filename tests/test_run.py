@@ -84,7 +84,8 @@ def test_signals_pass_through(tmp_path):
         import signal, time
         signal.signal(signal.SIGUSR1, lambda *_: print("checkpoint", flush=True))
         print("ready", flush=True)
-        time.sleep(100)
+        for _ in range(1000):  # a signal just before one long sleep would wait for its end
+            time.sleep(0.1)
     """
     command = [sys.executable, "-m", "autotune", "run", write(tmp_path / "job.py", script)]
     with subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, text=True) as program:

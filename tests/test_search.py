@@ -16,7 +16,7 @@ from autotune.records import Limits, Settings, Trial, Workload
 from autotune.search import verdict
 from autotune.search.advisor import Advisor
 from autotune.search.grid import lay_out
-from autotune.search.model import Costs, epoch_seconds
+from autotune.search.model import Costs, epoch_seconds, startup_at
 from kit import FIXTURES
 from search_spaces import SearchSpace
 
@@ -90,6 +90,12 @@ def test_the_model_respects_the_step_the_cores_and_a_deeper_queue(reads, step):
     shallow, deep = epoch_seconds(costs, [three, replace(three, prefetch_factor=8)], 60, cores=2)
     floor = 60 * max(step, statistics.fmean(cpu for cpu, _ in reads) / 2)
     assert floor * 0.999 <= deep <= shallow * 1.001
+
+
+def test_start_up_is_hoped_to_shrink_with_fewer_workers_and_grows_as_it_was_seen_to():
+    costs = Costs((), 0.0, 0.0, startups=((4, 2.0), (8, 3.0)), startup_per_worker=0.1)
+    assert [startup_at(costs, workers) for workers in (1, 6, 12)] == [0.5, 2.5, 4.0]
+    assert startup_at(replace(costs, startups=()), 12) == pytest.approx(1.2)
 
 
 def test_the_model_predicts_recorded_epochs():

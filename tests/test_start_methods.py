@@ -65,6 +65,25 @@ def test_a_script_without_a_guard_is_told_that_spawned_workers_need_one(tmp_path
     assert "0 [0, 1, 2, 3]" in output and "__main__" in output
 
 
+def test_a_fork_server_keeps_its_modules_and_its_start_is_no_part_of_an_epoch(tmp_path):
+    write(tmp_path / "heavy.py", "import time, kit; time.sleep(5)")
+    script = f"""
+        import multiprocessing, sys, kit
+
+        def collate(samples):
+            assert "heavy" in sys.modules or not kit.get_worker_info()
+            return len(samples)
+
+        if __name__ == "__main__":
+            multiprocessing.set_forkserver_preload(["heavy"])
+            loader = kit.slow_loader(num_workers=1, multiprocessing_context="forkserver")
+            loader.collate_fn = collate
+            result = kit.tune(loader, space={ONE}, time_budget=200)
+            print(min(t.timing.startup_seconds for t in result.trials if t.settings.num_workers))
+    """
+    assert float(python(write(tmp_path / "train.py", script), cwd=tmp_path).stdout) < 5
+
+
 def test_without_fork_a_loader_that_does_not_pickle_is_timed_in_the_caller(monkeypatch):
     monkeypatch.setattr(child, "FORKS", False)
     data = Slow()

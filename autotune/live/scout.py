@@ -65,7 +65,7 @@ def scout(loader: DataLoader, plan: Plan, workload: Workload, limits: Limits) ->
         unchanged = Clearance(trusted={source.given.num_workers})
         return Findings(workload, unchanged, probe=replace(probe, failure=found))
     return Findings(
-        replace(workload, growth=found.growth, worker_bytes=hearing.worker_bytes),
+        replace(hearing.added_to(workload), growth=found.growth),
         integrity.judge_samples(found, hearing, asked, source.given),
         found,
         replace(probe, timing=probed[0], footprint=probed[1]),
@@ -81,10 +81,10 @@ def first_workers(found: Findings, given: Settings, cores: float) -> int:
     remembers = seen.growth.kept_per_sample and (seen.warm_seconds or 1) < seen.cold_seconds / 2
     if remembers:  # workers would throw the dataset's own cache away every epoch
         return 0
-    costs = costs_for(probe.settings, [probe])
+    costs = costs_for(probe.settings, [probe], found.workload, cores)
     cpu, blocked = (fmean(column) for column in zip(*costs.reads, strict=True))
     # The other children competed with this one, so CPU time says more than the clock.
-    costs = replace(costs, inline_read=inline, step=inline, receive=costs.receive_cpu, startup=0.0)
+    costs = replace(costs, inline_read=inline, step=inline, receive=costs.receive_cpu, startups=())
     batches = found.workload.epoch_batches(given.batch_size)
     most = min(
         FIRST_WORKERS, batches or FIRST_WORKERS, round(cores * (1 + blocked / max(cpu, 1e-6)))

@@ -11,7 +11,7 @@ from statistics import fmean
 from autotune.records import Limits, Settings, Timing, Trial, Workload
 from autotune.search.costs import costs_for
 from autotune.search.forecast import Forecast
-from autotune.search.model import NOMINAL_BATCHES, epoch_seconds
+from autotune.search.model import NOMINAL_BATCHES, Costs, epoch_seconds
 
 BATCH_TIE = 0.05  # the smallest batch within this of the fastest wins
 WORTH_A_TRIAL = 0.008
@@ -50,6 +50,9 @@ class Advisor:
         self._model(self.timings)
         self._residuals = {settings: self._residual(settings) for settings in self.timings}
 
+    def costs(self, settings: Settings) -> Costs:
+        return costs_for(settings, self.trials, self.workload, self.limits.cores)
+
     def _model(self, wanted: Iterable[Settings]) -> None:
         groups: dict[Family, list[Settings]] = defaultdict(list)
         for settings in wanted:
@@ -61,8 +64,7 @@ class Advisor:
             known, timings = next(iter(self.timings.items()))
             per_batch = timings[0].samples_per_batch * (size or 1) / known.size
             samples = self.workload.samples or batches * per_batch
-            costs = costs_for(group[0], self.trials)
-            seconds = epoch_seconds(costs, group, batches, self.limits.cores)
+            seconds = epoch_seconds(self.costs(group[0]), group, batches, self.limits.cores)
             speeds = samples / (seconds + self.workload.sampler_seconds + 1e-9)
             self._modelled.update(zip(group, map(float, speeds), strict=True))
 

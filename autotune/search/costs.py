@@ -9,7 +9,7 @@ from statistics import fmean, median, median_low
 
 import numpy as np
 
-from autotune.records import Settings, Timing, Trial
+from autotune.records import Settings, Timing, Trial, Workload
 from autotune.search.model import Costs
 
 _HOPED_RECEIVE = 1e-4
@@ -25,7 +25,7 @@ def timed(trials: Sequence[Trial]) -> list[Timed]:
     return [(trial.settings, trial.timing) for trial in trials if trial.timing]
 
 
-def costs_for(target: Settings, trials: Sequence[Trial]) -> Costs:
+def costs_for(target: Settings, trials: Sequence[Trial], workload: Workload, cores: float) -> Costs:
     """For the batch size, threads and pinning of `target`. Needs one trial that was timed."""
     runs = timed(trials)
     size = target.size
@@ -56,7 +56,6 @@ def costs_for(target: Settings, trials: Sequence[Trial]) -> Costs:
         values = [getattr(t, name) * min(1.0, scale(s)) for s, t in with_workers]
         return median_low(values or [hoped])
 
-    startup, per_worker = _startup([run for run in runs if run[0].num_workers])
     return Costs(
         reads=tuple(map(tuple, reads)),
         inline_read=float(inline_read),
@@ -66,8 +65,8 @@ def costs_for(target: Settings, trials: Sequence[Trial]) -> Costs:
         receive=typical("receive", _HOPED_RECEIVE),
         receive_cpu=typical("receive_cpu", _HOPED_RECEIVE),
         send_cpu=typical("send_cpu", 0.0),
-        startup=startup,
-        startup_per_worker=per_worker,
+        startups=_startups(runs),
+        startup_per_worker=startup_per_worker(workload, cores),
         crowding=tuple(sorted(crowding.items())),
     )
 
@@ -142,15 +141,13 @@ def _size_factor(size: int, known: Settings, runs: list[Timed]) -> float:
     return float(np.clip(1 + slope * (size - near) / paces[near], lowest, max(1.0, size / near)))
 
 
-def _startup(runs: list[Timed]) -> tuple[float, float]:
-    """A part that all workers spend side by side, such as connecting, and a part for each."""
-    if not runs:
-        return 0.0, _HOPED_STARTUP_PER_WORKER
-    by_count = {
-        count: median(t.startup_seconds for s, t in runs if s.num_workers == count)
-        for count in sorted({settings.num_workers for settings, _ in runs})
-    }
-    (few, quick), *_, (many, slow) = [*by_count.items()] * 2
-    each = max(0.0, (slow - quick) / (many - few)) if many > few else 0.0
-    each = min(max(each, _HOPED_STARTUP_PER_WORKER), quick / few)
-    return quick - few * each, each
+def _startups(runs: list[Timed]) -> tuple[tuple[int, float], ...]:
+    return tuple(
+        (count, median(t.startup_seconds for s, t in runs if s.num_workers == count))
+        for count in sorted({settings.num_workers for settings, _ in runs} - {0})
+    )
+
+
+def startup_per_worker(workload: Workload, cores: float) -> float:
+    """A spawned worker imports torch. Half is hoped for: the data check's workers import more."""
+    return max(_HOPED_STARTUP_PER_WORKER, workload.worker_start_cpu / cores / 2)

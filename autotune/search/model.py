@@ -33,8 +33,8 @@ class Costs:
     receive: float = 0.0
     receive_cpu: float = 0.0
     send_cpu: float = 0.0
-    startup: float = 0.0  # once an epoch, unless workers persist
-    startup_per_worker: float = 0.0
+    startups: tuple[tuple[int, float], ...] = ()  # by workers; once an epoch, unless they persist
+    startup_per_worker: float = 0.0  # the least that one more adds
     crowding: tuple[tuple[int, float], ...] = ()  # by workers: how many times longer a read takes
 
 
@@ -48,6 +48,14 @@ def crowding_at(seen: Sequence[tuple[int, float]], workers: int) -> float:
             following = slopes[index + 1] if index + 1 < len(slopes) else _HOPED_STEEPNESS
             return exp(max(min(low, high), high - max(1.35 * slopes[index], following) * (x - at)))
     return exp(points[-1][1] + max([0.0, *slopes[-1:]]) * (at - points[-1][0]))
+
+
+def startup_at(costs: Costs, workers: int) -> float:
+    """Below the counts that were run, the hope is that fewer workers start that much sooner."""
+    counts, seconds = zip((0, 0.0), *costs.startups, strict=True)
+    slope = (seconds[-1] - seconds[1]) / (counts[-1] - counts[1]) if len(counts) > 2 else 0.0
+    beyond = max(0, workers - counts[-1]) * max(slope, costs.startup_per_worker)
+    return float(np.interp(workers, counts, seconds)) + beyond
 
 
 def epoch_seconds(
@@ -77,7 +85,7 @@ def epoch_seconds(
             seconds = batches * max(read / workers, consume) + edge + (slowest_read - calm_read) / 3
         seconds = max(seconds, batches * all_cpu + edge)
         if not settings.persistent_workers:
-            seconds += costs.startup + workers * costs.startup_per_worker
+            seconds += startup_at(costs, workers)
         return float(seconds)
 
     return np.array([one(s) for s in settings])

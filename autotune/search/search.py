@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from autotune.records import Effort, Limits, Quote, Settings, Stage, Trial, Workload
 from autotune.search.advisor import Advisor, family
+from autotune.search.costs import startup_per_worker
 from autotune.search.grid import Grid
 from autotune.search.quotes import TIE, decide, quote
 from autotune.search.sampler import Study
@@ -134,6 +135,7 @@ class Search:
             read = min(map(sum, timing.reads), default=0.0)
             scale = settings.size / known.size
             needed += 1.5 * scale * (read + timing.step) + timing.startup_seconds
+            needed += settings.num_workers * startup_per_worker(advisor.workload, self.limits.cores)
         return self.runner.remaining() - needed > reserve
 
     def _probe(self) -> None:

@@ -6,7 +6,6 @@ from statistics import fmean
 
 from autotune.records import Barred, Bound, Quote, Settings, Verdict
 from autotune.search.advisor import Advisor, family
-from autotune.search.costs import costs_for
 from autotune.units import MIB
 
 NEAR_CEILING = 0.85
@@ -36,7 +35,7 @@ def judge(advisor: Advisor, recommended: Quote, yours: Quote | None) -> Verdict:
 def _bound(advisor: Advisor, quote: Quote, is_best: bool) -> Bound:
     settings, cores = quote.settings, advisor.limits.cores
     timings = advisor.timings[settings]
-    costs = costs_for(settings, advisor.trials)
+    costs = advisor.costs(settings)
     period = timings[-1].samples_per_batch / quote.samples_per_second
     step = fmean(max(t.step, t.device) for t in timings)
     step_cpu = fmean(t.step_cpu for t in timings)

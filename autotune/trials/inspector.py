@@ -99,7 +99,7 @@ class Inspector:
         hearing = self.supervisor.run(task, self.patience(workers))
         if isinstance(hearing, Failure):
             return self.summary(failure=hearing)
-        self.workload = replace(self.workload, worker_bytes=hearing.worker_bytes)
+        self.workload = hearing.added_to(self.workload)
         check = self.summary(
             integrity.judge_samples(self.survey, hearing, asked, self.source.given)
         )
@@ -150,7 +150,7 @@ class Inspector:
         if isinstance(hearing, Failure):
             return self.summary(failure=hearing)
         given, inner = self.source.given, self.source.inner
-        self.workload = replace(self.workload, worker_bytes=hearing.worker_bytes)
+        self.workload = hearing.added_to(self.workload)
         clearance = integrity.judge_handles(hearing)
         clearance.add(integrity.judge_stream_generators(hearing))
         alone = []

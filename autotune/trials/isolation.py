@@ -53,7 +53,9 @@ def leave_parent() -> None:
     util._run_after_forkers()  # type: ignore[attr-defined]
     for module, name in (("resource_tracker", "_resource_tracker"), ("forkserver", "_forkserver")):
         if helper := getattr(sys.modules.get(f"multiprocessing.{module}"), name, None):
-            vars(helper).update(vars(type(helper)()))
+            fresh = vars(type(helper)())
+            fresh.pop("_preload_modules", None)  # the job's choice
+            vars(helper).update(fresh)
     for descriptor, position in read_positions().items():
         with suppress(OSError):
             own = os.open(f"/proc/self/fd/{descriptor}", _flags(descriptor) & ~os.O_NOFOLLOW)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import multiprocessing
 import os
 import secrets
 import threading
@@ -18,6 +19,7 @@ import torch
 from torch.utils.data._utils import signal_handling
 
 from autotune.loaders.batches import BatchSize, size_of
+from autotune.loaders.describe import start_method
 from autotune.loaders.plan import Feed
 from autotune.loaders.rebuild import inner_loader
 from autotune.records import Effort, Footprint, Settings, Timing, Workload
@@ -87,9 +89,11 @@ class Measurement:
         self.consumer.tell("workers", [worker.pid for worker in getattr(iterator, "_workers", ())])
 
     def run(self) -> tuple[Timing, Footprint]:
-        self._memory, load = TreeMemory(os.getpid()), OtherLoad()
+        self._memory = TreeMemory(os.getpid())
         self.consumer.tell("memory", self._memory.baseline)
-        self._started = perf_counter()
+        if self.settings.num_workers and start_method(inner_loader(self.loader)) == "forkserver":
+            _wait_for_fork_server()
+        load, self._started = OtherLoad(), perf_counter()
         try:
             batches = self._run_passes()
             others = load.cores(self._memory.new_processes())
@@ -238,6 +242,14 @@ class Measurement:
             return 0.0
         last_read = max((read.end for read in self._stopwatch.reads()), default=began)
         return max(0.0, began + took - max(began, last_read))
+
+
+def _wait_for_fork_server() -> None:
+    """It imports the script once in a job, so its start is no part of an epoch."""
+    with suppress(Exception):  # the workers will fail too, and say why
+        idler = multiprocessing.get_context("forkserver").Process(target=int)
+        idler.start()
+        idler.join()
 
 
 def samples_per_batch(settings: Settings, workload: Workload, sizes: list[BatchSize]) -> float:

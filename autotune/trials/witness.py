@@ -9,9 +9,9 @@ import os
 import pickle
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
 import psutil
@@ -22,6 +22,7 @@ from torch.utils.data._utils import worker as worker_module
 from autotune.loaders import rng
 from autotune.loaders.batches import digest
 from autotune.loaders.reach import reachable
+from autotune.records import Workload
 from autotune.trials.child import Link
 from autotune.trials.isolation import keep_alive, keep_temporaries_in, read_positions
 from autotune.trials.memory import TreeMemory
@@ -48,6 +49,7 @@ class Testimony:
     seconds: list[float] = field(default_factory=list)  # per batch
     draws: list[list[Draw]] = field(default_factory=list)  # per batch, for each owned generator
     asked_worker_count: bool = False
+    start_cpu: float = 0.0  # seconds, until it could read
 
 
 @dataclass
@@ -62,6 +64,11 @@ class Hearing:
     def digests(self) -> list[Digest]:
         return [d for testimony in self.workers.values() for d in testimony.digests]
 
+    def added_to(self, workload: Workload) -> Workload:
+        """With what one worker costs."""
+        cpu = min((testimony.start_cpu for testimony in self.workers.values()), default=0.0)
+        return replace(workload, worker_bytes=self.worker_bytes, worker_start_cpu=cpu)
+
 
 class _Witness:
     """Stands in for `worker_init_fn` and `collate_fn`, and sends hashes in place of batches."""
@@ -73,7 +80,7 @@ class _Witness:
         self.asked_worker_count = False
         self.owned: list[Any] = []
         self.states: list[bytes] = []
-        self.reads, self.since = 0, perf_counter()
+        self.reads, self.since, self.start_cpu = 0, perf_counter(), 0.0
 
     def start(self, worker: int) -> None:
         keep_temporaries_in(self.scratch)
@@ -82,6 +89,7 @@ class _Witness:
             worker_module._worker_info = _spy_on(info, self)
         if self.user_init:
             self.user_init(worker)
+        self.start_cpu = process_time()
         if self.stream:
             rng.seed_globals(self.seed)  # equal seeds: augmentation cannot hide a duplicate
         self.owned = rng.owned_generators(info.dataset, self.user_collate)
@@ -89,7 +97,7 @@ class _Witness:
 
     def collate(self, samples: Any) -> tuple[int, Testimony]:
         seconds, self.reads = perf_counter() - self.since, self.reads + 1
-        testimony = Testimony([], [seconds], asked_worker_count=self.asked_worker_count)
+        testimony = Testimony([], [seconds], [], self.asked_worker_count, self.start_cpu)
         if self.stream:
             testimony.digests = list(map(digest, samples if self.batched else [samples]))
         if not self.stream or self.reads <= WATCHED_BATCHES:
@@ -173,7 +181,7 @@ def _hear(
     began, samples, ended = perf_counter(), 0, False
     for count, (worker, new) in zip(itertools.count(1), batches):
         link.expect("batch")
-        testimony = heard.setdefault(worker, Testimony())
+        testimony = heard.setdefault(worker, Testimony(start_cpu=new.start_cpu))
         testimony.draws += new.draws
         testimony.digests += new.digests
         testimony.seconds += new.seconds
