@@ -50,6 +50,11 @@ class Settings:
         return self.batch_size or 1
 
     @property
+    def family(self) -> tuple[int | None, int | None, bool]:
+        """Settings of one family have the same step."""
+        return self.batch_size, self.threads, self.pin_memory
+
+    @property
     def queued(self) -> int:
         """How many batches are requested ahead."""
         return self.num_workers * (self.prefetch_factor or 0)

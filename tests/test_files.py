@@ -22,6 +22,15 @@ CONFIG = (FIXTURES / "config-v1.json").read_text()
 SPACE = 'num_workers = { min = 1, max = 8 }\nprefetch_factor = [2, 4]\nmemory_limit = "8GiB"\n'
 
 
+def holds_all_of(loaded, saved):
+    """Fields that the file lacks get their defaults."""
+    if isinstance(saved, dict):
+        return all(holds_all_of(loaded[name], value) for name, value in saved.items())
+    if isinstance(saved, list):
+        return len(loaded) == len(saved) and all(map(holds_all_of, loaded, saved))
+    return loaded == saved
+
+
 def test_version_1_files_open_whole():
     saved = json.loads(CONFIG)["loaders"]
     for name, fields in saved.items():
@@ -30,7 +39,9 @@ def test_version_1_files_open_whole():
     assert autotune.load(FIXTURES / "config-v1.json").num_workers == saved["train"]["num_workers"]
     for file in FIXTURES.glob("run-v1-*.json"):
         run = load_run(file)
-        assert json.loads(json.dumps(asdict(run))) == json.loads(file.read_text())["run"]
+        assert holds_all_of(
+            json.loads(json.dumps(asdict(run))), json.loads(file.read_text())["run"]
+        )
         assert autotune.load(file).num_workers == run.recommended.settings.num_workers
 
 

@@ -22,6 +22,7 @@ from autotune.machine.limits import read_limits
 from autotune.records import Limits, Run, Settings, Trial, Workload
 from autotune.search.advisor import Advisor
 from autotune.search.grid import lay_out
+from autotune.search.proposals import propose
 from autotune.storage import PathLike
 from autotune.trials.isolation import read_positions
 from search_spaces import SearchSpace
@@ -137,7 +138,7 @@ class Pilot:
         self.trials.append(trial)
         advisor, current = self.advisor(), trial.settings
         may_go_on = len(self.trials) - self._since < MAX_TRIALS
-        proposal = advisor.proposal(WORTH_A_SWITCH) if may_go_on else None
+        proposal = propose(advisor, WORTH_A_SWITCH) if may_go_on else None
         tried = advisor.tried()
         self.wish = proposal or (advisor.choose(tried) if tried else current)
         speeds = advisor.speeds([current, self.wish])

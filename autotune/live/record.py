@@ -36,11 +36,11 @@ def role_of(loader: Any, grad_enabled: bool) -> Role:
 
 def run_of(pilot: Pilot, advisor: Advisor, chosen: Settings, began: float) -> Run:
     assert pilot.found
-    found, best = pilot.found, quote(chosen, advisor.trials, advisor.forecast)
+    found, best = pilot.found, quote(chosen, advisor)
     assert best
     best = replace(best, confirmed=pilot.settled)
     timing = advisor.timings[chosen][-1]
-    yours = best if chosen == pilot.given else quote(pilot.given, advisor.trials, advisor.forecast)
+    yours = best if chosen == pilot.given else quote(pilot.given, advisor)
     judged = verdict.judge(advisor, best, yours) if timing.reads else None
     if yours is None and not pilot.given.num_workers and found.inline_seconds:
         period = found.inline_seconds + timing.step

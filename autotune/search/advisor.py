@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from autotune.records import Limits, Settings, Timing, Trial, Workload
@@ -14,15 +14,7 @@ from autotune.search.forecast import Forecast
 from autotune.search.model import NOMINAL_BATCHES, Costs, epoch_seconds
 
 BATCH_TIE = 0.05  # the smallest batch within this of the fastest wins
-WORTH_A_TRIAL = 0.008
 _LIMIT_STATES = ("memory", "shared-memory", "open-files")
-
-Family = tuple[int | None, int | None, bool]
-
-
-def family(settings: Settings) -> Family:
-    """Settings of one family have the same step."""
-    return settings.batch_size, settings.threads, settings.pin_memory
 
 
 class Advisor:
@@ -44,7 +36,7 @@ class Advisor:
             if trial.timing and (trial.step == "real" or trial.settings not in with_real_step):
                 self.timings[trial.settings].append(trial.timing)
         self.timings = dict(self.timings)
-        self._failed = [t for t in trials if t.failure and t.state != "out-of-time"]
+        self.failed = [t for t in trials if t.failure and t.state != "out-of-time"]
         self.candidates = candidates
         self._modelled: dict[Settings, float] = {}
         self._model(self.timings)
@@ -54,10 +46,10 @@ class Advisor:
         return costs_for(settings, self.trials, self.workload, self.limits.cores)
 
     def _model(self, wanted: Iterable[Settings]) -> None:
-        groups: dict[Family, list[Settings]] = defaultdict(list)
+        groups: dict[object, list[Settings]] = defaultdict(list)
         for settings in wanted:
             if settings not in self._modelled:
-                groups[family(settings)].append(settings)
+                groups[settings.family].append(settings)
         for group in groups.values():
             size = group[0].batch_size
             batches = self.workload.epoch_batches(size) or NOMINAL_BATCHES
@@ -97,7 +89,7 @@ class Advisor:
             return self._residuals[settings]
         workers = settings.num_workers
         kin = [s for s in self._residuals if (s.num_workers > 0) == (workers > 0)]
-        same = [s for s in kin if family(s) == family(settings) and s.in_order == settings.in_order]
+        same = [s for s in kin if s.family == settings.family and s.in_order == settings.in_order]
         # Crowding by workers carries over to other batch sizes; that of threads does not.
         kin = same or [s for s in kin if s.threads == settings.threads]
         if not kin:
@@ -135,16 +127,17 @@ class Advisor:
 
     def _starved(self, settings: Settings) -> bool:
         timing = self.timings[settings][-1]
-        return timing.wait - timing.receive > 0.1 * timing.period and self.cpu_share(settings) < 0.7
+        waited = timing.wait - timing.receive > 0.1 * timing.period
+        return waited and not self.hangs_on_cores(settings)
 
-    def cpu_share(self, settings: Settings) -> float:
-        """How much of the setting's speed hangs on the speed of the cores, from 0 to 1."""
+    def hangs_on_cores(self, settings: Settings) -> bool:
+        """Then its speed wanders with theirs, by more than one trial shows."""
         timing = self.timings[settings][-1]
         read = fmean([cpu for cpu, _ in timing.reads] or [0.0]) + timing.send_cpu
         main = timing.step_cpu + timing.receive_cpu + (0 if settings.queued else read)
         per_worker = read / settings.num_workers if settings.queued else 0.0
         everything = (timing.step_cpu + timing.receive_cpu + read) / self.limits.cores
-        return min(1.0, max(main, per_worker, everything) / timing.period)
+        return max(main, per_worker, everything) > 0.7 * timing.period
 
     def burden(self, settings: Settings) -> float:
         """What a setting must gain, as a fraction, to be worth its processes and memory."""
@@ -153,7 +146,7 @@ class Advisor:
         switches = ("in_order", "threads", "pin_memory")
         changed = sum(getattr(settings, knob) != getattr(given, knob) for knob in switches)
         memory = self.forecast.host_bytes(settings) / max(1, self.limits.memory)
-        return 0.015 * math.log2(1 + workers) + 0.004 * (depth + changed) + 0.02 * min(1, memory)
+        return 0.01 * math.log2(1 + workers) + 0.004 * (depth + changed) + 0.02 * min(1, memory)
 
     def choose(self, speeds: dict[Settings, float]) -> Settings:
         fastest = max(speeds.values())
@@ -166,7 +159,7 @@ class Advisor:
 
     def is_safe(self, settings: Settings) -> bool:
         """Neither predicted to pass a limit, nor as demanding as a setting that failed."""
-        if any(self._rules_out(trial, settings) for trial in self._failed):
+        if any(self._rules_out(trial, settings) for trial in self.failed):
             return False
         return self.forecast.exceeded(settings) is None
 
@@ -192,90 +185,7 @@ class Advisor:
             return settings.num_workers > 0
         return settings.num_workers == failed.num_workers
 
-    def _within_reach(self) -> Callable[[Settings], bool]:
-        """Steps from what has run are bounded, and shrink towards a worker count that failed."""
-        most = max(s.num_workers for s in self.timings)
-        sizes = [s.size for s in self.timings]
-        failed = sorted(
-            {t.settings.num_workers for t in self._failed if t.settings.num_workers > most}
-        )
-        ceiling = max(16.0, 4 * most, self.limits.cores)
-        if failed:
-            ceiling = math.sqrt(max(1, most) * failed[0])
-        # One count may fail for a reason of its own: look past it once the way up to it is clear.
-        is_lone = len(failed) == 1 and failed[0] <= max(2, 2 * most)
-        beyond = range(failed[0] + 1, 2 * failed[0] + 1) if is_lone else range(0)
-        nearest = min((s.num_workers for s in self.candidates if s.num_workers > most), default=0)
-        families = {family(s) for s in self.timings}
-
-        # The step shows by its CPU time whether it uses its threads, and could use more.
-        uses = {
-            s.threads or 1: t[0].step_cpu / max(t[0].step, 1e-9) for s, t in self.timings.items()
-        }
-
-        def threads_matter(threads: int) -> bool:
-            return threads in uses or any(
-                busy > (1.15 if threads < known else 0.8 * known) for known, busy in uses.items()
-            )
-
-        def reachable(settings: Settings) -> bool:
-            own, workers = family(settings), settings.num_workers
-            next_up = workers == nearest and not failed
-            return (
-                (workers <= ceiling or workers in beyond or next_up)
-                and threads_matter(settings.threads or 1)
-                and min(sizes) / 4 <= settings.size <= 4 * max(sizes)
-                and any(sum(a != b for a, b in zip(own, f, strict=True)) <= 1 for f in families)
-            )
-
-        return reachable
-
     def tried(self) -> dict[Settings, float]:
         """The candidates that ran and can be recommended, with their speeds."""
         allowed = set(self.candidates)
         return self.speeds([s for s in self.timings if s in allowed and self.is_safe(s)])
-
-    def proposal(self, margin: float = WORTH_A_TRIAL) -> Settings | None:
-        """The setting to try next, or None once nothing untried promises `margin` more."""
-        tried = self.tried()
-        if not tried:
-            return self._first()
-        reachable = self._within_reach()
-        untried = [s for s in self.candidates if s not in self.timings and reachable(s)]
-        hopes = {**self.speeds([s for s in untried if self.is_safe(s)]), **tried}
-        best, incumbent = self.choose(hopes), self.choose(tried)
-        if best in tried:
-            return None
-        if best.batch_size != incumbent.batch_size:
-            same_size = {s: v for s, v in tried.items() if s.batch_size == best.batch_size}
-            if not same_size:
-                return best
-            incumbent = self.choose(same_size)
-        gain = self.merit(best, hopes[best]) - self.merit(incumbent, hopes[incumbent])
-        # The longer the search, and the noisier the job, the more a trial must promise.
-        spent = sum(settings.batch_size == best.batch_size for settings in self.timings)
-        bar = margin + 0.0009 * spent**2 + min(0.03, self.noise(incumbent) / 2)
-        return best if gain > bar else None
-
-    def _first(self) -> Settings | None:
-        """The most modest start: few workers, and the rest as near as can be to what was given."""
-        if (
-            not self.timings
-            and sum(t.state not in ("out-of-memory", "memory") for t in self._failed) >= 4
-        ):
-            return None
-        safe = [s for s in self.candidates if s not in self.timings and self.is_safe(s)]
-        if self.timings and safe:
-            return self.choose(
-                self.speeds([s for s in safe if self._within_reach()(s)] or safe[:1])
-            )
-        size = self.given.size
-        return min(
-            safe,
-            key=lambda s: (
-                abs(math.log(s.size / size)),
-                s.num_workers,
-                self.burden(s),
-            ),
-            default=None,
-        )

@@ -55,7 +55,8 @@ def startup_at(costs: Costs, workers: int) -> float:
     counts, seconds = zip((0, 0.0), *costs.startups, strict=True)
     slope = (seconds[-1] - seconds[1]) / (counts[-1] - counts[1]) if len(counts) > 2 else 0.0
     beyond = max(0, workers - counts[-1]) * max(slope, costs.startup_per_worker)
-    return float(np.interp(workers, counts, seconds)) + beyond
+    least = workers * costs.startup_per_worker
+    return max(least, float(np.interp(workers, counts, seconds)) + beyond)
 
 
 def epoch_seconds(
@@ -83,12 +84,19 @@ def epoch_seconds(
             seconds = ordered[workers, settings.queued]
         else:
             seconds = batches * max(read / workers, consume) + edge + (slowest_read - calm_read) / 3
-        seconds = max(seconds, batches * all_cpu + edge)
+        seconds = _both_limits(seconds, batches * all_cpu + edge, cores)
         if not settings.persistent_workers:
             seconds += startup_at(costs, workers)
         return float(seconds)
 
     return np.array([one(s) for s in settings])
+
+
+def _both_limits(queue: float, cpu: float, cores: float) -> float:
+    """Where the two are close, a worker that yields its core to the loop holds the queue up, and
+    no spare one makes up for it. That is one core among all."""
+    longer = max(queue, cpu, 1e-12)
+    return longer * (1 + 0.09 / max(2, cores) * (min(queue, cpu) / longer) ** 8)
 
 
 def _replay_queue(

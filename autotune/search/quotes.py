@@ -1,20 +1,17 @@
-"""The figures that a report may quote, and the final choice among them."""
+"""The figures that a report may quote."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from statistics import fmean, harmonic_mean, pstdev, stdev
+from statistics import fmean, harmonic_mean, median, pstdev, stdev
 
-from autotune.records import Quote, Settings, Trial
-from autotune.search.advisor import BATCH_TIE, Advisor
-from autotune.search.forecast import Forecast
-
-TIE = 0.03
+from autotune.records import Quote, Settings
+from autotune.search.advisor import Advisor
 
 
-def quote(settings: Settings, trials: Sequence[Trial], forecast: Forecast) -> Quote | None:
+def quote(settings: Settings, advisor: Advisor) -> Quote | None:
     """From the confirmation runs, since a search's winner was partly lucky; else from any."""
+    trials = advisor.trials
     own = [trial for trial in trials if trial.settings == settings and trial.timing]
     confirming = [trial for trial in own if trial.stage == "confirm"]
     runs = confirming or own
@@ -34,34 +31,18 @@ def quote(settings: Settings, trials: Sequence[Trial], forecast: Forecast) -> Qu
         within = max(
             within, pstdev(stalls or [0.0]) / timings[0].period / timings[0].batches ** 0.5
         )
+    # A slow read belongs to the job, and counts in the mean. A slow spell of the cores does not.
+    typical = median if len(speeds) > 2 and advisor.hangs_on_cores(settings) else harmonic_mean
     return Quote(
         settings,
-        samples_per_second=harmonic_mean(speeds),
+        samples_per_second=typical(speeds),
         error=max(between, within) / math.sqrt(len(speeds)),
         waiting=fmean(max(0.0, 1 - max(t.step, t.device) / t.period) for t in timings),
-        host_memory_bytes=forecast.host_bytes(settings),
+        host_memory_bytes=advisor.forecast.host_bytes(settings),
         runs=len(runs),
         confirmed=bool(confirming),
         replayed=all(trial.step == "replay" for trial in runs),
         device_memory_bytes=max(
             (t.footprint.device for t in runs if t.footprint.device), default=None
-        ),
-    )
-
-
-def decide(quotes: Sequence[Quote], advisor: Advisor) -> Quote:
-    """The smallest batch that is as fast; then, among ties, fewer workers and less memory."""
-    fastest = max(q.samples_per_second for q in quotes)
-    close = [q for q in quotes if q.samples_per_second * (1 + BATCH_TIE) >= fastest]
-    size = min(q.settings.batch_size or 0 for q in close)
-    close = [q for q in close if (q.settings.batch_size or 0) == size]
-    fastest = max(q.samples_per_second for q in close)
-    ties = [q for q in close if q.samples_per_second * (1 + TIE) >= fastest]
-    return min(
-        ties,
-        key=lambda q: (
-            q.settings.num_workers,
-            q.settings != advisor.given,
-            -advisor.merit(q.settings, q.samples_per_second),
         ),
     )

@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import replace
 from typing import Any, Protocol
 
 from autotune.records import Effort, Limits, Quote, Settings, Stage, Trial, Workload
-from autotune.search.advisor import Advisor, family
+from autotune.search.advisor import Advisor
 from autotune.search.costs import startup_per_worker
+from autotune.search.finals import (
+    FAR_BEHIND,
+    TIE,
+    close_rivals,
+    decide,
+    is_far_behind,
+    needs_another_run,
+)
 from autotune.search.grid import Grid
-from autotune.search.quotes import TIE, decide, quote
+from autotune.search.proposals import WORTH_A_TRIAL, propose, threads_matter, without_competition
+from autotune.search.quotes import quote
 from autotune.search.sampler import Study
 
 QUICK = Effort(min_seconds=0.3, max_seconds=0.9, precision=0.03)
 CAREFUL = Effort(min_seconds=0.7, max_seconds=1.3, precision=0.015)
 CONFIRM_SHARE = 0.35  # of the time, kept from the search
 MAX_TRIALS = 30
-MAX_ROUNDS = 4
-EXTRA_ROUNDS_UNTIL = 6.0  # seconds of confirmation; the first two rounds always run
+MAX_ROUNDS = 7
 BATCH_HEADROOM = 1.125
 WORTH_MENTIONING = 0.05
 WINNERS_LUCK = 0.1  # the lead that a setting needs if there was no time to confirm it
@@ -109,7 +118,7 @@ class Search:
         return fits and timing.samples_per_batch / later > winner.samples_per_second
 
     def quote(self, settings: Settings) -> Quote | None:
-        return quote(settings, self.runner.history, self.advisor.forecast)
+        return quote(settings, self.advisor)
 
     def _is_settled(self, tried: dict[Settings, float]) -> bool:
         """Nothing that is still unconfirmed looks clearly better than what is."""
@@ -121,7 +130,7 @@ class Search:
 
     def _try(self, settings: Settings, stage: Stage, effort: Effort | None = None) -> Trial:
         tried = self.advisor.tried()
-        hopeless = max(tried.values(), default=0.0) / 1.3 if stage == "search" else 0.0
+        hopeless = max(tried.values(), default=0.0) / FAR_BEHIND if stage == "search" else 0.0
         cutoff = max(0.0, self.runner.remaining()) / 4
         effort = replace(effort or QUICK, hopeless_below=hopeless, cutoff_seconds=cutoff)
         return self.runner.run(settings, effort, stage)
@@ -140,18 +149,19 @@ class Search:
 
     def _probe(self) -> None:
         """Without workers first: that shows how large a batch is before any are queued."""
-        start = self.advisor.proposal()
+        start = propose(self.advisor)
         if start and start.num_workers:
             alone = start.change(num_workers=0)
             if self.runner.permits(alone) and self.advisor.is_safe(alone):
                 self._try(alone, "probe")
 
-    def _explore(self, reserve: float, margin: float | None = None) -> None:
+    def _explore(self, reserve: float, margin: float = WORTH_A_TRIAL) -> None:
         for _ in range(MAX_TRIALS):
             advisor = self.advisor
-            proposal = advisor.proposal() if margin is None else advisor.proposal(margin)
-            has_answer = advisor.tried()
-            if proposal is None or not self._affordable(proposal, reserve if has_answer else 0):
+            proposal = propose(advisor, margin)
+            if tried := advisor.tried():
+                proposal = proposal or without_competition(advisor, advisor.choose(tried))
+            if proposal is None or not self._affordable(proposal, reserve if tried else 0):
                 return
             self._next = proposal
             trial = self._try(self._study.ask(), "search" if advisor.timings else "probe")
@@ -160,7 +170,7 @@ class Search:
                 return
 
     def _follow_sampler(self, reserve: float) -> None:
-        if not self.advisor.timings and (start := self.advisor.proposal()):
+        if not self.advisor.timings and (start := propose(self.advisor)):
             self._try(start, "probe")
         started, repeats = len(self.runner.history), 0
         while len(self.runner.history) - started < MAX_TRIALS and repeats < MAX_TRIALS:
@@ -218,101 +228,51 @@ class Search:
         self._too_big = size
         return False
 
-    def _finalists(self, winner: Settings) -> list[Settings]:
-        """The winner, and whatever the short trials could not tell from it."""
-        advisor, finalists = self.advisor, [winner]
-        tried = advisor.tried()
-        best = advisor.merit(winner, tried[winner])
-
-        def doubt(other: Settings) -> float:
-            """How far the two may be off: a busy CPU is noisy beyond what one trial shows."""
-            busy = max(map(advisor.cpu_share, (winner, other))) > 0.7
-            replayed = any(t.step == "replay" for t in self.runner.history)
-            differs = family(other) != family(winner) or not (other.queued and winner.queued)
-            spread = min(0.05, math.hypot(advisor.noise(winner), advisor.noise(other)))
-            return spread + busy * (0.2 if replayed and differs else 0.08 if differs else 0.0)
-
-        for other in sorted(tried, key=lambda s: -advisor.merit(s, tried[s])):
-            gap = abs(best - advisor.merit(other, tried[other]))
-            if other != winner and len(finalists) < 2 and gap + TIE < doubt(other):
-                finalists += [other] if self._is_cleared(other) else []
-        if self.grid.searches("pin_memory"):
-            twin = winner.change(pin_memory=not winner.pin_memory)
-            finalists += [twin] if twin not in finalists and advisor.is_safe(twin) else []
-        return finalists
-
-    def _confirm(self) -> Settings | None:
-        """Run the finalists and the user's own settings again, in turns."""
-        winner = self._winner()
-        if winner is None:
-            return None
-        contenders = self._finalists(winner)
-        given = self.given
-        if given not in contenders and self._may_run(given):
+    def _contenders(self, winner: Settings) -> list[Settings]:
+        """The winner, its closest rival, its twin in pinning, and the user's own settings."""
+        rivals = filter(self._is_cleared, close_rivals(self.advisor, winner))
+        contenders = [winner, *itertools.islice(rivals, 1)]
+        twin, given = winner.change(pin_memory=not winner.pin_memory), self.given
+        if self.grid.searches("pin_memory") and self.advisor.is_safe(twin):
+            contenders.append(twin)
+        if self.advisor.is_safe(given) and self.runner.verify(given.num_workers):
             if given not in self.advisor.timings and self._affordable(given):
                 self._try(given, "search")  # in a child first, where it can do no harm
             if given in self.advisor.timings and self.advisor.is_safe(given):
                 contenders.append(given)
-        for done in range(MAX_ROUNDS):
+        return list(dict.fromkeys(contenders))
+
+    def _confirm(self) -> Settings | None:
+        """Run the contenders again, in turns."""
+        winner = self._winner()
+        if winner is None:
+            return None
+        contenders = self._contenders(winner)
+        for _ in range(MAX_ROUNDS):
             for settings in contenders:
-                if self._needs_another_run(settings, contenders, done) and self._affordable(
-                    settings
-                ):
-                    effort = QUICK if self._is_far_behind(settings) else CAREFUL
+                needed = needs_another_run(self.advisor, settings, contenders)
+                if needed and self.advisor.is_safe(settings) and self._affordable(settings):
+                    effort = QUICK if is_far_behind(self.advisor, settings) else CAREFUL
                     self._try(settings, "confirm", effort)
             contenders = [s for s in contenders if self.advisor.is_safe(s)]
         return winner if winner in contenders else None
 
-    def _may_run(self, settings: Settings) -> bool:
-        return self.advisor.is_safe(settings) and self.runner.verify(settings.num_workers)
-
-    def _is_far_behind(self, settings: Settings) -> bool:
-        advisor = self.advisor
-        if settings not in advisor.timings or not (tried := advisor.tried()):
-            return False
-        return settings not in tried or 1.3 * tried[settings] < max(tried.values())
-
-    def _needs_another_run(self, settings: Settings, rivals: list[Settings], done: int) -> bool:
-        history, forecast = self.runner.history, self.advisor.forecast
-        quotes = {s: q for s in rivals if (q := quote(s, history, forecast)) and q.confirmed}
-        own = quotes.get(settings)
-        if own is None:
-            return True
-        if self._is_far_behind(settings):
-            return own.runs < 2 and own.error > 0.05 and history[-1].seconds < 5
-        if own.runs < 2 or done < 2:
-            return own.runs < 2
-        if sum(t.seconds for t in history if t.stage == "confirm") > EXTRA_ROUNDS_UNTIL:
-            return False
-        lead = quotes[decide(list(quotes.values()), self.advisor).settings]
-
-        def undecided(other: Any) -> bool:
-            gap = abs(math.log(other.samples_per_second / lead.samples_per_second))
-            return other is not lead and gap + TIE < 2 * math.hypot(other.error, lead.error)
-
-        if own is lead:
-            return own.error > 0.03 or any(map(undecided, quotes.values()))
-        return undecided(own)
-
     def _ask_what_if(self) -> None:
         """Try the closed knobs that the model expects a gain from, so that the report can say."""
-        tried = self.advisor.tried()
-        if not tried:
+        if not (standings := self.standings(verify=False)):
             return
-        best = self.advisor.choose(tried)
-        spare = max(1, int(self.limits.cores) - best.num_workers)
+        best = standings[0].settings
         changes = {
             "persistent_workers": best.change(persistent_workers=True),
-            "in_order": best.change(in_order=False),
-            "threads": best.change(
-                threads=min(spare, best.threads or 1), num_workers=max(1, best.num_workers)
-            ),
+            "in_order": best.change(in_order=False) if best.num_workers > 1 else best,
         }
+        threads = min(max(1, int(self.limits.cores) - best.num_workers), best.threads or 1)
+        if threads_matter(self.advisor, threads):
+            changes["threads"] = best.change(threads=threads, num_workers=max(1, best.num_workers))
         for knob, other in changes.items():
-            advisor = self.advisor
             closed = knob not in self.grid.values and getattr(other, knob) != getattr(best, knob)
-            closed &= knob != "in_order" or best.num_workers > 1
-            if closed and self.runner.permits(other) and advisor.is_safe(other):
-                promising = advisor.speeds([other])[other] > (1 + WORTH_MENTIONING) * tried[best]
+            if closed and self.runner.permits(other) and self.advisor.is_safe(other):
+                speeds = self.advisor.speeds([best, other])
+                promising = speeds[other] > (1 + WORTH_MENTIONING) * speeds[best]
                 if promising and self._affordable(other, reserve=3.0):
                     self._try(other, "what-if", CAREFUL)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from statistics import fmean
 
 from autotune.records import Barred, Bound, Quote, Settings, Verdict
-from autotune.search.advisor import Advisor, family
+from autotune.search.advisor import Advisor
 from autotune.units import MIB
 
 NEAR_CEILING = 0.85
@@ -91,8 +91,8 @@ def barred(advisor: Advisor, chosen: Settings) -> list[Barred]:
 
 
 def _kin(advisor: Advisor, chosen: Settings) -> list[Settings]:
-    same = (family(chosen), chosen.in_order)
-    return [s for s in advisor.candidates if (family(s), s.in_order) == same] or [chosen]
+    same = (chosen.family, chosen.in_order)
+    return [s for s in advisor.candidates if (s.family, s.in_order) == same] or [chosen]
 
 
 def curve(advisor: Advisor, chosen: Settings) -> tuple[tuple[int, float], ...]:

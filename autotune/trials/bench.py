@@ -22,6 +22,7 @@ from autotune.trials.supervisor import OUT_OF_TIME, Supervisor, over_limit
 from autotune.units import format_bytes
 
 DEVICE_HEADROOM = 0.9
+QUICK_STEP = 0.05  # seconds
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,8 @@ class Bench:
             return self._in_children(settings, effort, self._step_for_children(settings), expected)
         if self.caller_only:
             return self._in_caller(caller, settings, effort, expected)
+        if real and not settings.num_workers:
+            self._forget_quick_calibration(caller, settings)
         calibration = self._calibrated(caller, settings, expected)
         if isinstance(calibration, Failure):
             return Outcome("real", failure=calibration)
@@ -149,10 +152,21 @@ class Bench:
             return outcome
         return replace(outcome, timing=None, failure=over_limit(used, limits))
 
+    def _forget_quick_calibration(self, caller: CallerStep, settings: Settings) -> None:
+        """Else every confirmation against the replay would share one calibration's error."""
+        known = self.calibrations.get(settings.family)
+        if isinstance(known, Calibration):
+            cost, largest = known.cost, caller.team.largest
+            if (
+                largest(cost.cpu - cost.host / 2) > 0
+                and largest(cost.host + cost.device) < QUICK_STEP
+            ):
+                del self.calibrations[settings.family]
+
     def _calibrated(
         self, caller: CallerStep, settings: Settings, expected: float
     ) -> Calibration | Failure:
-        key = (settings.batch_size, settings.threads, settings.pin_memory)
+        key = settings.family
         if key in self.calibrations:
             return self.calibrations[key]
         if settings.batch_size not in self._batches:

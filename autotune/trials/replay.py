@@ -75,13 +75,13 @@ def _typical(values: Sequence[float]) -> float:
 class Replay:
     """Takes as long as the step, keeps as many cores busy, and queues as much device time."""
 
-    def __init__(self, cost: StepCost, pins_inline: bool) -> None:
+    def __init__(self, cost: StepCost, has_workers: bool) -> None:
         self._device, self._device_free = cost.device, 0.0
         threads = torch.get_num_threads()
-        parallel = threads > 1 and cost.cpu > 1.3 * cost.host
+        parallel = has_workers and threads > 1 and cost.cpu > 1.3 * cost.host
         busy = min(cost.host, cost.cpu)
         self._burn = _parallel_burner(busy) if parallel else _burner(busy)
-        self._pin = _burner(cost.pin if pins_inline else 0.0)
+        self._pin = _burner(0.0 if has_workers else cost.pin)
         self._idle = cost.host - busy
         self._oversleep = median(_timed(lambda: time.sleep(1e-4)) for _ in range(9)) - 1e-4
 
@@ -128,10 +128,9 @@ def _parallel_burner(seconds: float) -> Callable[[], None]:
     result = torch.empty_like(block)
 
     def operate() -> None:
-        for _ in range(4):
-            torch.sin(block, out=result)
+        torch.sin(block, out=result)
 
-    count = round(seconds / median(_timed(operate) for _ in range(40)))
+    count = round(seconds / median(_timed(operate) for _ in range(160)))
 
     def burn() -> None:
         for _ in range(count):

@@ -40,6 +40,7 @@ class CallerStep:
         self.step_for, self.state, self.device, self.team = step_for, state, device, team
         self.rewind = state.rewinder()
         self._snapshot = Snapshot(state, free_memory()[0])
+        gc.collect()  # else one may fall due in a trial, where each forked worker would repeat it
 
     @contextmanager
     def undone(self, settings: Settings) -> Iterator[None]:

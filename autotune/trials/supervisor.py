@@ -18,10 +18,11 @@ from autotune.trials.child import Child, Task
 from autotune.trials.failures import failure_of, state_from_text
 from autotune.trials.janitor import Janitor, end_family
 from autotune.trials.memory import TreeMemory
-from autotune.units import MIB, format_bytes, format_seconds
+from autotune.units import GIB, MIB, format_bytes, format_seconds
 
 INTERPRETER_SECONDS = 30.0  # extra patience wherever a new one must import torch
 RESERVE = 128 * MIB  # below this much free memory, the kernel is about to act
+FASTEST_GROWTH = 32 * GIB  # a second, with which many workers could fill memory
 OUT_OF_TIME = Failure("out-of-time", "the time budget ran out")
 
 
@@ -71,7 +72,8 @@ class Supervisor:
             self._end(watched)
 
     def _watch(self, watched: list[_Watched], patience: float) -> Failure | None:
-        free_before, next_glance, next_count = free_memory()[0], 0.0, time.monotonic() + 0.5
+        free_before, began = free_memory()[0], time.monotonic()
+        next_glance, next_count = 0.0, began + 0.5
         while True:
             for one in watched:
                 if failure := self._poll(one, patience):
@@ -89,10 +91,13 @@ class Supervisor:
                 if now > next_count or free_before - free > 0.8 * self.limits.memory:
                     if failure := self._over_limit(watched):
                         return failure
-                    next_count = now + max(0.5, 100 * (time.monotonic() - now))
+                    next_count = now + max(0.5, 300 * (time.monotonic() - now))
                 self.tick()
-                next_glance = time.monotonic() + max(0.05, 4 * (time.monotonic() - now))
-            time.sleep(0.01)
+                room = min(free, self.limits.memory - (free_before - free))
+                pause = max(0.05, 4 * (time.monotonic() - now), min(0.25, room / FASTEST_GROWTH))
+                next_glance = time.monotonic() + pause
+            # Each waking takes a core from the trial, so only a short task is watched closely.
+            time.sleep(0.01 if now < began + 0.3 else 0.04)
 
     def _poll(self, one: _Watched, patience: float) -> Failure | None:
         code = one.child.exit_code()

@@ -65,7 +65,7 @@ def run_trial(
         torch.set_num_threads(setup.settings.threads)
     consumer = Consumer(on_progress=link.expect, tell=link.send)
     if isinstance(step, StepCost):
-        replay = Replay(step, pins_inline=setup.settings.num_workers == 0)
+        replay = Replay(step, has_workers=setup.settings.num_workers > 0)
         consumer = replace(consumer, step=replay, synchronize=replay.synchronize)
     elif step and rewind:
         consumer = replace(consumer, step=step, before_epoch=rewind)

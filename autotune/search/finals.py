@@ -1,0 +1,81 @@
+"""Which settings are confirmed, how often, and which of them wins."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from autotune.records import Quote, Settings
+from autotune.search.advisor import BATCH_TIE, Advisor
+from autotune.search.quotes import quote
+
+TIE = 0.03
+FAR_BEHIND = 1.3
+PRECISION = 0.03  # the relative standard error that is enough for the winner
+EXTRA_RUNS_UNTIL = 12.0  # seconds of confirmation; the first two runs of each always take place
+MAX_RUNS = 8  # likewise, of all contenders together
+
+
+def close_rivals(advisor: Advisor, winner: Settings) -> list[Settings]:
+    """Those that the short trials could not tell from the winner, the best first."""
+    tried = advisor.tried()
+    merits = {settings: advisor.merit(settings, speed) for settings, speed in tried.items()}
+    replayed = any(trial.step == "replay" for trial in advisor.trials)
+
+    def doubt(other: Settings) -> float:
+        spread = min(0.05, math.hypot(advisor.noise(winner), advisor.noise(other)))
+        if not any(map(advisor.hangs_on_cores, (winner, other))):
+            return spread
+        differs = other.family != winner.family or not (other.queued and winner.queued)
+        return spread + (0.2 if replayed and differs else 0.1)
+
+    close = [s for s in tried if s != winner and abs(merits[winner] - merits[s]) + TIE < doubt(s)]
+    return sorted(close, key=lambda settings: -merits[settings])
+
+
+def is_far_behind(advisor: Advisor, settings: Settings) -> bool:
+    if settings not in advisor.timings or not (tried := advisor.tried()):
+        return False
+    return settings not in tried or FAR_BEHIND * tried[settings] < max(tried.values())
+
+
+def needs_another_run(advisor: Advisor, settings: Settings, rivals: Sequence[Settings]) -> bool:
+    quotes = {s: q for s in rivals if (q := quote(s, advisor)) and q.confirmed}
+    own = quotes.get(settings)
+    if own is None:
+        return True
+    if is_far_behind(advisor, settings):
+        return own.runs < 2 and own.error > 0.05 and advisor.trials[-1].seconds < 5
+    if own.runs < 2:
+        return True
+    spent = [trial.seconds for trial in advisor.trials if trial.stage == "confirm"]
+    if sum(spent) > EXTRA_RUNS_UNTIL or len(spent) >= MAX_RUNS:
+        return False
+    lead = decide(list(quotes.values()), advisor)
+
+    def undecided(other: Quote) -> bool:
+        gap = abs(math.log(other.samples_per_second / lead.samples_per_second))
+        return other is not lead and gap + TIE < 2 * math.hypot(other.error, lead.error)
+
+    if own is not lead:
+        return undecided(own)
+    wanders = own.runs < 5 and advisor.hangs_on_cores(settings)
+    return wanders or own.error > PRECISION or any(map(undecided, quotes.values()))
+
+
+def decide(quotes: Sequence[Quote], advisor: Advisor) -> Quote:
+    """The smallest batch that is as fast; then, among ties, fewer workers and less memory."""
+    fastest = max(q.samples_per_second for q in quotes)
+    close = [q for q in quotes if q.samples_per_second * (1 + BATCH_TIE) >= fastest]
+    size = min(q.settings.batch_size or 0 for q in close)
+    close = [q for q in close if (q.settings.batch_size or 0) == size]
+    fastest = max(q.samples_per_second for q in close)
+    ties = [q for q in close if q.samples_per_second * (1 + TIE) >= fastest]
+    return min(
+        ties,
+        key=lambda q: (
+            q.settings.num_workers,
+            q.settings != advisor.given,
+            -advisor.merit(q.settings, q.samples_per_second),
+        ),
+    )
