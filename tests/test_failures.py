@@ -101,6 +101,16 @@ def test_inside_a_pool():
     assert workers == 0 and "daemon-process" in found
 
 
+def test_a_refused_fork_is_an_error_and_leaves_ctrl_c_working(monkeypatch):
+    def refuse():
+        raise BlockingIOError("Resource temporarily unavailable")
+
+    monkeypatch.setattr(os, "fork", refuse)
+    with pytest.raises(autotune.TuneError, match="temporarily unavailable"):
+        tune(slow_loader())
+    assert signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, ())
+
+
 def test_every_trial_failing_is_an_error(run_step):
     class Missing(Slow):
         def __getitem__(self, index):

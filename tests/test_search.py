@@ -13,10 +13,11 @@ from simulated import HOSTS, MIB, Host, SimulatedRunner, score, search_on
 from torch.utils.data import DataLoader
 
 from autotune.records import Limits, Settings, Trial, Workload
-from autotune.search import verdict
+from autotune.search import finals, verdict
 from autotune.search.advisor import Advisor
 from autotune.search.grid import lay_out
 from autotune.search.model import Costs, epoch_seconds, startup_at
+from autotune.search.search import Search
 from kit import FIXTURES
 from search_spaces import SearchSpace
 
@@ -51,6 +52,51 @@ def test_only_confirmation_runs_are_quoted():
     runs = [t for t in runner.history if t.stage == "confirm" and t.settings == best.settings]
     speeds = [trial.timing.samples_per_second for trial in runs]
     assert best.samples_per_second == pytest.approx(statistics.harmonic_mean(speeds))
+
+
+def test_one_slow_spell_of_the_cores_does_not_move_the_quoted_speed(monkeypatch):
+    class Disturbed(SimulatedRunner):
+        def run(self, settings, effort, stage):
+            trial = super().run(settings, effort, stage)
+            if stage == "confirm" and sum(t.stage == stage for t in self.history) == 1:
+                speed = trial.timing.samples_per_second / 1.5
+                trial = replace(trial, timing=replace(trial.timing, samples_per_second=speed))
+                self.history[-1] = trial
+            return trial
+
+    monkeypatch.setattr(finals, "EXTRA_RUNS_UNTIL", 60.0)
+    host = replace(HOSTS["core-bound"], noise=0.002)
+    best = search_on(Disturbed(host, seed=0))[0].standings()[0]
+    assert best.samples_per_second == pytest.approx(host.speed(best.settings), rel=0.01)
+
+
+@pytest.mark.parametrize(("gain", "threads"), [(1.0, 1), (1.5, 2)])
+def test_a_second_thread_is_kept_only_if_it_is_seen_to_gain(gain, threads):
+    class Threaded(SimulatedRunner):
+        def run(self, settings, effort, stage):
+            self.host = replace(self.host, step=0.01 / (gain if settings.threads == 2 else 1))
+            trial = super().run(settings, effort, stage)
+            timing = replace(trial.timing, step_cpu=trial.timing.step * (settings.threads or 1))
+            self.history[-1] = replace(trial, timing=timing)
+            return self.history[-1]
+
+    runner, limits = Threaded(Host(1e-4, 0, 0.01, cores=2, noise=0.002), 0), Limits(2, 2**34)
+    space = SearchSpace(num_workers=0, pin_memory="keep", threads="auto")
+    search = Search(
+        runner, lay_out(space, Settings(64, threads=2), {}, runner.workload, limits), limits
+    )
+    search.run()
+    assert search.standings()[0].settings.threads == threads
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("host", ["latency", "saturating-storage", "busy-main-process"])
+def test_closed_knobs_are_tried_on_the_recommendation_itself(host, seed):
+    runner = SimulatedRunner(HOSTS[host], seed)
+    runner.workload = replace(runner.workload, samples=19_200, batches=300)
+    best = search_on(runner)[0].standings()[0].settings
+    tried = {trial.settings for trial in runner.history if trial.stage == "what-if"}
+    assert tried and {settings.num_workers for settings in tried} == {best.num_workers}
 
 
 @pytest.mark.filterwarnings("ignore::optuna.exceptions.ExperimentalWarning")

@@ -20,14 +20,13 @@ def close_rivals(advisor: Advisor, winner: Settings) -> list[Settings]:
     """Those that the short trials could not tell from the winner, the best first."""
     tried = advisor.tried()
     merits = {settings: advisor.merit(settings, speed) for settings, speed in tried.items()}
-    replayed = any(trial.step == "replay" for trial in advisor.trials)
 
     def doubt(other: Settings) -> float:
         spread = min(0.05, math.hypot(advisor.noise(winner), advisor.noise(other)))
         if not any(map(advisor.hangs_on_cores, (winner, other))):
             return spread
         differs = other.family != winner.family or not (other.queued and winner.queued)
-        return spread + (0.2 if replayed and differs else 0.1)
+        return spread + (0.25 if differs else 0.1)
 
     close = [s for s in tried if s != winner and abs(merits[winner] - merits[s]) + TIE < doubt(s)]
     return sorted(close, key=lambda settings: -merits[settings])
@@ -59,23 +58,29 @@ def needs_another_run(advisor: Advisor, settings: Settings, rivals: Sequence[Set
 
     if own is not lead:
         return undecided(own)
-    wanders = own.runs < 5 and advisor.hangs_on_cores(settings)
-    return wanders or own.error > PRECISION or any(map(undecided, quotes.values()))
+    wanted = 5 if advisor.hangs_on_cores(settings) else 3 if own.error > PRECISION else 2
+    return own.runs < wanted or any(map(undecided, quotes.values()))
 
 
 def decide(quotes: Sequence[Quote], advisor: Advisor) -> Quote:
-    """The smallest batch that is as fast; then, among ties, fewer workers and less memory."""
+    """The smallest batch that is as fast; then, among ties, fewer workers and threads."""
     fastest = max(q.samples_per_second for q in quotes)
     close = [q for q in quotes if q.samples_per_second * (1 + BATCH_TIE) >= fastest]
-    size = min(q.settings.batch_size or 0 for q in close)
-    close = [q for q in close if (q.settings.batch_size or 0) == size]
-    fastest = max(q.samples_per_second for q in close)
-    ties = [q for q in close if q.samples_per_second * (1 + TIE) >= fastest]
-    return min(
-        ties,
-        key=lambda q: (
-            q.settings.num_workers,
-            q.settings != advisor.given,
-            -advisor.merit(q.settings, q.samples_per_second),
-        ),
-    )
+    size = min(q.settings.size for q in close)
+    close = [q for q in close if q.settings.size == size]
+    lead = max(close, key=lambda q: q.samples_per_second)
+
+    def is_tied(other: Quote) -> bool:
+        """More threads must prove their gain: they stall whenever one of their cores does."""
+        leaner = other.settings.change(threads=lead.settings.threads) == lead.settings and (
+            (other.settings.threads or 1) < (lead.settings.threads or 1)
+        )
+        noise = min(0.1, 2 * math.hypot(other.error, lead.error)) if leaner else 0.0
+        return other.samples_per_second * (1 + TIE + noise) >= lead.samples_per_second
+
+    def cost(one: Quote) -> tuple[float, ...]:
+        settings = one.settings
+        merit = advisor.merit(settings, one.samples_per_second)
+        return settings.num_workers, settings.threads or 1, settings != advisor.given, -merit
+
+    return min(filter(is_tied, close), key=cost)

@@ -90,14 +90,22 @@ def threads_matter(advisor: Advisor, threads: int) -> bool:
     )
 
 
-def without_competition(advisor: Advisor, winner: Settings) -> Settings | None:
-    """Where workers take cores from the step, the count that leaves it its own. The model cannot
-    tell how much faster the step would then be."""
-    timing = advisor.timings[winner][-1]
-    spare = max(1, int(advisor.limits.cores) - (winner.threads or 1))
+def second_look(advisor: Advisor, winner: Settings) -> Settings | None:
+    """A setting that leaves more cores free, where the step computes on them. The model cannot
+    tell how much faster the step would be with fewer workers beside it, or with fewer threads."""
+    timing, threads = advisor.timings[winner][-1], winner.threads or 1
+    if timing.step_cpu < 0.5 * timing.period:
+        return None
+    spare = max(1, int(advisor.limits.cores) - threads)
     rival = winner.change(num_workers=spare)
-    competes = winner.num_workers > spare and timing.step_cpu > 0.5 * timing.period
-    if not competes or rival in advisor.timings or rival not in advisor.candidates:
+    if winner.num_workers <= spare:
+        fewer = max(
+            (s.threads or 1 for s in advisor.candidates if (s.threads or 1) < threads), default=0
+        )
+        if not fewer or not threads_matter(advisor, fewer):
+            return None
+        rival = winner.change(threads=fewer)
+    if rival in advisor.timings or rival not in advisor.candidates or not advisor.is_safe(rival):
         return None
     speeds = advisor.speeds([winner, rival])
-    return rival if advisor.is_safe(rival) and speeds[rival] > 0.8 * speeds[winner] else None
+    return rival if speeds[rival] > 0.6 * speeds[winner] else None

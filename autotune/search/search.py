@@ -19,7 +19,7 @@ from autotune.search.finals import (
     needs_another_run,
 )
 from autotune.search.grid import Grid
-from autotune.search.proposals import WORTH_A_TRIAL, propose, threads_matter, without_competition
+from autotune.search.proposals import WORTH_A_TRIAL, propose, second_look, threads_matter
 from autotune.search.quotes import quote
 from autotune.search.sampler import Study
 
@@ -160,7 +160,7 @@ class Search:
             advisor = self.advisor
             proposal = propose(advisor, margin)
             if tried := advisor.tried():
-                proposal = proposal or without_competition(advisor, advisor.choose(tried))
+                proposal = proposal or second_look(advisor, advisor.choose(tried))
             if proposal is None or not self._affordable(proposal, reserve if tried else 0):
                 return
             self._next = proposal

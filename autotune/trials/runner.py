@@ -92,7 +92,10 @@ class TeamRunner:
         elif failure and failure.state == "out-of-time":
             raise TuneError("The time_budget ran out before the first trial. Raise it.")
         elif failure and not self.workload.stream and self.bench.inspector.plan is None:
-            raise TuneError(f"The loader's sampler failed: {failure.reason}\n{failure.traceback}")
+            raise TuneError(
+                f"Could not run the loader's sampler in a child process: {failure.reason}"
+                f"\n{failure.traceback}"
+            )
         if multiprocessing.current_process().daemon:
             message = (
                 "This is a daemonic process, such as a multiprocessing.Pool worker, and cannot"
