@@ -7,9 +7,10 @@ import time
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_worker_info
 
 import autotune
+from autotune.loaders.hooks import other_change
 from kit import FEW, Slow, Stream, codes, message, tune
 
 MORE = {"num_workers": [0, 1, 2, 4], "prefetch_factor": 2}
@@ -202,3 +203,69 @@ def test_workers_that_each_shuffle_a_whole_stream():
 
     result = tune(DataLoader(Shuffled(), 8))
     assert result.config.num_workers == 0 and "duplicated-samples" in codes(result)
+
+
+@pytest.mark.parametrize(("shards", "workers"), [(None, 0), (2, 2)])
+def test_a_later_part_of_a_long_chain_is_checked_too(shards, workers):
+    result = tune(DataLoader(ChainDataset([Stream(9000, shards=2), Stream(9000, shards)]), 8))
+    assert result.config.num_workers == workers
+    assert ("duplicated-samples" in codes(result)) == (shards is None)
+
+
+def test_a_dataset_that_reads_on_from_a_cursor_gets_no_workers(run_step):
+    class Cursor(Slow):
+        position = -1
+
+        def __getitem__(self, index):
+            self.position += 1
+            return super().__getitem__(self.position)
+
+    assert indices(DataLoader(Cursor(96), 8, num_workers=2)) != list(range(96))
+    result = tune(DataLoader(Cursor(96), 8), run_step=run_step)
+    assert indices(result.loader) == list(range(96)) and "fork-unsafe" in codes(result)
+
+
+@pytest.mark.parametrize(
+    ("init", "repeats"),
+    [
+        (lambda worker: np.random.seed(0), True),
+        (np.random.seed, False),
+        (lambda worker: random.seed(0), False),  # nothing draws from that one
+    ],
+)
+def test_a_worker_init_fn_that_seeds_all_workers_alike(init, repeats):
+    class Noisy(Slow):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[0] + np.random.rand(), index
+
+    result = tune(DataLoader(Noisy(), 8, worker_init_fn=init))
+    assert ("repeated-augmentation" in codes(result)) == repeats
+    assert result.config.num_workers == (0 if repeats else 2)
+
+
+class Resampled(Slow):
+    offset = 0
+
+    def resample(self):
+        self.offset += 1
+
+    def __getitem__(self, index):
+        return super().__getitem__(index + self.offset)
+
+
+class Assigned(Slow):
+    def __getitem__(self, index):
+        return super().__getitem__(index + self.current_epoch)
+
+
+class Prepared(Resampled):
+    def __init__(self):
+        super().__init__()
+        self.resample()
+
+
+def test_other_ways_to_change_a_dataset_keep_persistence_off():
+    found = [other_change(DataLoader(kind())) for kind in (Resampled, Assigned, Prepared, Slow)]
+    assert found == ["Resampled.resample", "Assigned.current_epoch", None, None]
+    result = tune(DataLoader(Resampled(80), 8), space={**FEW, "persistent_workers": "auto"})
+    assert result.config.persistent_workers is False

@@ -71,7 +71,7 @@ def _function_members(function: types.FunctionType) -> list[Any]:
         with suppress(ValueError):  # not yet assigned
             members.append(cell.cell_contents)
     if is_users(function.__module__):
-        names = set(_names(function.__code__))
+        names = set(names_in(function.__code__))
         members += (function.__globals__[name] for name in names & function.__globals__.keys())
         for module in [m for m in members if type(m) is types.ModuleType]:
             if is_users(module.__name__):
@@ -79,11 +79,11 @@ def _function_members(function: types.FunctionType) -> list[Any]:
     return members
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
+def names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+            yield from names_in(constant)
 
 
 def is_users(module: str | None) -> bool:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import itertools
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from torch.utils.data import ChainDataset
+
 from autotune.errors import TuneError
 from autotune.loaders.describe import length_of, start_method
 from autotune.loaders.plan import Plan, draw_plan
+from autotune.loaders.rebuild import rebuild, settings_of
 from autotune.loaders.source import Source
 from autotune.records import Failure, Finding, Workload
 from autotune.trials import integrity, witness
@@ -21,6 +25,7 @@ from autotune.trials.witness import Hearing
 from autotune.units import format_seconds
 
 STREAM_SECONDS = 0.6
+CHAIN_LINKS = 3
 EMPTY = (
     "The loader is empty: it gives no batch. Check the dataset's path and filters, and that"
     " drop_last does not drop a dataset smaller than one batch."
@@ -145,6 +150,21 @@ class Inspector:
             self._alone = heard if all(isinstance(h, Hearing) and h.digests for h in heard) else []
         return self._alone
 
+    def _later_links(self) -> list[Inspector]:
+        """For the parts of a chain that a look at its start never reaches, one of each class
+        first. A worker_init_fn may expect the whole chain."""
+        inner = self.source.inner
+        if not isinstance(inner.dataset, ChainDataset) or inner.worker_init_fn:
+            return []
+        later = inner.dataset.datasets[1:] if isinstance(inner.dataset.datasets, list) else []
+        kinds = {type(dataset): dataset for dataset in later}
+        inspectors = []
+        for dataset in list({id(d): d for d in (*kinds.values(), *later)}.values())[:CHAIN_LINKS]:
+            loader = rebuild(inner, settings_of(inner))
+            vars(loader).update(dataset=dataset, drop_last=False)  # only a chain's end is dropped
+            inspectors.append(Inspector(Source(loader, {}), self.supervisor, self.budget))
+        return inspectors
+
     def _check_stream(self, workers: int) -> Check:
         hearing = self._hear(workers, witness.SEED, min(STREAM_SECONDS, self.budget / 25))
         if isinstance(hearing, Failure):
@@ -170,6 +190,10 @@ class Inspector:
             repeats = finite or (bool(alone) and integrity.same_start(*alone))
             has_init = inner.worker_init_fn is not None
             clearance.add(integrity.judge_stream_start(hearing, repeats, given, has_init))
+        if not hearing.ended and workers > 1:
+            for link in self._later_links():
+                with suppress(TuneError):  # an empty one
+                    clearance.add(link.check_workers(workers).clearance)
         if 0 < len(hearing.workers) < workers:
             self.workload = replace(self.workload, shards=len(hearing.workers))
         return self._with_cache_state(self.summary(clearance))

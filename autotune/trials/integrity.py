@@ -96,6 +96,8 @@ def judge_samples(
             f"With equal seeds, {wrong} of {len(pairs)} samples differed when workers read them"
         )
         clearance.add(_fork_unsafe(evidence))
+    elif _ignore_their_indices(hearing, survey.steady_parts):
+        clearance.add(_fork_unsafe("Workers that were asked for different samples gave the same"))
     elif not pairs or not survey.steady_parts:
         why = (
             "reading one that way is too slow, or fails"
@@ -109,6 +111,18 @@ def judge_samples(
         trusted = set(range(given.num_workers + 1))
         clearance.add(_repeated_augmentation(kind, " No workers were added.", trusted))
     return clearance
+
+
+def _ignore_their_indices(hearing: Hearing, steady_parts: set[str]) -> bool:
+    """Whether a part follows the number of reads so far, as with a cursor inside the dataset."""
+    readers = [testimony.digests[1:] for testimony in hearing.workers.values()]
+    if len(readers) < 2 or min(map(len, readers)) < 4:
+        return False
+    for part in readers[0][0].keys() - steady_parts:
+        first, second = ([digest.get(part) for digest in reader] for reader in readers[:2])
+        if first == second and len(set(first)) > 2:
+            return True
+    return False
 
 
 def _shared_generator(hearing: Hearing, is_stream: bool) -> str | None:
@@ -128,7 +142,7 @@ def _shared_generator(hearing: Hearing, is_stream: bool) -> str | None:
 
 def _repeated_augmentation(kind: str, outcome: str, trusted: set[int] | None) -> Clearance:
     message = (
-        f"Loading draws from a {kind} of its own, and every worker starts with the same copy of it,"
+        f"Loading draws from {kind}, and every worker starts with it in the same state,"
         f" so all repeat the same random numbers, every epoch.{outcome} Seed it in worker_init_fn"
         " from get_worker_info().seed, then tune again."
     )

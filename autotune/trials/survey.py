@@ -28,6 +28,7 @@ from torch.utils.data._utils.fetch import _MapDatasetFetcher
 from autotune.loaders import rng
 from autotune.loaders.batches import digest, size_of
 from autotune.loaders.describe import name_of, transforms_of
+from autotune.loaders.hooks import epoch_hook, other_change
 from autotune.loaders.plan import Plan
 from autotune.loaders.reach import reachable
 from autotune.records import Growth, Part
@@ -48,7 +49,7 @@ class Survey:
     stays_warm: bool = False  # after reading others too, and no cache shows a bound
     digests: list[Digest] = field(default_factory=list)  # of the plan's first samples
     steady_parts: set[str] = field(default_factory=set)  # those that a second read reproduces
-    epoch_hook: str | None = None  # a method such as set_epoch
+    epoch_hook: str | None = None  # set_epoch, or another way in which the loop changes the data
     epoch_hook_matters: bool = False  # it changes samples, in memory that workers do not share
     extra_threads: float = 0.0  # CPU time on other threads, for each second on the reading one
     thread_setting: str = ""
@@ -69,8 +70,8 @@ def survey(
         raise EmptyLoader
     found.digests, found.indices_read = digests, len(digests)
     found.first_seconds, found.cold_seconds = seconds[0], median(seconds[1:] or seconds)
-    hook = _epoch_hook(loader)
-    found.epoch_hook = hook and hook.__qualname__
+    hook = epoch_hook(loader)
+    found.epoch_hook = hook.__qualname__ if hook else other_change(loader)
     if found.cold_seconds > slow:
         return found
 
@@ -244,18 +245,6 @@ def _thread_setting() -> str:
     if "cv2" in sys.modules:
         settings.add("OPENCV_FOR_THREADS_NUM=1")
     return " and ".join(sorted(settings))
-
-
-def _epoch_hook(loader: DataLoader) -> Any:
-    """A method through which the training loop changes the data between epochs."""
-    skipped = (torch.utils.data.Sampler, DataLoader)
-    for value in reachable(loader.dataset, loader.collate_fn, opaque=skipped, width=16):
-        if not isinstance(value, (type, *skipped)) and type(value).__module__ != "builtins":
-            for name in sorted(dir(type(value)), key=lambda name: name != "set_epoch"):
-                if "epoch" in name and name.startswith(("set", "on_", "next", "new", "update")):
-                    if inspect.ismethod(method := getattr(value, name, None)):
-                        return method
-    return None
 
 
 def _holds_shared_memory(holder: Any) -> bool:

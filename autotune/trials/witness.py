@@ -47,7 +47,7 @@ class Testimony:
 
     digests: list[Digest] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)  # per batch
-    draws: list[list[Draw]] = field(default_factory=list)  # per batch, for each owned generator
+    draws: list[list[Draw]] = field(default_factory=list)  # per batch, for each watched generator
     asked_worker_count: bool = False
     start_cpu: float = 0.0  # seconds, until it could read
 
@@ -79,6 +79,7 @@ class _Witness:
         self.stream, self.seed, self.scratch = stream, seed, scratch
         self.asked_worker_count = False
         self.owned: list[Any] = []
+        self.watched: list[tuple[Any, str]] = []  # generators, and what to call them
         self.states: list[bytes] = []
         self.reads, self.since, self.start_cpu = 0, perf_counter(), 0.0
 
@@ -93,7 +94,14 @@ class _Witness:
         if self.stream:
             rng.seed_globals(self.seed)  # equal seeds: augmentation cannot hide a duplicate
         self.owned = rng.owned_generators(info.dataset, self.user_collate)
-        self.states, self.since = list(map(_hash, self.owned)), perf_counter()
+        self.watched = [(g, f"a {type(g).__name__} of its own") for g in self.owned]
+        if self.user_init and not self.stream:
+            seeded = "a global generator that worker_init_fn seeds"
+            self.watched += [(generator, seeded) for generator in rng.global_generators()]
+        self.states, self.since = self._hashes(), perf_counter()
+
+    def _hashes(self) -> list[bytes]:
+        return [_hash(generator) for generator, _ in self.watched]
 
     def collate(self, samples: Any) -> tuple[int, Testimony]:
         seconds, self.reads = perf_counter() - self.since, self.reads + 1
@@ -103,11 +111,11 @@ class _Witness:
         if not self.stream or self.reads <= WATCHED_BATCHES:
             collated = digest_collated(samples, self.user_collate)
             testimony.digests = testimony.digests if self.stream else [collated]
-            pairs = zip(self.owned, self.states, strict=True)
-            testimony.draws = [[Draw(type(g).__name__, state, _hash(g)) for g, state in pairs]]
+            pairs = zip(self.watched, self.states, strict=True)
+            testimony.draws = [[Draw(kind, state, _hash(g)) for (g, kind), state in pairs]]
             if not self.stream:
                 rng.seed_globals(self.seed, self.owned)
-            self.states = list(map(_hash, self.owned))
+            self.states = self._hashes()
         info = get_worker_info()
         self.since = perf_counter()
         return info.id if info else 0, testimony
