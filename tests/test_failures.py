@@ -139,7 +139,12 @@ def start_tuning(folder, run_step):
     command += ["--run-step", run_step, "-o", "loader.json"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     tuner = subprocess.Popen(
-        command, env=environment(TMPDIR=str(folder)), start_new_session=True, **pipes
+        command,
+        env=environment(TMPDIR=str(folder)),
+        start_new_session=True,
+        # A shell starts background jobs with Ctrl-C ignored, which the tuner would inherit.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **pipes,
     )
     while "trial 2" not in (line := tuner.stderr.readline()):
         assert line
