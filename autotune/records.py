@@ -168,7 +168,7 @@ class Workload:
     worker_bytes: int = 0  # of a worker that has just started
     worker_start_cpu: float = 0.0  # the CPU seconds that it took to start
     growth: Growth = Growth()
-    cached_seconds: float | None = None  # to read a sample that the dataset itself has kept
+    cached_seconds: float | None = None  # to load a sample that the dataset itself has kept
 
     def epoch_batches(self, batch_size: int | None) -> int | None:
         if batch_size is None or self.samples is None:

@@ -14,6 +14,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 import autotune
+from autotune.trials.child import Link
 from kit import (
     FailsInWorkers,
     Slow,
@@ -109,6 +110,20 @@ def test_a_refused_fork_is_an_error_and_leaves_ctrl_c_working(monkeypatch):
     with pytest.raises(autotune.TuneError, match="temporarily unavailable"):
         tune(slow_loader())
     assert signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, ())
+
+
+def test_an_error_that_interrupts_a_message_does_not_garble_the_next(tmp_path, monkeypatch):
+    def write_then_raise(file, data, write=os.write):
+        write(file, data)
+        raise RuntimeError("DataLoader worker (pid 1) is killed")
+
+    link = Link(write(tmp_path / "link", ""))
+    link.open()
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError):
+        patch.setattr(os, "write", write_then_raise)
+        link.send("expect", "batch")
+    link.send("failure", "why")
+    assert link.receive() == [("expect", "batch"), ("failure", "why")]
 
 
 def test_every_trial_failing_is_an_error(run_step):

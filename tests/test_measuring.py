@@ -146,6 +146,12 @@ def test_workers_are_not_added_where_they_would_lose_the_datasets_cache(room, wo
     assert ("none were added" in message(result, "dataset-cache")) == (workers == 0)
 
 
+def test_a_cache_does_not_rule_out_workers_that_also_collate():
+    data = type("Caching", (Slow,), {"__getitem__": functools.cache(Slow.__getitem__)})()
+    loader = DataLoader(data, 8, collate_fn=lambda samples: time.sleep(0.1) or len(samples))
+    assert tune(loader).config.num_workers == 2
+
+
 @pytest.mark.parametrize("batch", [["a"] * 4, {"text": ["a"] * 4, "label": torch.zeros(4)}])
 def test_a_ready_batch_of_strings_counts_each(batch):
     assert size_of(batch).samples == 4

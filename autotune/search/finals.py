@@ -84,3 +84,20 @@ def decide(quotes: Sequence[Quote], advisor: Advisor) -> Quote:
         return settings.num_workers, settings.threads or 1, settings != advisor.given, -merit
 
     return min(filter(is_tied, close), key=cost)
+
+
+def keeping_the_cache(winner: Quote, quotes: Sequence[Quote], advisor: Advisor) -> Quote:
+    """No workers in place of ones that restart, for a user who has none, if that is faster from
+    the second epoch on, when the dataset has kept every sample."""
+    given, cached = advisor.given, advisor.workload.cached_seconds
+    restarts = winner.settings.num_workers and not winner.settings.persistent_workers
+    without = [q for q in quotes if not q.settings.num_workers]
+    if cached is None or not restarts or given.num_workers or not without:
+        return winner
+    alone = min(without, key=lambda q: (not q.confirmed, q.settings != given))
+    timing = advisor.timings[alone.settings][-1]
+    later = max(cached * timing.samples_per_batch + timing.step, timing.device)
+    fits = advisor.forecast.kept_bytes(alone.settings) <= advisor.limits.memory
+    return (
+        alone if fits and timing.samples_per_batch / later > winner.samples_per_second else winner
+    )

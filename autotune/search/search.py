@@ -16,6 +16,7 @@ from autotune.search.finals import (
     close_rivals,
     decide,
     is_far_behind,
+    keeping_the_cache,
     needs_another_run,
 )
 from autotune.search.grid import Grid
@@ -101,21 +102,8 @@ class Search:
         to_beat = max((q.samples_per_second for q in confirmed), default=0.0) * (1 + WINNERS_LUCK)
         rushed = [q for q in quotes if q.settings == best and q.samples_per_second > to_beat]
         winner = decide(confirmed + rushed, self.advisor)
-        if self._would_lose_the_cache(winner):
-            winner = next((q for q in quotes if q.settings == self.given), winner)
+        winner = keeping_the_cache(winner, quotes, self.advisor)
         return [winner, *(q for q in confirmed if q != winner)]
-
-    def _would_lose_the_cache(self, winner: Quote) -> bool:
-        """Whether workers that restart would be slower than the user's loader is from its second
-        epoch on, when the dataset has kept every sample."""
-        advisor, given, cached = self.advisor, self.given, self.runner.workload.cached_seconds
-        restarts = winner.settings.num_workers and not winner.settings.persistent_workers
-        if cached is None or not restarts or given.num_workers or given not in advisor.timings:
-            return False
-        timing = advisor.timings[given][-1]
-        later = max(cached * timing.samples_per_batch + timing.step, timing.device)
-        fits = advisor.forecast.kept_bytes(given) <= self.limits.memory
-        return fits and timing.samples_per_batch / later > winner.samples_per_second
 
     def quote(self, settings: Settings) -> Quote | None:
         return quote(settings, self.advisor)

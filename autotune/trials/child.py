@@ -51,8 +51,8 @@ class Link:
 
     def send(self, kind: str, value: Any = None) -> None:
         data = cloudpickle.dumps((kind, value))
-        os.write(self._file, _LENGTH.pack(len(data)))
-        view = memoryview(data)
+        # One write: when a worker dies, torch raises between any two statements.
+        view = memoryview(_LENGTH.pack(len(data)) + data)
         while view:
             view = view[os.write(self._file, view) :]
 

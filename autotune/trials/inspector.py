@@ -129,7 +129,8 @@ class Inspector:
                 " workers or persistent ones, since other workers lose it every epoch."
             )
             if self.survey.stays_warm:
-                check.workload = self.workload = replace(self.workload, cached_seconds=warm)
+                cached = warm + sum(p.seconds for p in self.survey.parts if p.kind == "collate")
+                check.workload = self.workload = replace(self.workload, cached_seconds=cached)
         code = "cold-cache" if check.cold else "dataset-cache"
         check.clearance.findings.append(Finding(code, message))
         return check
