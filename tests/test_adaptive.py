@@ -158,8 +158,10 @@ def test_a_file_opened_between_epochs_is_noticed(tmp_path):
 
     (tmp_path / "data").write_bytes(bytes(range(200)))
     loader = autotune.adaptive(DataLoader(Lazy(200), 8))
+    other = os.fdopen(os.open(__file__, os.O_RDONLY))
     for _ in range(2):
         assert torch.cat([batch[1] for batch in loader]).tolist() == list(range(200))
+        other.close()  # the data gets its descriptor
         loader.dataset[0]
 
 

@@ -24,7 +24,7 @@ from autotune.search.advisor import Advisor
 from autotune.search.grid import lay_out
 from autotune.search.proposals import propose
 from autotune.storage import PathLike
-from autotune.trials.isolation import read_positions
+from autotune.trials.isolation import open_files
 from search_spaces import SearchSpace
 
 WORTH_A_SWITCH = 0.04
@@ -45,7 +45,7 @@ class Pilot:
         self._entry: Path | None = None
         self._since = self._retunes = 0
         self._gain = self._cost = 0.0  # of moving to `wish`: a share of the time, and seconds
-        self._open_files: set[int] | None = None
+        self._open_files: set[tuple[int, str]] | None = None
         self.may_overlap = False  # whether old and new workers fit side by side
 
     def meet(self, loader: DataLoader, workload: Workload, held: str | None) -> None:
@@ -87,12 +87,12 @@ class Pilot:
         """At first, and if the process has opened a file since, which workers would share."""
         if self.held or (self.wish == self.given and self._open_files is not None):
             return False
-        return self._open_files is None or not read_positions().keys() <= self._open_files
+        return self._open_files is None or not open_files() <= self._open_files
 
     def scout(self, loader: DataLoader, plan: Plan) -> None:
         is_first = self._open_files is None and not self.trials
         self.found = scout(loader, plan, self.workload, self.limits)
-        self._open_files = set(read_positions())
+        self._open_files = open_files()
         probe = self.found.probe
         assert probe
         if probe.failure:

@@ -77,6 +77,15 @@ def read_positions() -> dict[int, int]:
     return positions
 
 
+def open_files() -> set[tuple[int, str]]:
+    """The same files, by path too: a closed file's descriptor goes to the next."""
+    files = set()
+    for descriptor in read_positions():
+        with suppress(OSError):
+            files.add((descriptor, os.readlink(f"/proc/self/fd/{descriptor}")))
+    return files
+
+
 def _flags(descriptor: int) -> int:
     import fcntl
 
