@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from autotune.errors import TuneError
 from autotune.fingerprint import take_fingerprint
 from autotune.loaders.rebuild import is_stateful
+from autotune.machine import allocator
 from autotune.records import Part, Quote, Run, Settings
 from autotune.report.findings import Evidence, diagnose
 from autotune.search import verdict
@@ -106,6 +107,7 @@ class Conclusion:
             blocking_copy_seconds=pinned.copy_seconds
             if pinned and pinned.cost.blocking_copies
             else None,
+            write_cost=allocator.write_cost() if allocator.may_return_memory() else None,
             extra_threads=survey.extra_threads,
             thread_setting=survey.thread_setting,
             deterministic=survey.deterministic,

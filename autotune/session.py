@@ -151,7 +151,7 @@ def _stepping(request: Request, device: Device, team: Team, stack: ExitStack) ->
 
 def _stand_in(request: Request, device: Device, settings: Settings) -> Step:
     """Without a step, a batch is still copied to the device."""
-    scale = settings.size / request.source.given.size
+    scale = request.source.scale(settings)
 
     def step(batch: object) -> None:
         copy_to(device, batch)

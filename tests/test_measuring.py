@@ -3,6 +3,7 @@
 import functools
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import time
@@ -14,11 +15,12 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from autotune.loaders.batches import size_of
+from autotune.machine import allocator
 from autotune.records import Settings, Workload
 from autotune.trials.estimate import Observation, estimate
 from autotune.trials.meter import Mark, Meter
 from autotune.trials.stopwatch import Read
-from kit import FEW, Slow, codes, message, slow_loader, tune
+from kit import FEW, Slow, codes, message, python, slow_loader, tune
 
 
 class Cached(Slow):
@@ -78,6 +80,45 @@ def test_threads_inside_a_read_are_reported():
     with threadpoolctl.threadpool_limits(2):
         result = tune(DataLoader(Products(), 2), space={"num_workers": 0})
     assert "_NUM_THREADS=1" in message(result, "oversubscribed-threads")
+
+
+glibc = pytest.mark.skipif(not allocator.may_return_memory(), reason="another allocator")
+
+
+class Cubes(Slow):
+    cube = torch.ones(128, 128, 128)
+
+    def __getitem__(self, index):
+        return self.cube
+
+
+@glibc
+def test_large_batches_get_allocator_settings_that_end_the_page_faults():
+    result = tune(DataLoader(Cubes(), 2), space={"num_workers": 0})
+    advised = dict(re.findall(r"(MALLOC_\w+)=(\d+)", message(result, "heap-trimming")))
+    script = """
+import resource, torch
+from autotune.machine.allocator import may_return_memory
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    for _ in range(30):
+        batch = torch.ones(2**22)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+print(min(faults() for _ in range(4)), may_return_memory())
+"""
+    faults, still_advised = python("-c", script, **advised).stdout.split()
+    assert len(advised) == 2 and int(faults) < 100 and still_advised == "False"
+
+
+@glibc
+@pytest.mark.parametrize(
+    ("loader", "step_time"),
+    [(DataLoader(Cubes(), 2), 0.2), (DataLoader(Slow(seconds=0), 8), 0.0001)],
+    ids=["slow step", "small batches"],
+)
+def test_the_allocator_is_not_mentioned_where_it_cannot_matter(loader, step_time):
+    result = tune(loader, None, step_time=step_time, space={"num_workers": 0})
+    assert "heap-trimming" not in codes(result)
 
 
 def test_a_busy_machine_is_reported():

@@ -46,28 +46,62 @@ def test_the_smallest_batch_that_is_as_fast_wins():
     assert search.standings()[0].settings.batch_size == 32
 
 
+def confirmed_speeds(runner, quote):
+    runs = [t for t in runner.history if t.stage == "confirm" and t.settings == quote.settings]
+    return [trial.timing.samples_per_second for trial in runs]
+
+
 def test_only_confirmation_runs_are_quoted():
-    runner = SimulatedRunner(HOSTS["core-bound"], seed=0)
+    runner = SimulatedRunner(HOSTS["latency"], seed=0)
     best = search_on(runner)[0].standings()[0]
-    runs = [t for t in runner.history if t.stage == "confirm" and t.settings == best.settings]
-    speeds = [trial.timing.samples_per_second for trial in runs]
+    speeds = confirmed_speeds(runner, best)
     assert best.samples_per_second == pytest.approx(statistics.harmonic_mean(speeds))
 
 
-def test_one_slow_spell_of_the_cores_does_not_move_the_quoted_speed(monkeypatch):
+@pytest.mark.parametrize(("slowdown", "runs"), [(1.0, 3), (1.5, 7)])
+def test_cores_that_change_their_pace_get_more_runs_and_the_mean_speed(monkeypatch, slowdown, runs):
     class Disturbed(SimulatedRunner):
         def run(self, settings, effort, stage):
             trial = super().run(settings, effort, stage)
             if stage == "confirm" and sum(t.stage == stage for t in self.history) == 1:
-                speed = trial.timing.samples_per_second / 1.5
+                speed = trial.timing.samples_per_second / slowdown
                 trial = replace(trial, timing=replace(trial.timing, samples_per_second=speed))
                 self.history[-1] = trial
             return trial
 
     monkeypatch.setattr(finals, "EXTRA_RUNS_UNTIL", 60.0)
     host = replace(HOSTS["core-bound"], noise=0.002)
-    best = search_on(Disturbed(host, seed=0))[0].standings()[0]
-    assert best.samples_per_second == pytest.approx(host.speed(best.settings), rel=0.01)
+    runner = Disturbed(host, seed=0)
+    best = search_on(runner, {"num_workers": [0, 64], "prefetch_factor": 2})[0].standings()[0]
+    long_run = host.speed(best.settings) * (runs - 1 + 1 / slowdown) / runs
+    assert best.runs == runs
+    assert best.samples_per_second == pytest.approx(long_run, rel=0.005)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize(
+    ("read", "step_computes", "workers"), [(0.9, True, 2), (0.5, True, 1), (0.85, False, 1)]
+)
+def test_a_lone_worker_must_keep_up_with_ease_where_the_step_computes(
+    read, step_computes, workers, seed
+):
+    class Even(Host):
+        def speed(self, settings):
+            return 64 / self.step if settings.num_workers else super().speed(settings)
+
+    class Computing(SimulatedRunner):
+        def run(self, settings, effort, stage):
+            trial = super().run(settings, effort, stage)
+            timing = replace(trial.timing, step_cpu=trial.timing.step * step_computes)
+            self.history[-1] = replace(trial, timing=timing)
+            return self.history[-1]
+
+    runner = Computing(Even(0.05 * read, 0, 0.05, cores=2, noise=0.005), seed)
+    limits, space = Limits(2, 2**34), SearchSpace(pin_memory="keep")
+    grid = lay_out(space, Settings(64, threads=1), {}, runner.workload, limits)
+    search = Search(runner, grid, limits)
+    search.run()
+    assert search.standings()[0].settings.num_workers == workers
 
 
 @pytest.mark.parametrize(("gain", "threads"), [(1.0, 1), (1.5, 2)])

@@ -45,6 +45,10 @@ class Source:
         settings = settings_of(self.loader)
         return settings.change(batch_size=settings.batch_size or self.factory_batch_size)
 
+    def scale(self, settings: Settings) -> float:
+        """How many times larger their batches are than the user's own."""
+        return settings.size / self.given.size
+
     def build(self, settings: Settings) -> Any:
         if self.factory is None:
             return rebuild(self.loader, settings)

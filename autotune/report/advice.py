@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from autotune.records import Finding, Part, Run
-from autotune.units import MIB, format_bytes, format_rate, format_seconds, plural
+from autotune.units import GIB, MIB, format_bytes, format_rate, format_seconds, plural
 
 NOTABLE = 0.05
 _CLOSED = {
@@ -126,6 +126,26 @@ def on_closed_knobs(run: Run) -> Iterator[Finding]:
                     f"{knob}={value} was {gain:.0%} faster in one trial. {price} To allow it:"
                     f' space={{"{knob}": "auto"}}, or --set {knob}=auto.',
                 )
+
+
+def on_heap(run: Run, write_cost: tuple[float, float] | None) -> Iterator[Finding]:
+    """`write_cost` is the seconds to write a byte of reused memory, and of newly mapped."""
+    settings = run.recommended.settings
+    timing = run.timing(settings)
+    if not (write_cost and timing) or settings.num_workers:
+        return
+    size = max(t.footprint.batch for t in run.trials if t.settings == settings)
+    reused, fresh = (size * seconds for seconds in write_cost)
+    is_written = timing.wait > reused / 4  # else a batch is a view of the dataset
+    if size >= MIB and is_written and fresh - reused > 0.15 * timing.period:
+        yield Finding(
+            "heap-trimming",
+            f"A batch of {format_bytes(size)} is built in the training process every"
+            f" {format_seconds(timing.period)}, and mapping that much memory anew takes one core"
+            f" {format_seconds(fresh - reused)}. Whether glibc reuses it hangs on the heap's"
+            " layout, so your job's speed may differ from the trials'. To have it reused, start"
+            f" Python with MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_={max(GIB, 16 * size)}.",
+        )
 
 
 def on_threads(extra_threads: float, setting: str) -> Iterator[Finding]:

@@ -18,6 +18,7 @@ class Evidence:
     fixed: Mapping[str, str] = field(default_factory=dict)
     no_pinning: str | None = None
     blocking_copy_seconds: float | None = None
+    write_cost: tuple[float, float] | None = None  # where freed memory may go back to the system
     extra_threads: float = 0.0
     thread_setting: str = ""
     deterministic: tuple[str, ...] = ()  # leading transforms that use no randomness
@@ -41,6 +42,7 @@ def diagnose(run: Run, seen: Evidence) -> tuple[Finding, ...]:
         *advice.on_loading_costs(run, seen.deterministic),
         *advice.on_start_up(run, seen.epoch_hook),
         *advice.on_closed_knobs(run),
+        *advice.on_heap(run, seen.write_cost),
         *advice.on_threads(seen.extra_threads, seen.thread_setting),
         *advice.on_copies(run, seen.blocking_copy_seconds),
         *cautions.about_scope(run, seen.fixed, seen.no_pinning),

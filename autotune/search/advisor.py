@@ -54,7 +54,7 @@ class Advisor:
             size = group[0].batch_size
             batches = self.workload.epoch_batches(size) or NOMINAL_BATCHES
             known, timings = next(iter(self.timings.items()))
-            per_batch = timings[0].samples_per_batch * (size or 1) / known.size
+            per_batch = timings[0].samples_per_batch * group[0].size / known.size
             samples = self.workload.samples or batches * per_batch
             seconds = epoch_seconds(self.costs(group[0]), group, batches, self.limits.cores)
             speeds = samples / (seconds + self.workload.sampler_seconds + 1e-9)
@@ -138,6 +138,15 @@ class Advisor:
         per_worker = read / settings.num_workers if settings.queued else 0.0
         everything = (timing.step_cpu + timing.receive_cpu + read) / self.limits.cores
         return max(main, per_worker, everything) > 0.7 * timing.period
+
+    def is_strained(self, settings: Settings) -> bool:
+        """A lone worker that computes about as long as a single-threaded step. Each is then held
+        up by the other's core, where a second worker would even the cores out."""
+        if settings.num_workers != 1 or settings.threads != 1 or self.limits.cores < 2:
+            return False
+        costs = self.costs(settings)
+        read = fmean(cpu for cpu, _ in costs.reads) + costs.send_cpu
+        return costs.step_cpu > 0.5 * costs.step and read > 0.8 * costs.step
 
     def burden(self, settings: Settings) -> float:
         """What a setting must gain, as a fraction, to be worth its processes and memory."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from statistics import fmean, stdev
 
 from autotune.records import Quote, Settings
 from autotune.search.advisor import BATCH_TIE, Advisor
@@ -12,6 +13,7 @@ from autotune.search.quotes import quote
 TIE = 0.03
 FAR_BEHIND = 1.3
 PRECISION = 0.03  # the relative standard error that is enough for the winner
+SPELLS = 0.07  # runs that spread by more than this show that the cores change their pace
 EXTRA_RUNS_UNTIL = 12.0  # seconds of confirmation; the first two runs of each always take place
 MAX_RUNS = 8  # likewise, of all contenders together
 
@@ -26,7 +28,7 @@ def close_rivals(advisor: Advisor, winner: Settings) -> list[Settings]:
         if not any(map(advisor.hangs_on_cores, (winner, other))):
             return spread
         differs = other.family != winner.family or not (other.queued and winner.queued)
-        return spread + (0.25 if differs else 0.1)
+        return spread + (0.25 if differs or advisor.is_strained(winner) else 0.1)
 
     close = [s for s in tried if s != winner and abs(merits[winner] - merits[s]) + TIE < doubt(s)]
     return sorted(close, key=lambda settings: -merits[settings])
@@ -44,7 +46,10 @@ def needs_another_run(advisor: Advisor, settings: Settings, rivals: Sequence[Set
     if own is None:
         return True
     if is_far_behind(advisor, settings):
-        return own.runs < 2 and own.error > 0.05 and advisor.trials[-1].seconds < 5
+        # With the same workers, one slow spell of the cores could be the whole gap.
+        has_twin = any(s != settings and s.num_workers == settings.num_workers for s in rivals)
+        doubtful = own.error > 0.05 or (has_twin and advisor.hangs_on_cores(settings))
+        return own.runs < 2 and doubtful and advisor.trials[-1].seconds < 5
     if own.runs < 2:
         return True
     spent = [trial.seconds for trial in advisor.trials if trial.stage == "confirm"]
@@ -58,12 +63,18 @@ def needs_another_run(advisor: Advisor, settings: Settings, rivals: Sequence[Set
 
     if own is not lead:
         return undecided(own)
-    wanted = 5 if advisor.hangs_on_cores(settings) else 3 if own.error > PRECISION else 2
-    return own.runs < wanted or any(map(undecided, quotes.values()))
+    if advisor.hangs_on_cores(settings):
+        # A spell of the cores outlasts a run, so the search's own trial is heard too.
+        speeds = [timing.samples_per_second for timing in advisor.timings[settings]]
+        unsure = own.runs < 3 or stdev(speeds) > SPELLS * fmean(speeds)
+    else:
+        unsure = own.runs < 3 and own.error > PRECISION
+    return unsure or any(map(undecided, quotes.values()))
 
 
 def decide(quotes: Sequence[Quote], advisor: Advisor) -> Quote:
-    """The smallest batch that is as fast; then, among ties, fewer workers and threads."""
+    """The smallest batch that is as fast; then, among ties, the fewest workers that keep up
+    with ease, and fewer threads."""
     fastest = max(q.samples_per_second for q in quotes)
     close = [q for q in quotes if q.samples_per_second * (1 + BATCH_TIE) >= fastest]
     size = min(q.settings.size for q in close)
@@ -71,17 +82,21 @@ def decide(quotes: Sequence[Quote], advisor: Advisor) -> Quote:
     lead = max(close, key=lambda q: q.samples_per_second)
 
     def is_tied(other: Quote) -> bool:
-        """More threads must prove their gain: they stall whenever one of their cores does."""
+        """More threads, or a strained worker, must prove their gain: they stall whenever one of
+        their cores does."""
         leaner = other.settings.change(threads=lead.settings.threads) == lead.settings and (
             (other.settings.threads or 1) < (lead.settings.threads or 1)
         )
-        noise = min(0.1, 2 * math.hypot(other.error, lead.error)) if leaner else 0.0
+        relieved = advisor.is_strained(lead.settings) and other.settings.num_workers == 2
+        noise = min(0.1, 2 * math.hypot(other.error, lead.error)) if leaner or relieved else 0.0
         return other.samples_per_second * (1 + TIE + noise) >= lead.samples_per_second
 
     def cost(one: Quote) -> tuple[float, ...]:
         settings = one.settings
         merit = advisor.merit(settings, one.samples_per_second)
-        return settings.num_workers, settings.threads or 1, settings != advisor.given, -merit
+        # A strained worker ranks between two workers and three.
+        workers = 2.5 if advisor.is_strained(settings) else settings.num_workers
+        return workers, settings.threads or 1, settings != advisor.given, -merit
 
     return min(filter(is_tied, close), key=cost)
 

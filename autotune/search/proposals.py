@@ -91,14 +91,18 @@ def threads_matter(advisor: Advisor, threads: int) -> bool:
 
 
 def second_look(advisor: Advisor, winner: Settings) -> Settings | None:
-    """A setting that leaves more cores free, where the step computes on them. The model cannot
-    tell how much faster the step would be with fewer workers beside it, or with fewer threads."""
+    """Another way to share the cores, where the step computes on them. The model cannot tell
+    how much faster the step would be with fewer workers beside it, or with fewer threads."""
     timing, threads = advisor.timings[winner][-1], winner.threads or 1
     if timing.step_cpu < 0.5 * timing.period:
         return None
     spare = max(1, int(advisor.limits.cores) - threads)
     rival = winner.change(num_workers=spare)
-    if winner.num_workers <= spare:
+    if advisor.is_strained(winner):
+        rival = winner.change(num_workers=2)
+    elif advisor.is_strained(rival) and winner.num_workers > spare:
+        return None
+    elif winner.num_workers <= spare:
         fewer = max(
             (s.threads or 1 for s in advisor.candidates if (s.threads or 1) < threads), default=0
         )

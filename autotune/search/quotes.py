@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from statistics import fmean, harmonic_mean, median, pstdev, stdev
+from statistics import fmean, harmonic_mean, pstdev, stdev
 
 from autotune.records import Quote, Settings
 from autotune.search.advisor import Advisor
@@ -31,11 +31,11 @@ def quote(settings: Settings, advisor: Advisor) -> Quote | None:
         within = max(
             within, pstdev(stalls or [0.0]) / timings[0].period / timings[0].batches ** 0.5
         )
-    # A slow read belongs to the job, and counts in the mean. A slow spell of the cores does not.
-    typical = median if len(speeds) > 2 and advisor.hangs_on_cores(settings) else harmonic_mean
+    # Slow reads come with a share of the samples, slow spells of the cores with one of the time.
+    average = fmean if advisor.hangs_on_cores(settings) else harmonic_mean
     return Quote(
         settings,
-        samples_per_second=typical(speeds),
+        samples_per_second=average(speeds),
         error=max(between, within) / math.sqrt(len(speeds)),
         waiting=fmean(max(0.0, 1 - max(t.step, t.device) / t.period) for t in timings),
         host_memory_bytes=advisor.forecast.host_bytes(settings),

@@ -91,8 +91,7 @@ class Bench:
         )
 
     def _patience(self, settings: Settings, expected: float = 0.0) -> float:
-        scale = settings.size / self.source.given.size
-        return self.inspector.patience(settings.num_workers, expected, scale)
+        return self.inspector.patience(settings.num_workers, expected, self.source.scale(settings))
 
     def trial(self, settings: Settings, effort: Effort, real: bool, expected: float) -> Outcome:
         """`real` asks for the step itself rather than its replay, where that is possible.
@@ -123,8 +122,7 @@ class Bench:
     def _step_for_children(self, settings: Settings) -> Step | StepCost | None:
         if self.stepping.seconds is None:
             return self.stepping.forked
-        scale = settings.size / self.source.given.size
-        return StepCost(host=self.stepping.seconds * scale)
+        return StepCost(host=self.stepping.seconds * self.source.scale(settings))
 
     def _in_children(
         self, settings: Settings, effort: Effort, step: Step | StepCost | None, expected: float

@@ -215,8 +215,9 @@ class Measurement:
             return False
         effort, elapsed = self.effort, perf_counter() - self._started
         first, *later = [meter.ended - meter.started for meter in self._passes]
-        if not later:  # the first holds costs that a job pays once
-            return first > effort.max_seconds or elapsed + first > effort.cutoff_seconds
+        if not later:  # the first holds costs that a job pays once, above all the workers' start
+            enough = effort.max_seconds if self.settings.num_workers else effort.min_seconds
+            return first > enough or elapsed + first > effort.cutoff_seconds
         if elapsed >= effort.max_seconds or elapsed + later[-1] > effort.cutoff_seconds:
             return True
         samples = self.workload.samples or math.inf

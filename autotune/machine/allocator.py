@@ -1,0 +1,46 @@
+"""What it costs when glibc hands freed memory back to the system, and then needs it again."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import platform
+from statistics import median
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+
+from autotune.units import MIB
+
+_PROBE_BYTES = 4 * MIB
+
+
+class WriteCost(NamedTuple):
+    """Seconds for one byte."""
+
+    reused: float
+    fresh: float  # in pages that the system has yet to map
+
+
+def may_return_memory() -> bool:
+    """False once the user has chosen otherwise. On Arm, torch has an allocator of its own."""
+    chosen = (
+        "MALLOC_TRIM_THRESHOLD_" in os.environ
+        or "trim_threshold" in os.environ.get("GLIBC_TUNABLES", "")
+        or "malloc" in os.environ.get("LD_PRELOAD", "")
+    )
+    return not chosen and platform.machine() == "x86_64" and platform.libc_ver()[0] == "glibc"
+
+
+def write_cost() -> WriteCost:
+    def write_twice() -> tuple[float, float]:
+        block = np.frombuffer(mmap.mmap(-1, _PROBE_BYTES, access=mmap.ACCESS_COPY), np.uint8)
+        began = perf_counter()
+        block.fill(1)
+        mapped = perf_counter()
+        block.fill(2)
+        return perf_counter() - mapped, mapped - began
+
+    runs = [write_twice() for _ in range(3)]
+    return WriteCost(*(median(seconds) / _PROBE_BYTES for seconds in zip(*runs, strict=True)))
