@@ -212,6 +212,18 @@ def test_a_later_part_of_a_long_chain_is_checked_too(shards, workers):
     assert ("duplicated-samples" in codes(result)) == (shards is None)
 
 
+def test_a_later_part_of_a_chain_that_fails_in_workers_gets_none():
+    class MainOnly(Stream):
+        def __iter__(self):
+            if get_worker_info():
+                raise ConnectionError("opened elsewhere")
+            return super().__iter__()
+
+    result = tune(DataLoader(ChainDataset([Stream(9000, shards=2), MainOnly(9000)]), 8), space=MORE)
+    assert result.config.num_workers == 0
+    assert "opened elsewhere" in message(result, "unverified-data")
+
+
 def test_a_dataset_that_reads_on_from_a_cursor_gets_no_workers(run_step):
     class Cursor(Slow):
         position = -1

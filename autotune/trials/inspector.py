@@ -194,7 +194,11 @@ class Inspector:
         if not hearing.ended and workers > 1:
             for link in self._later_links():
                 with suppress(TuneError):  # an empty one
-                    clearance.add(link.check_workers(workers).clearance)
+                    check = link.check_workers(workers)
+                    clearance.add(check.clearance)
+                    if check.failure:
+                        why = f"a later part of the chain failed ({check.failure.reason})"
+                        clearance.add(integrity.unverified_stream(why, given, doubt_one=True))
         if 0 < len(hearing.workers) < workers:
             self.workload = replace(self.workload, shards=len(hearing.workers))
         return self._with_cache_state(self.summary(clearance))

@@ -224,12 +224,13 @@ def judge_stream_start(
     return unverified_stream(why or "it never asks how many workers there are", given, has_init)
 
 
-def unverified_stream(why: str, given: Settings, has_init: bool) -> Clearance:
+def unverified_stream(why: str, given: Settings, doubt_one: bool) -> Clearance:
+    """`doubt_one`: even a single worker may do harm, as by running a worker_init_fn."""
     message = (
         f"Cannot tell whether workers split this stream or repeat it: {why}. The worker count was"
         f" not raised. {_SHARD}; or, if you know that it is safe, pin num_workers in the space."
     )
-    trusted = {0, 1} if given.num_workers <= 1 and not has_init else {given.num_workers}
+    trusted = {0, 1} if given.num_workers <= 1 and not doubt_one else {given.num_workers}
     return _found("unverified-data", message, trusted=trusted)
 
 
