@@ -6,7 +6,7 @@ import mmap
 import os
 import platform
 from statistics import median
-from time import perf_counter
+from time import thread_time
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ _PROBE_BYTES = 4 * MIB
 
 
 class WriteCost(NamedTuple):
-    """Seconds for one byte."""
+    """CPU seconds for one byte."""
 
     reused: float
     fresh: float  # in pages that the system has yet to map
@@ -36,11 +36,11 @@ def may_return_memory() -> bool:
 def write_cost() -> WriteCost:
     def write_twice() -> tuple[float, float]:
         block = np.frombuffer(mmap.mmap(-1, _PROBE_BYTES, access=mmap.ACCESS_COPY), np.uint8)
-        began = perf_counter()
+        began = thread_time()
         block.fill(1)
-        mapped = perf_counter()
+        mapped = thread_time()
         block.fill(2)
-        return perf_counter() - mapped, mapped - began
+        return thread_time() - mapped, mapped - began
 
     runs = [write_twice() for _ in range(3)]
     return WriteCost(*(median(seconds) / _PROBE_BYTES for seconds in zip(*runs, strict=True)))
