@@ -48,12 +48,15 @@ def pick(tuner: str, name: str) -> Pick:
     return judge.in_child(timed)
 
 
-def check(name: str, one: Pick, epoch: float) -> tuple[Checked, str]:
+def check(name: str, one: Pick, epochs: list[float]) -> tuple[Checked, str]:
+    epoch = statistics.median(epochs)
     speed = one.claims["speed"] * epoch / judge.epoch_samples(ALL[name]) - 1
     forecast, measured = one.claims["memory"], judge.epoch_memory(ALL[name], one.settings)
     holds = abs(forecast - measured) <= max(0.2 * measured, 50 * MIB)
     bound = one.claims["bound"]
-    text = f"speed {speed:+.0%}, memory {forecast / MIB:.0f}/{measured / MIB:.0f} MiB, {bound}"
+    spread = f"{epoch / max(epochs) - 1:+.0%} to {epoch / min(epochs) - 1:+.0%}"
+    text = f"speed {speed:+.0%} (judged epochs {spread}),"
+    text += f" memory {forecast / MIB:.0f}/{measured / MIB:.0f} MiB, {bound}"
     text += ", called busy" if "busy-machine" in one.claims["findings"] else ""
     return Checked(abs(speed), holds, bound == judge.BOUNDS.get(name)), text
 
@@ -79,20 +82,21 @@ def main() -> None:
         ours = [tuner for tuner in tuners if tuner in OURS and name in WORKLOADS]
         again = [pick(tuner, name) for tuner in islice(cycle(ours), options.repeats)]
         contenders = judge.BEST_KNOWN[name] + [one.settings for one in (*picks.values(), *again)]
-        epoch = judge.compare(ALL[name], contenders, options.rounds)
-        best = min(map(epoch, contenders))
+        epochs = judge.compare(ALL[name], contenders, options.rounds)
+        best = min(map(statistics.median, map(epochs, contenders)))
         for tuner, one in picks.items():
-            score = epoch(one.settings) / best
+            score = statistics.median(epochs(one.settings)) / best
             print(f"{name:13} {tuner:9} {score:5.2f} {one.seconds:5.1f} s  {brief(one.settings)}")
             if one.claims:
-                checked, text = check(name, one, epoch(one.settings))
+                checked, text = check(name, one, epochs(one.settings))
                 print(f"{'':38} {text}", flush=True)
                 checks[tuner] += [checked] if name in WORKLOADS else []
             if name in WORKLOADS:
                 rows[tuner].append((score, one.seconds, one.settings["num_workers"]))
         if again:
             scores = [
-                f"{epoch(p.settings) / best:.2f} ({p.settings['num_workers']})" for p in again
+                f"{statistics.median(epochs(settings)) / best:.2f} ({settings['num_workers']})"
+                for settings, _, _ in again
             ]
             print(f"{name:13} {'repeats':9} score (workers): {'  '.join(scores)}", flush=True)
 
