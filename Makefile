@@ -38,7 +38,7 @@ bench: .venv/ready
 	$(BIN)/python benchmarks/arena.py
 
 bench-more: .venv/ready
-	for name in simulated during_training extremes faults; do \
+	for name in same_process simulated during_training extremes faults; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; done
 
 .venv/ready: pyproject.toml
