@@ -146,7 +146,8 @@ class Advisor:
             return False
         costs = self.costs(settings)
         read = fmean(cpu for cpu, _ in costs.reads) + costs.send_cpu
-        return costs.step_cpu > 0.5 * costs.step and read > 0.8 * costs.step
+        step = max(costs.step, costs.device)
+        return costs.step_cpu > 0.5 * step and read > 0.8 * step
 
     def burden(self, settings: Settings) -> float:
         """What a setting must gain, as a fraction, to be worth its processes and memory."""
