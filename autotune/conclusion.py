@@ -99,6 +99,7 @@ class Conclusion:
             if getattr(request.space, knob) != "keep" or "factory" not in why
             if not (knob == "pin_memory" and self.no_pinning)
         }
+        heap_matters = not chosen.num_workers and allocator.may_return_memory()
         return Evidence(
             data=tuple(self.runner.clearance.findings),
             barred=tuple(verdict.barred(advisor, chosen)),
@@ -107,7 +108,7 @@ class Conclusion:
             blocking_copy_seconds=pinned.copy_seconds
             if pinned and pinned.cost.blocking_copies
             else None,
-            write_cost=allocator.write_cost() if allocator.may_return_memory() else None,
+            write_cost=allocator.write_cost() if heap_matters else None,
             extra_threads=survey.extra_threads,
             thread_setting=survey.thread_setting,
             deterministic=survey.deterministic,

@@ -46,15 +46,11 @@ def test_the_smallest_batch_that_is_as_fast_wins():
     assert search.standings()[0].settings.batch_size == 32
 
 
-def confirmed_speeds(runner, quote):
-    runs = [t for t in runner.history if t.stage == "confirm" and t.settings == quote.settings]
-    return [trial.timing.samples_per_second for trial in runs]
-
-
 def test_only_confirmation_runs_are_quoted():
     runner = SimulatedRunner(HOSTS["latency"], seed=0)
     best = search_on(runner)[0].standings()[0]
-    speeds = confirmed_speeds(runner, best)
+    runs = [t for t in runner.history if t.stage == "confirm" and t.settings == best.settings]
+    speeds = [trial.timing.samples_per_second for trial in runs]
     assert best.samples_per_second == pytest.approx(statistics.harmonic_mean(speeds))
 
 

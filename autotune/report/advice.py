@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from autotune.machine.allocator import WriteCost
 from autotune.records import Finding, Part, Run
 from autotune.units import GIB, MIB, format_bytes, format_rate, format_seconds, plural
 
@@ -128,14 +129,13 @@ def on_closed_knobs(run: Run) -> Iterator[Finding]:
                 )
 
 
-def on_heap(run: Run, write_cost: tuple[float, float] | None) -> Iterator[Finding]:
-    """`write_cost` is the seconds to write a byte of reused memory, and of newly mapped."""
+def on_heap(run: Run, write_cost: WriteCost | None) -> Iterator[Finding]:
     settings = run.recommended.settings
     timing = run.timing(settings)
-    if not (write_cost and timing) or settings.num_workers:
+    if not (write_cost and timing):
         return
     size = max(t.footprint.batch for t in run.trials if t.settings == settings)
-    reused, fresh = (size * seconds for seconds in write_cost)
+    reused, fresh = size * write_cost.reused, size * write_cost.fresh
     is_written = timing.wait > reused / 4  # else a batch is a view of the dataset
     if size >= MIB and is_written and fresh - reused > 0.15 * timing.period:
         yield Finding(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from autotune.machine.allocator import WriteCost
 from autotune.records import Barred, Finding, Run
 from autotune.report import advice, cautions
 
@@ -18,7 +19,7 @@ class Evidence:
     fixed: Mapping[str, str] = field(default_factory=dict)
     no_pinning: str | None = None
     blocking_copy_seconds: float | None = None
-    write_cost: tuple[float, float] | None = None  # where freed memory may go back to the system
+    write_cost: WriteCost | None = None  # where batches are built on a heap that may be trimmed
     extra_threads: float = 0.0
     thread_setting: str = ""
     deterministic: tuple[str, ...] = ()  # leading transforms that use no randomness

@@ -66,23 +66,24 @@ def leave_parent() -> None:
 
 def read_positions() -> dict[int, int]:
     """The position in each file that is open for reading. Forked processes share them."""
-    positions = {}
+    return {descriptor: position for descriptor, _, position in _files_being_read()}
+
+
+def open_files() -> set[tuple[int, str]]:
+    """The same files, by path too: a closed file's descriptor goes to the next."""
+    return {(descriptor, path) for descriptor, path, _ in _files_being_read()}
+
+
+def _files_being_read() -> list[tuple[int, str, int]]:
+    files = []
     for descriptor in map(int, os.listdir("/proc/self/fd") if sys.platform == "linux" else ()):
         with suppress(OSError):
             flags = _flags(descriptor)
             readable = flags & os.O_ACCMODE != os.O_WRONLY and not flags & os.O_APPEND
             if descriptor > 2 and readable and stat.S_ISREG(os.fstat(descriptor).st_mode):
-                if not os.readlink(f"/proc/self/fd/{descriptor}").startswith(("/dev/", "/proc/")):
-                    positions[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
-    return positions
-
-
-def open_files() -> set[tuple[int, str]]:
-    """The same files, by path too: a closed file's descriptor goes to the next."""
-    files = set()
-    for descriptor in read_positions():
-        with suppress(OSError):
-            files.add((descriptor, os.readlink(f"/proc/self/fd/{descriptor}")))
+                path = os.readlink(f"/proc/self/fd/{descriptor}")
+                if not path.startswith(("/dev/", "/proc/")):
+                    files.append((descriptor, path, os.lseek(descriptor, 0, os.SEEK_CUR)))
     return files
 
 
