@@ -76,10 +76,16 @@ def test_cores_that_change_their_pace_get_more_runs_and_the_mean_speed(monkeypat
 
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize(
-    ("read", "step_computes", "workers"), [(0.9, True, 2), (0.5, True, 1), (0.85, False, 1)]
+    ("read", "step_times", "workers"),
+    [
+        (0.9, {"step_cpu": 0.05}, 2),
+        (0.5, {"step_cpu": 0.05}, 1),
+        (0.85, {"step_cpu": 0.0}, 1),
+        (0.85, {"step": 0.01, "step_cpu": 0.01, "device": 0.05}, 1),
+    ],
 )
 def test_a_lone_worker_must_keep_up_with_ease_where_the_step_computes(
-    read, step_computes, workers, seed
+    read, step_times, workers, seed
 ):
     class Even(Host):
         def speed(self, settings):
@@ -88,8 +94,7 @@ def test_a_lone_worker_must_keep_up_with_ease_where_the_step_computes(
     class Computing(SimulatedRunner):
         def run(self, settings, effort, stage):
             trial = super().run(settings, effort, stage)
-            timing = replace(trial.timing, step_cpu=trial.timing.step * step_computes)
-            self.history[-1] = replace(trial, timing=timing)
+            self.history[-1] = replace(trial, timing=replace(trial.timing, **step_times))
             return self.history[-1]
 
     runner = Computing(Even(0.05 * read, 0, 0.05, cores=2, noise=0.005), seed)
@@ -97,7 +102,9 @@ def test_a_lone_worker_must_keep_up_with_ease_where_the_step_computes(
     grid = lay_out(space, Settings(64, threads=1), {}, runner.workload, limits)
     search = Search(runner, grid, limits)
     search.run()
-    assert search.standings()[0].settings.num_workers == workers
+    best = search.standings()[0].settings
+    assert best.num_workers == workers
+    assert search.advisor.is_strained(best.change(num_workers=1)) == (workers == 2)
 
 
 @pytest.mark.parametrize(("gain", "threads"), [(1.0, 1), (1.5, 2)])
