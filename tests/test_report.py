@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from autotune.records import Finding, Part
-from autotune.report import html, text
+from autotune.report import advice, html, text
 from autotune.result import Result, load_run
 from kit import FIXTURES, cli
 
@@ -69,3 +69,22 @@ def test_the_html_report_in_a_browser_with_no_network(tmp_path):
                 inks.add(page.evaluate("getComputedStyle(document.querySelector('svg text')).fill"))
             assert len(inks) == 2
         assert not events
+
+
+@pytest.mark.parametrize(("quoted", "speed"), [(True, 550), (False, 500)])
+def test_batch_sizes_are_not_compared_by_a_lucky_trial(quoted, speed):
+    run = saved("step")
+    trial = next(t for t in run.trials if t.timing and t.settings == run.recommended.settings)
+    trials = [
+        replace(trial, timing=replace(trial.timing, samples_per_second=s)) for s in (400, 600)
+    ]
+    smaller = trial.settings.change(batch_size=run.given.batch_size // 2)
+    run = replace(
+        run,
+        yours=None,
+        trials=(*trials, replace(trial, settings=smaller)),
+        others=(replace(run.recommended, samples_per_second=550),) if quoted else (),
+        recommended=replace(run.recommended, settings=smaller),
+    )
+    finding = next(advice.on_batch_size(run))
+    assert finding.code == "large-batch" and f"reached {speed} samples/s" in finding.message

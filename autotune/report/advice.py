@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 
 from autotune.machine.allocator import WriteCost
-from autotune.records import Finding, Part, Run
+from autotune.records import Finding, Part, Run, Settings
 from autotune.units import GIB, MIB, format_bytes, format_rate, format_seconds, plural
 
 NOTABLE = 0.05
@@ -36,7 +37,7 @@ def on_batch_size(run: Run) -> Iterator[Finding]:
         return
     at_own = [t for t in run.trials if t.timing and t.settings.batch_size == own]
     if size != own and at_own:
-        fastest = max(t.timing.samples_per_second for t in at_own if t.timing)
+        fastest = max(_speed(run, trial.settings) for trial in at_own)
         yield Finding(
             "small-batch" if size > own else "large-batch",
             f"Batches of {own} reached {format_rate(fastest)} samples/s at best, and batches of"
@@ -63,6 +64,16 @@ def on_batch_size(run: Run) -> Iterator[Finding]:
                 f" waits {format_seconds(first)} of its {format_seconds(epoch)} for the first."
                 f" {how}",
             )
+
+
+def _speed(run: Run, settings: Settings) -> float:
+    """As the table gives it, or else over all their trials: never the luckiest one."""
+    for quote in (run.yours, *run.others):
+        if quote and quote.settings == settings:
+            return quote.samples_per_second
+    return fmean(
+        t.timing.samples_per_second for t in run.trials if t.timing and t.settings == settings
+    )
 
 
 def _epoch_seconds(run: Run) -> float | None:
