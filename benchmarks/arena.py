@@ -11,7 +11,6 @@ from __future__ import annotations
 import argparse
 import statistics
 import time
-import warnings
 from collections import defaultdict
 from itertools import cycle, islice
 from typing import Any, NamedTuple
@@ -38,25 +37,26 @@ class Checked(NamedTuple):
 
 
 def pick(tuner: str, name: str) -> Pick:
-    def timed() -> Pick:
-        loader, step = ALL[name]()
-        knobs = {"batch_size": "auto"} if name in BATCH_WORKLOADS else {}
-        start = time.perf_counter()
-        settings = TUNERS[tuner](loader, step, **knobs)
-        return Pick(settings, time.perf_counter() - start, settings.pop("claims", {}))
-
-    return judge.in_child(timed)
+    loader, step = ALL[name]()
+    knobs = {"batch_size": "auto"} if name in BATCH_WORKLOADS else {}
+    start = time.perf_counter()
+    settings = TUNERS[tuner](loader, step, **knobs)
+    return Pick(settings, time.perf_counter() - start, settings.pop("claims", {}))
 
 
-def check(name: str, one: Pick, epochs: list[float]) -> tuple[Checked, str]:
-    epoch = statistics.median(epochs)
-    speed = one.claims["speed"] * epoch / judge.epoch_samples(ALL[name]) - 1
-    forecast, measured = one.claims["memory"], judge.epoch_memory(ALL[name], one.settings)
+def speed_error(name: str, one: Pick, epochs: list[float]) -> float:
+    return one.claims["speed"] * statistics.median(epochs) / judge.epoch_samples(ALL[name]) - 1
+
+
+def check(name: str, one: Pick, epochs: list[float], memory: list[int]) -> tuple[Checked, str]:
+    epoch, speed = statistics.median(epochs), speed_error(name, one, epochs)
+    forecast, measured = one.claims["memory"], statistics.median(memory)
     holds = abs(forecast - measured) <= max(0.2 * measured, 50 * MIB)
     bound = one.claims["bound"]
     spread = f"{epoch / max(epochs) - 1:+.0%} to {epoch / min(epochs) - 1:+.0%}"
     text = f"speed {speed:+.0%} (judged epochs {spread}),"
-    text += f" memory {forecast / MIB:.0f}/{measured / MIB:.0f} MiB, {bound}"
+    text += f" memory {forecast / MIB:.0f}/{measured / MIB:.0f} MiB"
+    text += f" ({min(memory) / MIB:.0f} to {max(memory) / MIB:.0f}), {bound}"
     text += ", called busy" if "busy-machine" in one.claims["findings"] else ""
     return Checked(abs(speed), holds, bound == judge.BOUNDS.get(name)), text
 
@@ -72,33 +72,38 @@ def main() -> None:
     parser.add_argument("-r", "--rounds", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=3, help="more tunings of ours, to judge")
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", "This DataLoader will create")
 
     rows: dict[str, list[tuple[float, float, int]]] = defaultdict(list)
     checks: dict[str, list[Checked]] = defaultdict(list)
     for name in options.workloads:
         tuners = [tuner for tuner in options.tuners if name in WORKLOADS or tuner in OURS]
-        picks = {tuner: pick(tuner, name) for tuner in tuners}
         ours = [tuner for tuner in tuners if tuner in OURS and name in WORKLOADS]
-        again = [pick(tuner, name) for tuner in islice(cycle(ours), options.repeats)]
+        again = [judge.in_child(pick, t, name) for t in islice(cycle(ours), options.repeats)]
+        picks = {tuner: judge.in_child(pick, tuner, name) for tuner in tuners}
         contenders = judge.BEST_KNOWN[name] + [one.settings for one in (*picks.values(), *again)]
         epochs = judge.compare(ALL[name], contenders, options.rounds)
         best = min(map(statistics.median, map(epochs, contenders)))
+        memory: dict[str, list[int]] = defaultdict(list)
         for tuner, one in picks.items():
             score = statistics.median(epochs(one.settings)) / best
             print(f"{name:13} {tuner:9} {score:5.2f} {one.seconds:5.1f} s  {brief(one.settings)}")
             if one.claims:
-                checked, text = check(name, one, epochs(one.settings))
+                held = memory[brief(one.settings)]
+                while len(held) < options.rounds:
+                    held.append(judge.epoch_memory(ALL[name], one.settings))
+                checked, text = check(name, one, epochs(one.settings), held)
                 print(f"{'':38} {text}", flush=True)
                 checks[tuner] += [checked] if name in WORKLOADS else []
             if name in WORKLOADS:
                 rows[tuner].append((score, one.seconds, one.settings["num_workers"]))
         if again:
             scores = [
-                f"{statistics.median(epochs(settings)) / best:.2f} ({settings['num_workers']})"
-                for settings, _, _ in again
+                f"{statistics.median(epochs(one.settings)) / best:.2f}"
+                f" ({one.settings['num_workers']},"
+                f" {speed_error(name, one, epochs(one.settings)):+.0%})"
+                for one in again
             ]
-            print(f"{name:13} {'repeats':9} score (workers): {'  '.join(scores)}", flush=True)
+            print(f"{name:13} repeats   score (workers, speed):", *scores, sep="  ", flush=True)
 
     print("\nWithout the workloads whose batch size is searched:")
     print("tuner     geomean  worst tuning s workers  speed error median/worst  memory  verdict")

@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import statistics
 import time
-import warnings
 
 import judge
 from torch.utils.data import DataLoader
@@ -49,9 +48,8 @@ def overhead() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=[w for w in WORKLOADS if w != "shards"])
-    parser.add_argument("-r", "--rounds", type=int, default=1)
+    parser.add_argument("-r", "--rounds", type=int, default=3)
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", "This DataLoader will create")
     ratios = []
     for name in options.workloads:
         known = {(s["num_workers"], s.get("prefetch_factor")) for s in judge.BEST_KNOWN[name]}

@@ -6,7 +6,6 @@ python benchmarks/record.py > tests/fixtures/epochs.json
 from __future__ import annotations
 
 import json
-import warnings
 from dataclasses import asdict
 
 import judge
@@ -30,7 +29,6 @@ def trials(name: str) -> dict:
 
 
 def main() -> None:
-    warnings.filterwarnings("ignore", "This DataLoader will create")
     jobs = []
     for name, counts in WORKERS.items():
         settings = [{"num_workers": count} for count in counts]

@@ -7,11 +7,8 @@ The arena judges minutes later and in another process, where the cores' pace and
 
 from __future__ import annotations
 
-import multiprocessing
 import statistics
 import sys
-import warnings
-from concurrent.futures import ProcessPoolExecutor
 from itertools import islice
 
 import judge
@@ -24,8 +21,6 @@ EPOCHS = 4
 
 
 def speed_error(name: str, run_step: str) -> float:
-    multiprocessing.set_start_method("fork", force=True)  # a spawned process would spawn too
-    warnings.filterwarnings("ignore", "This DataLoader will create")
     workload = WORKLOADS[name]
     settings = TUNERS[run_step](*workload())
     reported = settings.pop("claims")["speed"]
@@ -33,16 +28,11 @@ def speed_error(name: str, run_step: str) -> float:
     return reported * epoch / judge.epoch_samples(workload) - 1
 
 
-def in_new_interpreter(name: str, run_step: str) -> float:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(speed_error, name, run_step).result()
-
-
 def main() -> None:
     for name in sys.argv[1:] or BOUND_BY_THE_MACHINE:
         for run_step in ("child", "here"):
-            errors = [f"{in_new_interpreter(name, run_step):+4.0%}" for _ in range(REPEATS)]
-            print(f"{name:13} {run_step:6}", *errors, flush=True)
+            errors = [judge.in_child(speed_error, name, run_step) for _ in range(REPEATS)]
+            print(f"{name:13} {run_step:6}", *(f"{e:+4.0%}" for e in errors), flush=True)
 
 
 if __name__ == "__main__":
