@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from autotune.records import Finding, Part
-from autotune.report import advice, html, text
+from autotune.report import advice, html, summary, text
 from autotune.result import Result, load_run
 from kit import FIXTURES, cli
 
@@ -88,3 +88,20 @@ def test_batch_sizes_are_not_compared_by_a_lucky_trial(quoted, speed):
     )
     finding = next(advice.on_batch_size(run))
     assert finding.code == "large-batch" and f"reached {speed} samples/s" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("speed", "error", "label"),
+    [
+        (90, 0.01, "slower"),
+        (110, 0.01, "faster"),
+        (98, 0.01, "as fast"),
+        (90, 0.08, "unclear"),
+        (110, 0.08, "unclear"),
+    ],
+)
+def test_a_finalist_is_called_as_fast_only_if_it_measured_so(speed, error, label):
+    run = saved("step")
+    best = replace(run.recommended, samples_per_second=100, error=error)
+    run = replace(run, recommended=best, others=(replace(best, samples_per_second=speed),))
+    assert summary.summarise(run).rows[-1][0].strip() == label

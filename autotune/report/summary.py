@@ -24,6 +24,7 @@ _NEXT = {
     "transfer": "Smaller samples, such as uint8 until the device, would speed it up.",
     "memory": "A higher limit would allow faster settings.",
 }
+_ALIKE = 0.03
 _OPTIONAL_COLUMNS = {"persistent_workers": "persist", "in_order": "order", "threads": "threads"}
 
 
@@ -74,12 +75,17 @@ def _labelled(run: Run) -> list[tuple[str, Quote]]:
     else:
         quotes = [("  yours", run.yours)] if run.yours else []
         quotes.append(("> recommended", best))
-    for other in run.others[:2]:
-        low, high = _interval(other, best)
-        quotes.append(
-            ("  slower" if high < 0.97 else "  faster" if low > 1.03 else "  as fast", other)
-        )
-    return quotes
+    return quotes + [(f"  {_compared(other, best)}", other) for other in run.others[:2]]
+
+
+def _compared(other: Quote, best: Quote) -> str:
+    low, high = _interval(other, best)
+    if high < 1 - _ALIKE:
+        return "slower"
+    if low > 1 + _ALIKE:
+        return "faster"
+    gap = abs(other.samples_per_second / best.samples_per_second - 1)
+    return "as fast" if gap <= _ALIKE else "unclear"
 
 
 def _figures(run: Run, quote: Quote) -> list[str]:
