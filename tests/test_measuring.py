@@ -16,8 +16,9 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
 from autotune.loaders.batches import size_of
 from autotune.machine import allocator
-from autotune.records import Settings, Workload
+from autotune.records import Effort, Settings, Workload
 from autotune.trials.estimate import Observation, estimate
+from autotune.trials.measure import Consumer, Measurement
 from autotune.trials.meter import Mark, Meter
 from autotune.trials.stopwatch import Read
 from kit import FEW, Slow, codes, message, python, slow_loader, tune
@@ -167,6 +168,21 @@ def test_a_slow_collate_fn_is_named():
         return len(samples)
 
     assert "slow-collate" in codes(tune(DataLoader(Slow(seconds=0), 8, collate_fn=collate)))
+
+
+@pytest.mark.parametrize("length", [6, 100], ids=["whole epochs", "part of one"])
+def test_a_trials_own_work_is_not_counted_but_freeing_a_batch_is(length, tmp_path):
+    class Heavy(list):
+        def __del__(self):
+            time.sleep(0.01)
+
+    loader = DataLoader(range(length), 1, collate_fn=Heavy)
+    consumer = Consumer(on_progress=lambda _: time.sleep(0.05))
+    effort = Effort(min_seconds=0.8, max_seconds=0.8, precision=0.0)
+    trial = Measurement(loader, Settings(1), Workload(length), None, effort, consumer, tmp_path)
+    timing, _ = trial.run()
+    assert 0.008 < 1 / timing.samples_per_second < 0.04
+    assert 0.008 < timing.step < 0.04
 
 
 def test_a_full_queue_is_not_mistaken_for_speed():

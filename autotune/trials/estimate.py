@@ -52,6 +52,8 @@ class Observation:
 
 
 def estimate(seen: Observation) -> Timing:
+    if not seen.settings.num_workers:  # workers would load on while the trial measures
+        seen = replace(seen, passes=[meter.without_own_time() for meter in seen.passes])
     settings, first = seen.settings, seen.passes[0]
     workers, marks = settings.num_workers, first.marks
     reads = _in_delivery_order([read for read in seen.reads if read.end], settings)

@@ -114,6 +114,7 @@ class Measurement:
 
     def _run_passes(self) -> Iterator[Any]:
         """Returns the open iterator, whose workers are to stay until they are measured."""
+        in_hand = [None]  # until the next comes, as in a for loop, so that memory is reused alike
         while True:
             self.consumer.before_epoch()
             meter = Meter()
@@ -121,10 +122,7 @@ class Measurement:
             batches = iter(self.loader)
             with suppress(StopIteration):
                 while True:
-                    # Held until the next comes, as in a for loop, so that memory is reused alike.
-                    batch = meter.take(batches)
-                    self._step(batch)
-                    meter.close_step()
+                    meter.close_step(self._step(meter.take(batches), in_hand))
                     if self._is_enough(meter):
                         self._wait_for_device(meter)
                         return batches
@@ -135,7 +133,11 @@ class Measurement:
             if self._whole_epochs_are_enough():
                 return batches
 
-    def _step(self, batch: Any) -> None:
+    def _step(self, batch: Any, in_hand: list[Any]) -> float:
+        """Returns the seconds that a plain loop spends too: on the step, and freeing a batch."""
+        began = perf_counter()
+        in_hand[0] = batch
+        freeing = perf_counter() - began
         warming = self.steps < WARM_UP_STEPS
         if warming:
             self.consumer.on_progress("step")
@@ -145,14 +147,17 @@ class Measurement:
             self._sizes.append(size_of(batch))
             self._next_size = began + 100 * (perf_counter() - began)
         self.steps += 1
+        began = perf_counter()
         try:
             self.consumer.step(batch)
         except Exception as error:
             raise StepFailed from error
+        seconds = freeing + perf_counter() - began
         if warming:
             self._step_bytes += self._memory.main_bytes()
             self.consumer.tell("step-bytes", self._step_bytes)
         self.consumer.on_progress("batch")
+        return seconds
 
     def _wait_for_device(self, meter: Meter) -> None:
         self.consumer.synchronize()

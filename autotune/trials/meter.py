@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from time import perf_counter, process_time
 from typing import NamedTuple, TypeVar
@@ -17,6 +18,8 @@ class Mark(NamedTuple):
     done: float
     wait_cpu: float
     step_cpu: float
+    own_wait: float = 0.0  # the seconds of each that went to measuring
+    own_step: float = 0.0
 
     @property
     def wait(self) -> float:
@@ -34,25 +37,39 @@ class Meter:
         self.marks: list[Mark] = []
         self.started = self._asked = perf_counter()
         self.ended = 0.0  # unless the pass runs to its end
-        self._open: tuple[float, float, float] | None = None
+        self._open: tuple[float, float, float, float] | None = None
         self._cpu = process_time()
 
     def take(self, batches: Iterator[Batch]) -> Batch:
         self.close_step()
+        began = perf_counter()
         batch = next(batches)
-        self._open = (perf_counter(), self._cpu, process_time())
+        self._open = (began, perf_counter(), self._cpu, process_time())
         return batch
 
-    def close_step(self) -> None:
+    def close_step(self, step_alone: float | None = None) -> None:
+        """`step_alone` is the step's seconds without the measuring around it, where known."""
         if self._open:
-            (got, asked_cpu, got_cpu), self._open = self._open, None
+            (began, got, asked_cpu, got_cpu), self._open = self._open, None
             done, self._cpu = perf_counter(), process_time()
-            self.marks.append(
-                Mark(self._asked, got, done, got_cpu - asked_cpu, self._cpu - got_cpu)
-            )
+            cpu = got_cpu - asked_cpu, self._cpu - got_cpu
+            own = () if step_alone is None else (began - self._asked, done - got - step_alone)
+            self.marks.append(Mark(self._asked, got, done, *cpu, *own))
             self._asked = done
 
     def extend_step(self) -> None:
         """Count the time since the last mark, a wait for the device, as part of its step."""
         self._asked = perf_counter()
         self.marks[-1] = self.marks[-1]._replace(done=self._asked)
+
+    def without_own_time(self) -> Meter:
+        """The pass as if measuring had taken no time."""
+        net, lost = copy.copy(self), 0.0
+        net.marks = []
+        for mark in self.marks:
+            asked, lost = mark.asked - lost, lost + mark.own_wait
+            got, lost = mark.got - lost, lost + mark.own_step
+            cpu = max(0.0, mark.wait_cpu - mark.own_wait), max(0.0, mark.step_cpu - mark.own_step)
+            net.marks.append(Mark(asked, got, mark.done - lost, *cpu))
+        net.ended = self.ended and self.ended - lost
+        return net
