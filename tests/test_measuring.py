@@ -95,6 +95,7 @@ class Cubes(Slow):
 
 @glibc
 def test_large_batches_get_allocator_settings_that_end_the_page_faults():
+    torch.set_num_threads(1)  # beside other tests, two would wait for each other most of a batch
     result = tune(DataLoader(Cubes(), 2), space={"num_workers": 0})
     advised = dict(re.findall(r"(MALLOC_\w+)=(\d+)", message(result, "heap-trimming")))
     script = """
