@@ -2,6 +2,7 @@
 
     python benchmarks/arena.py                        # every tuner on every workload
     python benchmarks/arena.py -t child -w remote photos
+    python benchmarks/arena.py --journal arena.json   # the same command resumes a cut-off run
 
 A score is the pick's epoch time over the best epoch time of the same run: 1.00 is the best.
 """
@@ -10,12 +11,15 @@ from __future__ import annotations
 
 import argparse
 import statistics
+import sys
 import time
 from collections import defaultdict
 from itertools import cycle, islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import judge
+from journal import Journal
 from tuners import TUNERS, Settings
 from workloads import BATCH_WORKLOADS, WORKLOADS
 
@@ -25,15 +29,29 @@ OURS = ("child", "here")
 
 
 class Pick(NamedTuple):
+    tuner: str
     settings: Settings
     seconds: float
     claims: dict[str, Any]
 
 
-class Checked(NamedTuple):
-    speed_error: float
-    memory_holds: bool
-    bound_is_right: bool
+class Entry(NamedTuple):
+    """A pick, and what the judge measured of it."""
+
+    tuner: str
+    settings: Settings
+    seconds: float
+    claims: dict[str, Any]
+    is_repeat: bool
+    score: float
+    epochs: list[float]
+    memory: list[int]
+    speed_error: float | None
+
+    @property
+    def memory_holds(self) -> bool:
+        measured = statistics.median(self.memory)
+        return abs(self.claims["memory"] - measured) <= max(0.2 * measured, 50 * MIB)
 
 
 def pick(tuner: str, name: str) -> Pick:
@@ -41,28 +59,78 @@ def pick(tuner: str, name: str) -> Pick:
     knobs = {"batch_size": "auto"} if name in BATCH_WORKLOADS else {}
     start = time.perf_counter()
     settings = TUNERS[tuner](loader, step, **knobs)
-    return Pick(settings, time.perf_counter() - start, settings.pop("claims", {}))
+    return Pick(tuner, settings, time.perf_counter() - start, settings.pop("claims", {}))
 
 
-def speed_error(name: str, one: Pick, epochs: list[float]) -> float:
-    return one.claims["speed"] * statistics.median(epochs) / judge.epoch_samples(ALL[name]) - 1
+def contest(name: str, tuners: list[str], rounds: int, repeats: int) -> list[Entry]:
+    workload = ALL[name]
+    tuners = [tuner for tuner in tuners if name in WORKLOADS or tuner in OURS]
+    ours = [tuner for tuner in tuners if tuner in OURS and name in WORKLOADS]
+    again = [judge.in_child(pick, tuner, name) for tuner in islice(cycle(ours), repeats)]
+    picks = [judge.in_child(pick, tuner, name) for tuner in tuners]
+    contenders = judge.BEST_KNOWN[name] + [one.settings for one in (*picks, *again)]
+    epochs = judge.compare(workload, contenders, rounds)
+    best = min(map(statistics.median, map(epochs, contenders)))
+    memory: dict[str, list[int]] = defaultdict(list)
 
+    def judged(one: Pick, is_repeat: bool) -> Entry:
+        times, held = epochs(one.settings), memory[brief(one.settings)]
+        while one.claims and not is_repeat and len(held) < rounds:
+            held.append(judge.epoch_memory(workload, one.settings))
+        error = judge.speed_error(workload, one.claims["speed"], times) if one.claims else None
+        return Entry(*one, is_repeat, statistics.median(times) / best, times, held, error)
 
-def check(name: str, one: Pick, epochs: list[float], memory: list[int]) -> tuple[Checked, str]:
-    epoch, speed = statistics.median(epochs), speed_error(name, one, epochs)
-    forecast, measured = one.claims["memory"], statistics.median(memory)
-    holds = abs(forecast - measured) <= max(0.2 * measured, 50 * MIB)
-    bound = one.claims["bound"]
-    spread = f"{epoch / max(epochs) - 1:+.0%} to {epoch / min(epochs) - 1:+.0%}"
-    text = f"speed {speed:+.0%} (judged epochs {spread}),"
-    text += f" memory {forecast / MIB:.0f}/{measured / MIB:.0f} MiB"
-    text += f" ({min(memory) / MIB:.0f} to {max(memory) / MIB:.0f}), {bound}"
-    text += ", called busy" if "busy-machine" in one.claims["findings"] else ""
-    return Checked(abs(speed), holds, bound == judge.BOUNDS.get(name)), text
+    return [judged(one, False) for one in picks] + [judged(one, True) for one in again]
 
 
 def brief(settings: Settings) -> str:
     return " ".join(f"{knob}={value}" for knob, value in settings.items() if value)
+
+
+def claims_line(one: Entry) -> str:
+    epoch, measured = statistics.median(one.epochs), statistics.median(one.memory)
+    spread = f"{epoch / max(one.epochs) - 1:+.0%} to {epoch / min(one.epochs) - 1:+.0%}"
+    text = f"speed {one.speed_error:+.0%} (judged epochs {spread}),"
+    text += f" memory {one.claims['memory'] / MIB:.0f}/{measured / MIB:.0f} MiB"
+    text += f" ({min(one.memory) / MIB:.0f} to {max(one.memory) / MIB:.0f}), {one.claims['bound']}"
+    return text + (", called busy" if "busy-machine" in one.claims["findings"] else "")
+
+
+def print_contest(name: str, entries: list[Entry]) -> None:
+    repeats = []
+    for one in entries:
+        if one.is_repeat:
+            workers = one.settings["num_workers"]
+            repeats.append(f"{one.score:.2f} ({workers}, {one.speed_error:+.0%})")
+            continue
+        print(f"{name:13} {one.tuner:9} {one.score:5.2f} {one.seconds:5.1f} s", end="  ")
+        print(brief(one.settings))
+        if one.claims:
+            print(f"{'':38} {claims_line(one)}")
+    if repeats:
+        print(f"{name:13} repeats   score (workers, speed):", *repeats, sep="  ")
+    sys.stdout.flush()
+
+
+def print_summary(contests: dict[str, list[Entry]]) -> None:
+    by_tuner: dict[str, dict[str, Entry]] = defaultdict(dict)
+    for name, entries in contests.items():
+        for one in entries:
+            if name in WORKLOADS and not one.is_repeat:
+                by_tuner[one.tuner][name] = one
+    print("\nWithout the workloads whose batch size is searched:")
+    print("tuner     geomean  worst tuning s workers  speed error median/worst  memory  verdict")
+    for tuner, by_name in by_tuner.items():
+        row = list(by_name.values())
+        scores = [one.score for one in row]
+        line = f"{tuner:9} {statistics.geometric_mean(scores):7.3f} {max(scores):6.2f}"
+        line += f" {sum(one.seconds for one in row):8.0f}"
+        line += f" {sum(one.settings['num_workers'] for one in row):7}"
+        if errors := [abs(one.speed_error) for one in row if one.speed_error is not None]:
+            right = sum(one.claims["bound"] == judge.BOUNDS[name] for name, one in by_name.items())
+            line += f" {statistics.median(errors):18.1%} {max(errors):6.1%}"
+            line += f" {sum(one.memory_holds for one in row):4}/{len(row)} {right:5}/{len(row)}"
+        print(line)
 
 
 def main() -> None:
@@ -71,51 +139,21 @@ def main() -> None:
     parser.add_argument("-w", "--workloads", nargs="+", choices=ALL, default=list(ALL))
     parser.add_argument("-r", "--rounds", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=3, help="more tunings of ours, to judge")
+    parser.add_argument("--journal", type=Path, help="keep finished workloads here, and skip them")
     options = parser.parse_args()
 
-    rows: dict[str, list[tuple[float, float, int]]] = defaultdict(list)
-    checks: dict[str, list[Checked]] = defaultdict(list)
+    terms = {"tuners": options.tuners, "rounds": options.rounds, "repeats": options.repeats}
+    try:
+        journal = Journal(options.journal, terms)
+    except ValueError as error:
+        parser.error(str(error))
+    contests = {}
     for name in options.workloads:
-        tuners = [tuner for tuner in options.tuners if name in WORKLOADS or tuner in OURS]
-        ours = [tuner for tuner in tuners if tuner in OURS and name in WORKLOADS]
-        again = [judge.in_child(pick, t, name) for t in islice(cycle(ours), options.repeats)]
-        picks = {tuner: judge.in_child(pick, tuner, name) for tuner in tuners}
-        contenders = judge.BEST_KNOWN[name] + [one.settings for one in (*picks.values(), *again)]
-        epochs = judge.compare(ALL[name], contenders, options.rounds)
-        best = min(map(statistics.median, map(epochs, contenders)))
-        memory: dict[str, list[int]] = defaultdict(list)
-        for tuner, one in picks.items():
-            score = statistics.median(epochs(one.settings)) / best
-            print(f"{name:13} {tuner:9} {score:5.2f} {one.seconds:5.1f} s  {brief(one.settings)}")
-            if one.claims:
-                held = memory[brief(one.settings)]
-                while len(held) < options.rounds:
-                    held.append(judge.epoch_memory(ALL[name], one.settings))
-                checked, text = check(name, one, epochs(one.settings), held)
-                print(f"{'':38} {text}", flush=True)
-                checks[tuner] += [checked] if name in WORKLOADS else []
-            if name in WORKLOADS:
-                rows[tuner].append((score, one.seconds, one.settings["num_workers"]))
-        if again:
-            scores = [
-                f"{statistics.median(epochs(one.settings)) / best:.2f}"
-                f" ({one.settings['num_workers']},"
-                f" {speed_error(name, one, epochs(one.settings)):+.0%})"
-                for one in again
-            ]
-            print(f"{name:13} repeats   score (workers, speed):", *scores, sep="  ", flush=True)
-
-    print("\nWithout the workloads whose batch size is searched:")
-    print("tuner     geomean  worst tuning s workers  speed error median/worst  memory  verdict")
-    for tuner, row in rows.items():
-        scores, seconds, workers = zip(*row, strict=True)
-        mean = statistics.geometric_mean(scores)
-        line = f"{tuner:9} {mean:7.3f} {max(scores):6.2f} {sum(seconds):8.0f} {sum(workers):7}"
-        if checks[tuner]:
-            errors, memory, bounds = zip(*checks[tuner], strict=True)
-            line += f" {statistics.median(errors):18.1%} {max(errors):6.1%}"
-            line += f" {sum(memory):4}/{len(row)} {sum(bounds):5}/{len(row)}"
-        print(line)
+        if name not in journal.finished:
+            journal.add(name, [one._asdict() for one in contest(name, **terms)])
+        contests[name] = [Entry(**fields) for fields in journal.finished[name]]
+        print_contest(name, contests[name])
+    print_summary(contests)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ The arena judges minutes later and in another process, where the cores' pace and
 
 from __future__ import annotations
 
-import statistics
 import sys
 from itertools import islice
 
@@ -24,8 +23,7 @@ def speed_error(name: str, run_step: str) -> float:
     workload = WORKLOADS[name]
     settings = TUNERS[run_step](*workload())
     reported = settings.pop("claims")["speed"]
-    epoch = statistics.median(islice(judge.epochs(workload, settings), EPOCHS))
-    return reported * epoch / judge.epoch_samples(workload) - 1
+    return judge.speed_error(workload, reported, islice(judge.epochs(workload, settings), EPOCHS))
 
 
 def main() -> None:
