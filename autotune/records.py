@@ -95,6 +95,7 @@ class Timing:
     startup_seconds: float = 0.0  # starting and stopping the workers, once
     active_workers: int = 0  # those that were given anything to read
     other_cores: float = 0.0  # cores that other programs kept busy meanwhile
+    stolen_share: float = 0.0  # of the cores' time, what a virtual machine's host withheld
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import sys
 import time
 
 import numpy as np
+import psutil
 import pytest
 import threadpoolctl
 import torch
@@ -133,6 +134,19 @@ def test_a_busy_machine_is_reported():
             burner.kill()
             burner.wait()
     assert "busy-machine" in codes(result)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.3])
+def test_time_that_a_host_withholds_is_reported(monkeypatch, run_step, share):
+    real = psutil.cpu_times
+
+    def on_a_shared_host(percpu):
+        return [core._replace(steal=share * time.perf_counter()) for core in real(percpu)]
+
+    monkeypatch.setattr(psutil, "cpu_times", on_a_shared_host)
+    result = tune(slow_loader(batch_size=64), space={"num_workers": 0}, run_step=run_step)
+    said = re.findall(r"withheld up to (\d+)%", " ".join(f.message for f in result.findings))
+    assert [int(percent) for percent in said] == ([pytest.approx(30, abs=10)] if share else [])
 
 
 class Blur:

@@ -9,6 +9,7 @@ from autotune.report.wording import describe_settings
 from autotune.units import MIB, format_bytes, plural
 
 UNCERTAIN = 0.05  # relative standard error
+STOLEN = 0.05  # of the cores' time; that much can slow a job with many workers by a tenth
 UNEVEN = 1.5  # largest batch over the mean one
 _LIMIT_CODES = {
     "memory": "memory-limit",
@@ -154,16 +155,27 @@ def about_batch_size(run: Run) -> Iterator[Finding]:
         )
 
 
-def about_certainty(run: Run) -> Iterator[Finding]:
+def about_other_load(run: Run) -> Iterator[Finding]:
     timings = [trial.timing for trial in run.trials if trial.timing]
+    stolen = [t.stolen_share for t in timings if t.stolen_share > STOLEN]
     crowded = [t.other_cores for t in timings if t.other_cores > max(0.4, 0.2 * run.limits.cores)]
-    if len(crowded) >= min(2, len(timings)) and crowded:
+    causes = [
+        f"{cause.format(max(seen))} in {len(seen)} of {plural(len(timings), 'trial')}"
+        for cause, seen in (
+            ("other programs used up to {:.1f} cores", crowded),
+            ("its host withheld up to {:.0%} of the CPU time (steal)", stolen),
+        )
+        if seen and len(seen) >= min(2, len(timings))
+    ]
+    if causes:
         yield Finding(
             "busy-machine",
-            f"The machine was busy: other programs used up to {max(crowded):.1f} cores in"
-            f" {len(crowded)} of {plural(len(timings), 'trial')}. Tune again when it is quiet,"
+            f"The machine was busy: {', and '.join(causes)}. Tune again when it is quiet,"
             " unless your job will meet the same load.",
         )
+
+
+def about_certainty(run: Run) -> Iterator[Finding]:
     best = run.recommended
     if not best.confirmed:
         why = (

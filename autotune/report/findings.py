@@ -37,6 +37,7 @@ def diagnose(run: Run, seen: Evidence) -> tuple[Finding, ...]:
         *cautions.about_limits(run, seen.barred),
         *cautions.about_growth(run),
         *cautions.about_batch_size(run),
+        *cautions.about_other_load(run),
         *cautions.about_certainty(run),
         *advice.on_workers(run),
         *advice.on_batch_size(run),

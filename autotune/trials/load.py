@@ -1,4 +1,4 @@
-"""How busy other programs keep our cores during a trial."""
+"""How much of our cores goes to other programs, and to other virtual machines, in a trial."""
 
 from __future__ import annotations
 
@@ -17,19 +17,27 @@ class OtherLoad:
     def __init__(self) -> None:
         cores = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
         self._cores = list(cores)
-        self._started, self._idle, self._own = time.perf_counter(), self._idle_now(), _cpu(())
+        self._started, self._own = time.perf_counter(), _cpu(())
+        self._idle, self._stolen = self._seconds_in("idle", "iowait"), self._seconds_in("steal")
 
-    def _idle_now(self) -> float:
+    def _seconds_in(self, *states: str) -> float:
         times = psutil.cpu_times(percpu=True)
         known = [times[core] for core in self._cores if core < len(times)]
-        return sum(core.idle + getattr(core, "iowait", 0.0) for core in known)
+        return sum(getattr(core, state, 0.0) for core in known for state in states)
 
     def cores(self, workers: Iterable[psutil.Process]) -> float:
         own = _cpu(workers) - self._own
-        idle, seconds = self._idle_now() - self._idle, time.perf_counter() - self._started
+        idle = self._seconds_in("idle", "iowait") - self._idle
+        seconds = time.perf_counter() - self._started
         if seconds < MIN_SECONDS or not self._idle:
             return 0.0  # too short to tell, or a sandbox that reports no idle time
         return max(0.0, len(self._cores) - (idle + own) / seconds)
+
+    def stolen_share(self) -> float:
+        """`cores` misses this: the wait for a host to wake a core counts as idle time too."""
+        stolen = self._seconds_in("steal") - self._stolen
+        seconds = time.perf_counter() - self._started
+        return 0.0 if seconds < MIN_SECONDS else max(0.0, stolen / seconds / len(self._cores))
 
 
 def _cpu(workers: Iterable[psutil.Process]) -> float:

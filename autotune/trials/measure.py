@@ -96,7 +96,7 @@ class Measurement:
         load, self._started = OtherLoad(), perf_counter()
         try:
             batches = self._run_passes()
-            others = load.cores(self._memory.new_processes())
+            others, stolen = load.cores(self._memory.new_processes()), load.stolen_share()
             self._sample_memory()
             reads = self._stopwatch.reads()
         except BaseException:
@@ -110,7 +110,7 @@ class Measurement:
         seen = Observation(
             self.settings, self.workload, self._passes, ramp, reads, per_batch, stop_seconds
         )
-        return replace(estimate(seen), other_cores=others), self._footprint()
+        return replace(estimate(seen), other_cores=others, stolen_share=stolen), self._footprint()
 
     def _run_passes(self) -> Iterator[Any]:
         """Returns the open iterator, whose workers are to stay until they are measured."""
