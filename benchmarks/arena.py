@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import argparse
 import statistics
-import sys
 import time
 from collections import defaultdict
 from itertools import cycle, islice
@@ -19,6 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import judge
+import psutil
 from journal import Journal
 from tuners import TUNERS, Settings
 from workloads import BATCH_WORKLOADS, WORKLOADS
@@ -109,7 +109,6 @@ def print_contest(name: str, entries: list[Entry]) -> None:
             print(f"{'':38} {claims_line(one)}")
     if repeats:
         print(f"{name:13} repeats   score (workers, speed):", *repeats, sep="  ")
-    sys.stdout.flush()
 
 
 def print_summary(contests: dict[str, list[Entry]]) -> None:
@@ -150,9 +149,13 @@ def main() -> None:
     contests = {}
     for name in options.workloads:
         if name not in journal.finished:
-            journal.add(name, [one._asdict() for one in contest(name, **terms)])
-        contests[name] = [Entry(**fields) for fields in journal.finished[name]]
+            psutil.cpu_times_percent()
+            entries = [one._asdict() for one in contest(name, **terms)]
+            journal.add(name, {"entries": entries, "steal": psutil.cpu_times_percent().steal})
+        saved = journal.finished[name]
+        contests[name] = [Entry(**fields) for fields in saved["entries"]]
         print_contest(name, contests[name])
+        print(f"{name:13} the host withheld {saved['steal']:.1f}% of the CPU time", flush=True)
     print_summary(contests)
 
 

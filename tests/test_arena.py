@@ -1,10 +1,13 @@
 """The arena's bookkeeping. Its speed targets are not tests."""
 
 import sys
+from contextlib import nullcontext
 
 import arena
 import journal
+import judge
 import pytest
+import workloads
 
 OPTIONS = {"tuners": ["four"], "rounds": 1}
 
@@ -58,3 +61,15 @@ def test_another_file_is_not_overwritten(tmp_path, text):
 def test_a_journal_that_cannot_be_written_fails_before_any_work(tmp_path):
     with pytest.raises(ValueError, match="cannot write"):
         journal.Journal(tmp_path / "missing" / "run.json", OPTIONS)
+
+
+def test_one_slow_epoch_does_not_decide_a_score(monkeypatch):
+    seconds = {1: iter([1.0] * 3), 2: iter([5.0, 1.0, 1.0])}
+
+    def answers(function, workload, settings):
+        return nullcontext(seconds[settings["num_workers"]].__next__)
+
+    monkeypatch.setattr(judge, "answers", answers)
+    steady, unlucky = {"num_workers": 1}, {"num_workers": 2}
+    epochs = judge.compare(workloads.stragglers, [steady, unlucky], rounds=3)
+    assert epochs(unlucky) == [5.0, 1.0, 1.0]
