@@ -10,6 +10,7 @@ A score is the pick's epoch time over the best epoch time of the same run: 1.00 
 from __future__ import annotations
 
 import argparse
+import re
 import statistics
 import time
 from collections import defaultdict
@@ -83,6 +84,12 @@ def contest(name: str, tuners: list[str], rounds: int, repeats: int) -> list[Ent
     return [judged(one, False) for one in picks] + [judged(one, True) for one in again]
 
 
+def processor() -> str:
+    """Kept with each workload, since a virtual machine may resume a run on other hardware."""
+    model = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    return model[1] if model else "an unnamed processor"
+
+
 def brief(settings: Settings) -> str:
     return " ".join(f"{knob}={value}" for knob, value in settings.items() if value)
 
@@ -151,11 +158,13 @@ def main() -> None:
         if name not in journal.finished:
             psutil.cpu_times_percent()
             entries = [one._asdict() for one in contest(name, **terms)]
-            journal.add(name, {"entries": entries, "steal": psutil.cpu_times_percent().steal})
+            steal = psutil.cpu_times_percent().steal
+            journal.add(name, {"entries": entries, "steal": steal, "processor": processor()})
         saved = journal.finished[name]
         contests[name] = [Entry(**fields) for fields in saved["entries"]]
         print_contest(name, contests[name])
-        print(f"{name:13} the host withheld {saved['steal']:.1f}% of the CPU time", flush=True)
+        withheld = f"the host withheld {saved['steal']:.1f}% of the CPU time"
+        print(f"{name:13} on {saved['processor']}; {withheld}", flush=True)
     print_summary(contests)
 
 

@@ -25,13 +25,16 @@ def test_a_resumed_run_measures_only_what_is_missing_and_prints_it_all(
 
     monkeypatch.setattr(arena, "contest", contest)
     monkeypatch.setattr(sys, "argv", ["", "-w", *scores, "--journal", str(tmp_path / "run.json")])
+    monkeypatch.setattr(arena, "processor", lambda: "the first CPU")
     with pytest.raises(KeyboardInterrupt):
         arena.main()
     cut_off = capsys.readouterr().out
+    monkeypatch.setattr(arena, "processor", lambda: "another CPU")
     arena.main()
     resumed = capsys.readouterr().out
     assert asked == ["photos", "remote", "remote"]
     assert "photos" in cut_off and resumed.startswith(cut_off)
+    assert "on the first CPU" in cut_off and "on another CPU" in resumed
     assert resumed.splitlines()[-1].split() == ["four", "2.000", "4.00", "6", "8"]
 
 
