@@ -8,13 +8,16 @@ else
 VISION := torch==2.14.1 torchvision==0.29.1
 endif
 
-.PHONY: demo test test-programs test-ecosystem test-gpu lint bench bench-more
+.PHONY: demo test test-unit test-programs test-ecosystem test-gpu lint bench-quick bench bench-more
 
 demo: .venv/ready
 	$(BIN)/python examples/image_folder.py
 
 test: .venv/ready
 	$(BIN)/pytest -q -n 5 --dist worksteal -m "not programs"
+
+test-unit: .venv/ready
+	$(BIN)/pytest -q tests/unit
 
 test-programs: .venv/ready
 	$(BIN)/pytest -q -n 2 -m programs
@@ -24,7 +27,7 @@ test-ecosystem: .venv-ecosystem/ready
 
 # In your own environment: it needs this package, pytest and a CUDA build of torch.
 test-gpu:
-	$(PYTHON) -m pytest -m gpu tests/test_gpu.py
+	$(PYTHON) -m pytest -m gpu tests/integration/test_gpu.py
 
 lint: .venv/ready
 	$(BIN)/pip install -q -e '.[lint]'
@@ -32,6 +35,9 @@ lint: .venv/ready
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench-quick: .venv/ready
+	$(BIN)/python benchmarks/arena.py --quick
 
 bench: .venv/ready
 	$(BIN)/pip install -q -e '.[bench]'

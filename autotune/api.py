@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import multiprocessing
-import time
 from collections.abc import Callable, Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from autotune.arguments import parse_memory_limit, parse_seconds, parse_space
-from autotune.cache import Cache
-from autotune.errors import TuneError
+from autotune.cache import read_entry, write_entry
+from autotune.errors import UnguardedScriptError
 from autotune.loaders import rng
 from autotune.loaders.source import open_source
+from autotune.machine.clock import SYSTEM_CLOCK
+from autotune.machine.device import DeviceName
 from autotune.machine.limits import read_limits
-from autotune.request import Request, read_preserve
+from autotune.machine.rank_group import RankGroup
 from autotune.result import Result
-from autotune.storage import PathLike
-from autotune.trials.state import TrainingState, has_state_dict
-from autotune.trials.team import Team
+from autotune.schema.arguments import parse_memory_limit, parse_seconds, parse_space
+from autotune.schema.files import PathLike
+from autotune.search.policy import DEFAULT_POLICY, SearchPolicy
+from autotune.step.state import TrainingState, has_state_dict
+from autotune.tuning.request import Request, read_preserve
 from search_spaces import SearchSpace
 
-MIN_RANK_PATIENCE = 10.0
+if TYPE_CHECKING:
+    from optuna.samplers import BaseSampler
+
+MIN_RANK_PATIENCE = 10.0  # seconds
 
 
 def tune(
@@ -28,19 +33,20 @@ def tune(
     step: Callable[[Any], object] | None = None,
     *,
     step_time: float | str | None = None,
-    space: SearchSpace | Mapping[str, Any] | PathLike | None = None,
+    space: SearchSpace | Mapping[str, object] | PathLike | None = None,
     time_budget: float | str = 120,
     memory_limit: int | str | None = None,
-    device: Any = None,
+    device: DeviceName = None,
     loader_kwargs: Mapping[str, Any] | None = None,
     run_step: Literal["auto", "child", "here"] = "auto",
     preserve: Any = (),
     ranks_per_node: int | None = None,
     cache: PathLike | None = None,
     cache_key: str | None = None,
-    optuna_sampler: Any = None,
+    optuna_sampler: BaseSampler | None = None,
     seed: int = 0,
     progress: bool | None = None,
+    _policy: SearchPolicy = DEFAULT_POLICY,
 ) -> Result:
     """Find the best settings for a DataLoader, by timing it with `step`.
 
@@ -65,9 +71,9 @@ def tune(
     Raises:
         TuneError: With the cause and the fix.
     """
-    started = time.monotonic()
+    started = SYSTEM_CLOCK.now()
     if getattr(multiprocessing.current_process(), "_inheriting", False):
-        raise TuneError(
+        raise UnguardedScriptError(
             "A new worker process ran autotune.tune() again as it imported your script. Put the"
             ' call under `if __name__ == "__main__":`, as any workers need with this start method.'
         )
@@ -87,18 +93,22 @@ def tune(
             ranks_per_node=ranks_per_node,
             sampler=optuna_sampler,
             seed=seed,
+            policy=_policy,
+            clock=SYSTEM_CLOCK,
+            started=started,
         )
-        team = Team(patience=max(MIN_RANK_PATIENCE, request.budget))
+        group = RankGroup(max(MIN_RANK_PATIENCE, request.budget), request.clock)
         try:
-            limits = read_limits(request.memory_limit, ranks_per_node or team.ranks_on_node())
-            store = Cache(cache, cache_key, request, limits) if cache is not None else None
-            run = team.exchange(store.find() if store and not team.rank else None)[0]
+            limits = read_limits(request.memory_limit, ranks_per_node or group.ranks_on_node())
+            entry = None if cache is None else request.cache_entry(cache, cache_key, limits.ranks)
+            entry = None if group.rank else entry
+            run = group.exchange(read_entry(entry, limits) if entry else None)[0]
             if run is None:
-                from autotune.session import run_session  # a cached result needs no Optuna
+                from autotune.tuning.session import run_session  # a cached result needs no Optuna
 
-                run = run_session(request, team, limits, started, progress)
-                if store and not team.rank:
-                    store.keep(run)
+                run = run_session(request, group, limits, progress)
+                if entry:
+                    write_entry(entry, run)
         finally:
-            team.part()
+            group.leave()
     return Result(run, request.source)

@@ -5,36 +5,53 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    create_model,
+    model_validator,
+)
 
-from autotune import storage
 from autotune.errors import TuneError
-from autotune.records import KNOBS, Fingerprint, Run
+from autotune.schema import files
+from autotune.schema.records import Fingerprint, Run
+from search_spaces.knobs import KNOBS, LOADER_KNOBS, WORKER_KNOBS
 from search_spaces.text import explain, unknown_name
 
 Loader = TypeVar("Loader")
 TRAINING = "train"
 _warned: set[str] = set()
 
+if TYPE_CHECKING:
+    _OneFieldPerKnob = BaseModel
+else:
+    _OneFieldPerKnob = create_model(
+        "_OneFieldPerKnob",
+        **{
+            name: ((bool if knob.lowest is None else int) | None, Field(None, ge=knob.lowest))
+            for name, knob in KNOBS.items()
+        },
+    )
 
-class LoaderConfig(BaseModel):
+
+class LoaderConfig(_OneFieldPerKnob):
     """One field per knob, None where the knob was left to the user."""
 
     model_config = ConfigDict(frozen=True)
 
-    batch_size: int | None = Field(None, ge=1)
-    num_workers: int | None = Field(None, ge=0)
-    prefetch_factor: int | None = Field(None, ge=1)
-    pin_memory: bool | None = None
-    persistent_workers: bool | None = None
-    in_order: bool | None = None
-    threads: int | None = Field(None, ge=1)
     samples_per_second: float | None = Field(None, gt=0, allow_inf_nan=False, repr=False)
     tuned_for: Fingerprint | None = Field(None, repr=False)
 
-    def __init__(self, **knobs: Any) -> None:
+    if TYPE_CHECKING:  # the fields come from the knob table
+
+        def __getattr__(self, knob: str) -> Any: ...
+
+    def __init__(self, **knobs: object) -> None:
         try:
             super().__init__(**knobs)
         except ValidationError as error:
@@ -42,25 +59,25 @@ class LoaderConfig(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _only_known_names(cls, given: Any) -> Any:
+    def _only_known_names(cls, given: object) -> object:
         if isinstance(given, Mapping):
             _reject_unknown(given, list(cls.model_fields))
             _reject_unknown(given.get("tuned_for"), [field.name for field in fields(Fingerprint)])
-            for name in ("batch_size", "num_workers", "prefetch_factor", "threads"):
-                if isinstance(given.get(name), bool):
+            for name, knob in KNOBS.items():
+                if knob.lowest is not None and isinstance(given.get(name), bool):
                     raise ValueError(f"{name} takes a number, not {given[name]}")
         return given
 
     @model_validator(mode="after")
     def _is_legal(self) -> LoaderConfig:
-        for name in ("prefetch_factor", "persistent_workers"):
+        for name in WORKER_KNOBS:
             if self.num_workers == 0 and getattr(self, name):
                 raise ValueError(f"{name} needs num_workers above 0; remove it, or add workers")
         return self
 
     def kwargs(self) -> dict[str, Any]:
         """Arguments for `DataLoader`. `threads` is not one: only `apply` sets it."""
-        arguments = self.model_dump(include=set(KNOBS) - {"threads"}, exclude_none=True)
+        arguments = self.model_dump(include=set(LOADER_KNOBS), exclude_none=True)
         if self.num_workers == 0:
             arguments["prefetch_factor"] = None
         return arguments
@@ -71,8 +88,8 @@ class LoaderConfig(BaseModel):
         """A new loader with these settings, and everything else as `loader` has it."""
         import torch
 
-        from autotune.fingerprint import differences, take_fingerprint
         from autotune.loaders.rebuild import rebuild, settings_of
+        from autotune.machine.fingerprint import differences, take_fingerprint
 
         if on_mismatch not in ("warn", "error", "ignore"):
             raise TuneError(unknown_name("on_mismatch", on_mismatch, ("warn", "error", "ignore")))
@@ -89,12 +106,12 @@ class LoaderConfig(BaseModel):
             torch.set_num_threads(self.threads)
         return rebuilt
 
-    def save(self, path: storage.PathLike) -> None:
+    def save(self, path: files.PathLike) -> None:
         """Write a small JSON file for `autotune.load`. Of several ranks, rank 0 writes."""
         save_configs(path, {TRAINING: self})
 
 
-def _reject_unknown(given: Any, valid: list[str]) -> None:
+def _reject_unknown(given: object, valid: list[str]) -> None:
     for name in given if isinstance(given, Mapping) else ():
         if name not in valid:
             raise ValueError(unknown_name("name", name, valid))
@@ -109,20 +126,20 @@ def config_of(run: Run) -> LoaderConfig:
     return LoaderConfig(**knobs, samples_per_second=speed, tuned_for=run.fingerprint)
 
 
-def save_configs(path: storage.PathLike, configs: Mapping[str, LoaderConfig]) -> None:
+def save_configs(path: files.PathLike, configs: Mapping[str, LoaderConfig]) -> None:
     """Write named configs. The first is the training loader's."""
     from autotune.machine.ranks import is_lead_rank
 
     loaders = {name: c.model_dump(mode="json", exclude_none=True) for name, c in configs.items()}
     if is_lead_rank():
         body = {"default": next(iter(loaders)), "loaders": loaders}
-        storage.write_text(path, storage.to_json(storage.CONFIG_FORMAT, body))
+        files.write_text(path, files.to_json(files.CONFIG_FORMAT, body))
 
 
-def load_configs(path: storage.PathLike) -> dict[str, LoaderConfig]:
+def load_configs(path: files.PathLike) -> dict[str, LoaderConfig]:
     """Every config in a file, the training loader's first."""
-    kind, body = storage.read_json(path)
-    if kind == storage.RUN_FORMAT:
+    kind, body = files.read_json(path)
+    if kind == files.RUN_FORMAT:
         return {TRAINING: config_of(parse_run(path, body))}
     try:
         _reject_unknown(body, ["default", "loaders"])
@@ -139,7 +156,7 @@ def load_configs(path: storage.PathLike) -> dict[str, LoaderConfig]:
     return {default: configs[default], **configs}
 
 
-def parse_run(path: storage.PathLike, body: dict[str, Any]) -> Run:
+def parse_run(path: files.PathLike, body: dict[str, object]) -> Run:
     try:
         run = TypeAdapter(Run).validate_python(body.get("run"))
         config_of(run)
@@ -152,7 +169,7 @@ def parse_run(path: storage.PathLike, body: dict[str, Any]) -> Run:
     return run
 
 
-def load(path: storage.PathLike, name: str | None = None) -> LoaderConfig:
+def load(path: files.PathLike, name: str | None = None) -> LoaderConfig:
     """Read a saved config: the training loader's, unless `name` picks another in the file."""
     configs = load_configs(path)
     if name is None:

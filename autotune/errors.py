@@ -1,7 +1,5 @@
 """The error that users catch."""
 
-from __future__ import annotations
-
 import traceback
 from pathlib import Path
 
@@ -12,6 +10,10 @@ class TuneError(Exception):
     """Tuning, or loading a saved result, cannot go on. The message names the cause and the fix."""
 
     __module__ = "autotune"
+
+
+class UnguardedScriptError(TuneError):
+    """A spawned worker imported the user's script, and so called `tune` again."""
 
 
 def user_traceback(error: BaseException) -> str:

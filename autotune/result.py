@@ -6,12 +6,12 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from autotune import storage
 from autotune.config import LoaderConfig, config_of, parse_run
 from autotune.errors import TuneError
 from autotune.machine.ranks import is_lead_rank
-from autotune.records import Finding, Run, Trial
 from autotune.report.text import plain_text
+from autotune.schema import files
+from autotune.schema.records import Finding, Run, Trial
 
 if TYPE_CHECKING:
     from autotune.loaders.source import Source
@@ -62,10 +62,10 @@ class Result:
     def trials(self) -> tuple[Trial, ...]:
         return self._run.trials
 
-    def save(self, path: storage.PathLike) -> None:
+    def save(self, path: files.PathLike) -> None:
         """Write the whole run, for `autotune report`. Of several ranks, rank 0 writes."""
         if is_lead_rank():
-            storage.write_text(path, run_as_json(self._run))
+            files.write_text(path, run_as_json(self._run))
 
     def __repr__(self) -> str:
         return plain_text(self._run)
@@ -77,12 +77,12 @@ class Result:
 
 
 def run_as_json(run: Run) -> str:
-    return storage.to_json(storage.RUN_FORMAT, {"run": asdict(run)})
+    return files.to_json(files.RUN_FORMAT, {"run": asdict(run)})
 
 
-def load_run(path: storage.PathLike) -> Run:
-    kind, body = storage.read_json(path)
-    if kind != storage.RUN_FORMAT:
+def load_run(path: files.PathLike) -> Run:
+    kind, body = files.read_json(path)
+    if kind != files.RUN_FORMAT:
         raise TuneError(
             f"{path} is a config, which holds no trials. Write a run with `autotune tune --record`"
             " or Result.save."

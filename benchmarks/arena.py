@@ -1,6 +1,7 @@
 """Score tuners by whole epochs of a plain DataLoader, beside the best settings known.
 
     python benchmarks/arena.py                        # every tuner on every workload
+    python benchmarks/arena.py --quick                # ours alone, on the ten main workloads
     python benchmarks/arena.py -t child -w remote photos
     python benchmarks/arena.py --journal arena.json   # the same command resumes a cut-off run
 
@@ -76,9 +77,11 @@ def contest(name: str, tuners: list[str], rounds: int, repeats: int) -> list[Ent
 
     def judged(one: Pick, is_repeat: bool) -> Entry:
         times, held = epochs(one.settings), memory[brief(one.settings)]
-        while one.claims and not is_repeat and len(held) < rounds:
+        while one.tuner in OURS and not is_repeat and len(held) < rounds:
             held.append(judge.epoch_memory(workload, one.settings))
-        error = judge.speed_error(workload, one.claims["speed"], times) if one.claims else None
+        error = (
+            judge.speed_error(workload, one.claims["speed"], times) if one.tuner in OURS else None
+        )
         return Entry(*one, is_repeat, statistics.median(times) / best, times, held, error)
 
     return [judged(one, False) for one in picks] + [judged(one, True) for one in again]
@@ -110,10 +113,10 @@ def print_contest(name: str, entries: list[Entry]) -> None:
             workers = one.settings["num_workers"]
             repeats.append(f"{one.score:.2f} ({workers}, {one.speed_error:+.0%})")
             continue
-        print(f"{name:13} {one.tuner:9} {one.score:5.2f} {one.seconds:5.1f} s", end="  ")
+        print(f"{name:13} {one.tuner:13} {one.score:5.2f} {one.seconds:5.1f} s", end="  ")
         print(brief(one.settings))
-        if one.claims:
-            print(f"{'':38} {claims_line(one)}")
+        if one.tuner in OURS:
+            print(f"{'':42} {claims_line(one)}")
     if repeats:
         print(f"{name:13} repeats   score (workers, speed):", *repeats, sep="  ")
 
@@ -125,11 +128,13 @@ def print_summary(contests: dict[str, list[Entry]]) -> None:
             if name in WORKLOADS and not one.is_repeat:
                 by_tuner[one.tuner][name] = one
     print("\nWithout the workloads whose batch size is searched:")
-    print("tuner     geomean  worst tuning s workers  speed error median/worst  memory  verdict")
+    print(
+        "tuner         geomean  worst tuning s workers  speed error median/worst  memory  verdict"
+    )
     for tuner, by_name in by_tuner.items():
         row = list(by_name.values())
         scores = [one.score for one in row]
-        line = f"{tuner:9} {statistics.geometric_mean(scores):7.3f} {max(scores):6.2f}"
+        line = f"{tuner:13} {statistics.geometric_mean(scores):7.3f} {max(scores):6.2f}"
         line += f" {sum(one.seconds for one in row):8.0f}"
         line += f" {sum(one.settings['num_workers'] for one in row):7}"
         if errors := [abs(one.speed_error) for one in row if one.speed_error is not None]:
@@ -146,6 +151,11 @@ def main() -> None:
     parser.add_argument("-r", "--rounds", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=3, help="more tunings of ours, to judge")
     parser.add_argument("--journal", type=Path, help="keep finished workloads here, and skip them")
+    parser.add_argument(
+        "--quick", action="store_true", help="short for -t child --repeats 0, on ten workloads"
+    )
+    if parser.parse_args().quick:
+        parser.set_defaults(tuners=["child"], repeats=0, workloads=list(WORKLOADS))
     options = parser.parse_args()
 
     terms = {"tuners": options.tuners, "rounds": options.rounds, "repeats": options.repeats}

@@ -11,8 +11,18 @@ import statistics
 import sys
 from dataclasses import dataclass, replace
 
-from autotune.records import Effort, Footprint, Limits, Settings, Stage, Timing, Trial, Workload
+from autotune.schema.records import (
+    Effort,
+    Footprint,
+    Limits,
+    Settings,
+    Stage,
+    Timing,
+    Trial,
+    Workload,
+)
 from autotune.search.grid import Grid, lay_out
+from autotune.search.policy import DEFAULT_POLICY
 from autotune.search.search import Search
 from search_spaces import SearchSpace
 
@@ -71,8 +81,11 @@ class SimulatedRunner:
     def permits(self, settings: Settings) -> bool:
         return True
 
-    def verify(self, workers: int) -> bool:
-        return True
+    def check_data(self, workers: int) -> list[Trial]:
+        return []
+
+    def warm_cache_if_due(self, settings: Settings) -> bool:
+        return False
 
     def run(self, settings: Settings, effort: Effort, stage: Stage) -> Trial:
         cpu, blocked, step = self.host.costs(settings)
@@ -106,7 +119,7 @@ def search_on(runner, space=None, memory: int = 2**38, sampler=None) -> tuple[Se
     limits = Limits(cores=runner.host.cores, memory=memory)
     searched = SearchSpace.of({"pin_memory": "keep", **(space or {})})
     grid = lay_out(searched, Settings(batch_size=64), {}, runner.workload, limits)
-    search = Search(runner, grid, limits, sampler)
+    search = Search(runner, grid, limits, DEFAULT_POLICY, sampler)
     search.run()
     return search, grid
 
@@ -114,7 +127,7 @@ def search_on(runner, space=None, memory: int = 2**38, sampler=None) -> tuple[Se
 def score(host: Host, seed: int) -> tuple[float, int, int]:
     """The pick's epoch time over the best of all worker counts, its trials, and its workers."""
     runner = SimulatedRunner(host, seed)
-    pick = search_on(runner)[0].standings()[0].settings
+    pick = search_on(runner)[0].ranking.standings()[0].settings
     every = (replace(pick, num_workers=count, prefetch_factor=2) for count in range(1, 129))
     return max(map(host.speed, every)) / host.speed(pick), len(runner.history), pick.num_workers
 

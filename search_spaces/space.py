@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import (
     BaseModel,
@@ -14,10 +14,12 @@ from pydantic import (
     TypeAdapter,
     ValidationError,
     ValidationInfo,
+    create_model,
     field_validator,
     model_validator,
 )
 
+from search_spaces.knobs import KNOBS
 from search_spaces.text import explain, parse_bytes, read_document, unknown_name
 
 if sys.version_info >= (3, 11):
@@ -26,8 +28,6 @@ else:
     import tomli as tomllib
 
 PRESETS = ("default", "full", "inference", "low-memory")
-_LOWEST = {"batch_size": 1, "num_workers": 0, "prefetch_factor": 1, "threads": 1}
-_SWITCHES = ("pin_memory", "persistent_workers", "in_order")
 
 
 class Range(BaseModel):
@@ -41,24 +41,33 @@ class Range(BaseModel):
 Counts = Literal["auto", "keep"] | tuple[int, ...] | Range
 Switch = Literal["auto", "keep"] | tuple[bool, ...]
 
+if TYPE_CHECKING:
+    _OneFieldPerKnob = BaseModel
+else:
+    _OneFieldPerKnob = create_model(
+        "_OneFieldPerKnob",
+        **{
+            name: (Switch if knob.lowest is None else Counts, "auto" if knob.searched else "keep")
+            for name, knob in KNOBS.items()
+        },
+    )
 
-class SearchSpace(BaseModel):
+
+class SearchSpace(_OneFieldPerKnob):
     """Per knob: a value pins it, a list or {min, max} is searched, "auto" derives the range
     from machine and data, and "keep" leaves it as the loader has it."""
 
     model_config = ConfigDict(frozen=True)
 
-    batch_size: Counts = "keep"
-    num_workers: Counts = "auto"
-    prefetch_factor: Counts = "auto"
-    pin_memory: Switch = "auto"
-    persistent_workers: Switch = "keep"
-    in_order: Switch = "keep"
-    threads: Counts = "keep"
     memory_limit: int | None = None
 
+    if TYPE_CHECKING:  # the fields come from the knob table
+
+        def __init__(self, **knobs: object) -> None: ...
+        def __getattr__(self, knob: str) -> Counts: ...
+
     @classmethod
-    def of(cls, space: SearchSpace | Mapping[str, Any] | str | os.PathLike | None) -> SearchSpace:
+    def of(cls, space: object) -> SearchSpace:
         """From a preset's name, a TOML file or a dict. Raises ValueError with the cause."""
         if isinstance(space, SearchSpace):
             return space
@@ -79,16 +88,16 @@ class SearchSpace(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _only_known_knobs(cls, given: Any) -> Any:
+    def _only_known_knobs(cls, given: object) -> object:
         for name in given if isinstance(given, Mapping) else ():
             if name not in cls.model_fields:
                 raise ValueError(unknown_name("knob", name, cls.model_fields))
         return given
 
-    @field_validator(*_LOWEST, *_SWITCHES, mode="before")
+    @field_validator(*KNOBS, mode="before")
     @classmethod
-    def _read_knob(cls, given: Any, info: ValidationInfo) -> Any:
-        lowest = _LOWEST.get(str(info.field_name))
+    def _read_knob(cls, given: object, info: ValidationInfo) -> object:
+        lowest = KNOBS[str(info.field_name)].lowest
         if isinstance(given, str) and given.strip().lower() in ("auto", "keep"):
             return given.strip().lower()
         if lowest is not None and isinstance(given, Mapping | Range):
@@ -100,7 +109,7 @@ class SearchSpace(BaseModel):
 
     @field_validator("memory_limit", mode="before")
     @classmethod
-    def _read_size(cls, given: Any) -> int | None:
+    def _read_size(cls, given: object) -> int | None:
         return None if given is None else parse_bytes(given)
 
     @model_validator(mode="after")
@@ -115,7 +124,7 @@ class SearchSpace(BaseModel):
         return self
 
 
-def _read_value(value: Any, lowest: int | None) -> int:
+def _read_value(value: object, lowest: int | None) -> int:
     """A switch where there is no `lowest`, else a count."""
     wanted = "true or false" if lowest is None else f"a whole number from {lowest}"
     problem = ValueError(f'{value!r} is not {wanted}, "auto" or "keep"')
@@ -128,7 +137,7 @@ def _read_value(value: Any, lowest: int | None) -> int:
     return parsed
 
 
-def _read_range(bounds: dict[str, Any], lowest: int) -> Range:
+def _read_range(bounds: dict[str, object], lowest: int) -> Range:
     for name in bounds.keys() - {"min", "max"}:
         raise ValueError(unknown_name("bound", name, ("min", "max")))
     if "max" not in bounds:

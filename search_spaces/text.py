@@ -1,13 +1,10 @@
 """Reading files and values the way people write them."""
 
-from __future__ import annotations
-
 import difflib
 import json
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -15,7 +12,7 @@ MAX_BYTES = 2**20
 MAX_DEPTH = 16
 
 
-def read_document(path: Path, parse: Callable[[str], Any], max_bytes: int = MAX_BYTES) -> Any:
+def read_document(path: Path, parse: Callable[[str], object], max_bytes: int = MAX_BYTES) -> object:
     """Parse a file in any Unicode encoding. Raises ValueError with the cause."""
     try:
         with path.open("rb") as file:
@@ -42,14 +39,14 @@ def read_document(path: Path, parse: Callable[[str], Any], max_bytes: int = MAX_
     return document
 
 
-def _deeper_than(value: Any, levels: int) -> bool:
+def _deeper_than(value: object, levels: int) -> bool:
     if not isinstance(value, dict | list):
         return False
     members = value.values() if isinstance(value, dict) else value
     return levels == 0 or any(_deeper_than(member, levels - 1) for member in members)
 
 
-def parse_bytes(size: Any) -> int:
+def parse_bytes(size: object) -> int:
     """Bytes from a number, "8 GB" (decimal), or "8GiB" and "8G" (binary, as SLURM reads it)."""
     found = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?)\s*([kmgt]?)(i?b?)", str(size).strip().lower())
     if found:

@@ -7,8 +7,6 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import pytest
 import torch
 
-from autotune.records import Effort
-from autotune.search import finals, search
 from fake_device import FakeDevice
 
 # Many tests define their datasets in place. test_start_methods.py covers the other methods.
@@ -16,11 +14,7 @@ multiprocessing.set_start_method("fork", force=True)
 
 
 @pytest.fixture(autouse=True)
-def short_trials(monkeypatch):
-    """Tests check behaviour, so they need less precision than users do."""
-    monkeypatch.setattr(search, "QUICK", Effort(0.08, 0.2, 0.1))
-    monkeypatch.setattr(search, "CAREFUL", Effort(0.12, 0.25, 0.1))
-    monkeypatch.setattr(finals, "EXTRA_RUNS_UNTIL", 0.0)
+def same_threads_afterwards():
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)

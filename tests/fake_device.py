@@ -8,7 +8,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from autotune.loaders.batches import tensors_in
 from autotune.machine import device as devices
-from autotune.records import Card
+from autotune.schema.records import Card
 
 
 class FakeDevice(devices.Device):

@@ -12,10 +12,28 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 import autotune
+from autotune.machine.clock import Clock
+from autotune.schema.records import Effort
+from autotune.search.policy import SearchPolicy
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
 FEW = {"num_workers": [0, 2], "prefetch_factor": 2}
+# Tests check behaviour, so they need less precision than users do.
+QUICK = SearchPolicy(
+    quick=Effort(0.08, 0.2, 0.1), careful=Effort(0.12, 0.25, 0.1), extra_run_seconds=0.0
+)
+
+
+class FakeTime:
+    """Passes only when something sleeps."""
+
+    def __init__(self):
+        self.seconds = 1.0
+        self.clock = Clock(lambda: self.seconds, lambda: 0.0, self.sleep)
+
+    def sleep(self, seconds):
+        self.seconds += seconds
 
 
 class Slow(Dataset):
@@ -84,7 +102,9 @@ class Training:
 
 
 def tune(source, step=wait, **options):
-    return autotune.tune(source, step, **{"space": FEW, "progress": False, **options})
+    return autotune.tune(
+        source, step, **{"space": FEW, "progress": False, "_policy": QUICK, **options}
+    )
 
 
 def codes(result):

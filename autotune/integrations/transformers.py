@@ -1,12 +1,10 @@
 """For the Hugging Face Trainer, which builds its loader from `TrainingArguments`."""
 
-from __future__ import annotations
-
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from autotune.errors import TuneError
 from autotune.live.adaptive import adaptive
-from autotune.storage import PathLike
+from autotune.schema.files import PathLike
 
 __all__ = ["adaptive_trainer"]
 
@@ -21,7 +19,7 @@ def adaptive_trainer(
     if build is None:
         raise TuneError(f"Expected a transformers.Trainer, not {type(trainer).__name__}.")
 
-    def get_train_dataloader() -> Any:
+    def get_train_dataloader() -> object:
         return adaptive(build(), cache=cache, memory_limit=memory_limit)
 
     vars(trainer)["get_train_dataloader"] = get_train_dataloader

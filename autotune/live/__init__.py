@@ -1,1 +1,1 @@
-"""Tuning during training: `adaptive`, and `autotune run`."""
+"""`adaptive` and `autotune run`: trials taken from the user's own training loop."""

@@ -1,24 +1,28 @@
 """`adaptive`: a loader that tunes itself."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch.utils.data import DataLoader
 
-from autotune.arguments import parse_memory_limit
 from autotune.cache import entry_in
 from autotune.live.epochs import iterate
-from autotune.live.pilot import Pilot
+from autotune.live.tuner import LiveTuner
 from autotune.loaders.rebuild import inner_loader, rebuild, settings_of
-from autotune.storage import PathLike
+from autotune.loaders.torch_internals import attributes_without_iterator
+from autotune.schema.arguments import parse_memory_limit
+from autotune.schema.files import PathLike
+from autotune.search.policy import DEFAULT_POLICY, SearchPolicy
 
 Loader = TypeVar("Loader")
 
 
 def adaptive(
-    loader: Loader, *, cache: PathLike | None = None, memory_limit: int | str | None = None
+    loader: Loader,
+    *,
+    cache: PathLike | None = None,
+    memory_limit: int | str | None = None,
+    _policy: SearchPolicy = DEFAULT_POLICY,
 ) -> Loader:
     """A copy of `loader` that tunes its workers, prefetch and pinning while you train with it.
 
@@ -30,25 +34,30 @@ def adaptive(
     if cache is not None:
         entry_in(cache)
     copy = rebuild(loader, settings_of(loader))
-    _make_adaptive(inner_loader(copy), cache, parse_memory_limit(memory_limit))
+    _make_adaptive(inner_loader(copy), cache, parse_memory_limit(memory_limit), _policy)
     return copy
 
 
-def _make_adaptive(loader: Any, cache: PathLike | None, memory_limit: int | None) -> Any:
-    """The pilot lives on a class of its own, so that a framework's rebuilt loader keeps it."""
+def _make_adaptive(
+    loader: DataLoader, cache: PathLike | None, memory_limit: int | None, policy: SearchPolicy
+) -> DataLoader:
+    """The tuner lives on a class of its own, so that a framework's rebuilt loader keeps it."""
     base = getattr(type(loader), "_autotune_base", type(loader))
-    pilot = Pilot(cache, memory_limit)
+    tuner = LiveTuner(cache, memory_limit, policy)
 
-    def __iter__(self: Any) -> Iterator[Any]:
-        return iterate(self, pilot, base.__iter__, base.__iter__ is not DataLoader.__iter__)
+    def __iter__(self: DataLoader) -> Iterator[object]:
+        return iterate(self, tuner, base.__iter__, base.__iter__ is not DataLoader.__iter__)
 
-    def __reduce_ex__(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _unpickle, (base, cache, memory_limit), {**vars(self), "_iterator": None}
+    def __reduce_ex__(self: DataLoader, protocol: int) -> tuple[object, ...]:
+        return _unpickle, (base, cache, memory_limit), attributes_without_iterator(self)
 
     members = {"__iter__": __iter__, "__reduce_ex__": __reduce_ex__, "_autotune_base": base}
     loader.__class__ = type(base.__name__, (base,), members)
     return loader
 
 
-def _unpickle(base: type, cache: PathLike | None, memory_limit: int | None) -> Any:
-    return _make_adaptive(object.__new__(base), cache, memory_limit)
+def _unpickle(
+    base: type[DataLoader], cache: PathLike | None, memory_limit: int | None
+) -> DataLoader:
+    """Saved pickles name this function: it must keep its place and its arguments."""
+    return _make_adaptive(object.__new__(base), cache, memory_limit, DEFAULT_POLICY)

@@ -1,36 +1,41 @@
 """Inside a program under `autotune run`: what happens as a DataLoader is built and iterated."""
 
-from __future__ import annotations
-
 import functools
+import logging
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
+from types import FrameType
 
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from autotune.config import LoaderConfig
-from autotune.fingerprint import differences, take_fingerprint
 from autotune.live import epochs
-from autotune.live.mailbox import Mailbox, Orders
-from autotune.live.pilot import Pilot
-from autotune.live.record import say
+from autotune.live.announce import say
+from autotune.live.run_directory import RunDirectory, RunOptions
+from autotune.live.tuner import LiveTuner
 from autotune.loaders.describe import describe, is_shuffled, length_of
-from autotune.loaders.reach import is_users
+from autotune.loaders.reachable import is_users
 from autotune.loaders.rebuild import rebuild, settings_of
+from autotune.machine.fingerprint import differences, take_fingerprint
 from autotune.machine.ranks import is_lead_rank
-from autotune.report.wording import describe_settings
-from autotune.trials.failures import failure_of
+from autotune.process.failures import failure_of
+from autotune.report.log import log_to_stderr
+from autotune.schema.wording import describe_settings
+
+log = logging.getLogger(__name__)
 
 _configured: list[str] = []
-_pilots: dict[tuple[Any, ...], Pilot] = {}
+_tuners: dict[tuple[object, ...], LiveTuner] = {}
 
 
 @functools.cache
-def _orders() -> Orders:
-    mailbox = Mailbox.of_this_program()
-    return mailbox.orders() if mailbox else Orders(None, {})
+def _options() -> RunOptions:
+    directory = RunDirectory.of_this_program()
+    options = directory.options() if directory else RunOptions(None, {})
+    if options.verbose:
+        log_to_stderr()
+    return options
 
 
 @functools.cache
@@ -39,28 +44,28 @@ def _say_once(message: str) -> None:
         say(message)
 
 
-def built(loader: Any) -> None:
+def built(loader: DataLoader) -> None:
     try:
         vars(loader)["_autotune_site"] = _site()
-        if (configs := _orders().configs) and not get_worker_info():
+        if (configs := _options().configs) and not get_worker_info():
             _configure(loader, list(configs.values()))
     except Exception as error:
         _say_once(f"a loader runs as given: {failure_of(error).reason}")
 
 
-def iterate(loader: Any, plain: Callable[[Any], Any], is_custom: bool) -> Any:
-    pilot = None
+def iterate(loader: DataLoader, plain: epochs.PlainIter, is_custom: bool) -> Iterator[object]:
+    tuner = None
     try:
-        if _orders().configs is None and not hasattr(type(loader), "_autotune_base"):
-            pilot = _pilot_for(loader)
+        if _options().configs is None and not hasattr(type(loader), "_autotune_base"):
+            tuner = _tuner_for(loader)
     except Exception as error:
         _say_once(f"a loader runs as given: {failure_of(error).reason}")
-    return epochs.iterate(loader, pilot, plain, is_custom) if pilot else plain(loader)
+    return epochs.iterate(loader, tuner, plain, is_custom) if tuner else plain(loader)
 
 
 def _site() -> tuple[str, int] | None:
     """The innermost line of the user's own code."""
-    frame: Any = sys._getframe()
+    frame: FrameType | None = sys._getframe()
     while frame:
         module = frame.f_globals.get("__name__", "")
         if not module.startswith(("autotune.", "sitecustomize")) and is_users(module):
@@ -69,19 +74,20 @@ def _site() -> tuple[str, int] | None:
     return None
 
 
-def _pilot_for(loader: Any) -> Pilot:
-    """A loader that is built anew each epoch keeps its pilot. One line may build several."""
+def _tuner_for(loader: DataLoader) -> LiveTuner:
+    """A loader that is built anew each epoch keeps its tuner. One line may build several."""
     size = (length_of(loader.dataset) or 0).bit_length()
     site = vars(loader).get("_autotune_site")
     key = (site, type(loader), type(loader.dataset), size, is_shuffled(loader), settings_of(loader))
-    if key not in _pilots:
-        _pilots[key] = Pilot(None, _orders().memory_limit)
-    return _pilots[key]
+    if key not in _tuners:
+        log.debug("found a loader of %s, built at %s", type(loader.dataset).__name__, site)
+        _tuners[key] = LiveTuner(None, _options().memory_limit)
+    return _tuners[key]
 
 
-def _configure(loader: Any, configs: list[LoaderConfig]) -> None:
+def _configure(loader: DataLoader, configs: list[LoaderConfig]) -> None:
     """With the config that was tuned for the most similar data; by default, the first."""
-    facts = describe(loader)
+    facts = vars(describe(loader))
 
     def likeness(config: LoaderConfig) -> list[bool]:
         names = ("dataset", "dataset_length", "transforms", "batch_size")

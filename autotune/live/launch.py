@@ -1,7 +1,6 @@
 """Starts a program with the hook in its environment, and collects what its loaders found."""
 
-from __future__ import annotations
-
+import logging
 import os
 import signal
 import subprocess
@@ -10,40 +9,44 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from autotune.errors import TuneError
-from autotune.live.mailbox import VARIABLE, Letter, Mailbox, Orders
-from autotune.records import Run
+from autotune.live.run_directory import VARIABLE, LoaderReport, RunDirectory, RunOptions
+from autotune.schema.records import Run
+
+log = logging.getLogger(__name__)
 
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 STOP_SECONDS = 5
 
 
-def launch(command: Sequence[str], orders: Orders, tune_only: bool) -> tuple[int, dict[str, Run]]:
+def launch(
+    command: Sequence[str], options: RunOptions, tune_only: bool
+) -> tuple[int, dict[str, Run]]:
     """The exit code, negative for a signal, and the run of each loader by name."""
     if command[0].endswith(".py"):
         if not Path(command[0]).is_file():
             raise TuneError(f"There is no script {command[0]}.")
         command = [sys.executable, *command]
     with tempfile.TemporaryDirectory(prefix="autotune-") as folder:
-        mailbox = Mailbox(Path(folder))
-        mailbox.post("orders", orders)
+        directory = RunDirectory(Path(folder))
+        directory.write("options", options)
         path = [str(Path(__file__).with_name("boot")), os.environ.get("PYTHONPATH")]
         variables = {VARIABLE: folder, "PYTHONPATH": os.pathsep.join(filter(None, path))}
         try:
             program = subprocess.Popen(command, env={**os.environ, **variables}, close_fds=False)
         except OSError as error:
             raise TuneError(f"Cannot run {command[0]}: {error.strerror}.") from None
+        log.debug("started %s as process %d", command[0], program.pid)
         _forward_signals(program)
-        code = _stop_once_settled(program, mailbox) if tune_only else program.wait()
-        return code, _named(mailbox.letters())
+        code = _stop_once_settled(program, directory) if tune_only else program.wait()
+        return code, _named(directory.reports())
 
 
 def _forward_signals(program: subprocess.Popen[bytes]) -> None:
-    def forward(number: int, frame: Any) -> None:
+    def forward(number: int, frame: object) -> None:
         from_keyboard = signal.Signals(number).name in ("SIGINT", "SIGQUIT") and _in_foreground()
         if not from_keyboard:  # which reaches the program by itself
             program.send_signal(number)
@@ -63,9 +66,9 @@ def _in_foreground() -> bool:
         return False
 
 
-def _stop_once_settled(program: subprocess.Popen[bytes], mailbox: Mailbox) -> int:
+def _stop_once_settled(program: subprocess.Popen[bytes], directory: RunDirectory) -> int:
     while not any(
-        letter.settled and letter.role.with_gradients for letter in mailbox.letters()[:1]
+        report.settled and report.role.with_gradients for report in directory.reports()[:1]
     ):
         with suppress(subprocess.TimeoutExpired):
             return program.wait(0.2)
@@ -83,9 +86,9 @@ def _stop_once_settled(program: subprocess.Popen[bytes], mailbox: Mailbox) -> in
     return 0
 
 
-def _named(letters: list[Letter]) -> dict[str, Run]:
+def _named(reports: list[LoaderReport]) -> dict[str, Run]:
     runs: dict[str, Run] = {}
-    for letter in letters:
+    for report in reports:
         name = "eval" if runs else "train"
-        runs[f"{name}-{len(runs)}" if name in runs else name] = letter.run
+        runs[f"{name}-{len(runs)}" if name in runs else name] = report.run
     return runs

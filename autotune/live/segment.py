@@ -10,38 +10,38 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader
 
-from autotune.loaders import rng
+from autotune.loaders import rng, torch_internals
+from autotune.loaders.index_plan import Entry
 from autotune.loaders.rebuild import rebuild, settings_of
-from autotune.records import Settings
-from autotune.trials.measure import ignore_worker_deaths, stop_workers
-from autotune.trials.stopwatch import Read, Stopwatch
+from autotune.measure.read_log import Read, ReadLog
+from autotune.process.workers import stop_workers, worker_pids
+from autotune.schema.records import Settings
 
 HANG_SECONDS = 600  # without a batch under our settings, the user's own take over
 
 
-class Tap:
+class IndexFeed:
     """The private loader's sampler: draws from the epoch's indices until it is closed."""
 
-    def __init__(self, indices: Iterator[Any]) -> None:
+    def __init__(self, indices: Iterator[Entry]) -> None:
         self.open(indices)
 
-    def open(self, indices: Iterator[Any]) -> None:
+    def open(self, indices: Iterator[Entry]) -> None:
         self._indices, self.is_open = indices, True
-        self.pending: deque[Any] = deque()  # requested, and not yet delivered
+        self.pending: deque[Entry] = deque()  # requested, and not yet delivered
         self._error: Exception | None = None
 
     def close(self) -> None:
         self.is_open = self._error is not None
 
-    def __iter__(self) -> Tap:
+    def __iter__(self) -> IndexFeed:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> Entry:
         if not self.is_open or self._error:
             raise StopIteration
         try:
@@ -64,18 +64,18 @@ class Tap:
 
 class Segment:
     def __init__(
-        self, template: DataLoader, settings: Settings, indices: Iterator[Any], timed: bool
+        self, template: DataLoader, settings: Settings, indices: Iterator[Entry], timed: bool
     ) -> None:
-        self.settings, self.tap = settings, Tap(indices)
+        self.settings, self.feed = settings, IndexFeed(indices)
         self.is_users = settings == settings_of(template)
         self._template, self._timed = template, timed
-        self._stopwatch: Stopwatch | None = None
-        self.batches: Any = None
+        self._read_log: ReadLog | None = None
+        self.batches: Iterator[object] = iter(())
 
     def start(self, seeds: torch.Generator, mid_epoch: bool) -> None:
         settings = self.settings
         self._loader = loader = rebuild(self._template, settings)
-        vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = self.tap
+        vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = self.feed
         loader.generator = seeds
         vars(loader)["check_worker_number_rationality"] = lambda: None  # the count is measured
         if mid_epoch and loader.worker_init_fn:
@@ -84,38 +84,37 @@ class Segment:
             descriptor, log = tempfile.mkstemp(prefix="autotune-")
             os.close(descriptor)
             weakref.finalize(self, _remove, Path(log), os.getpid())
-            loader.worker_init_fn = self._stopwatch = Stopwatch(Path(log), loader.worker_init_fn)
+            loader.worker_init_fn = self._read_log = ReadLog(Path(log), loader.worker_init_fn)
         if settings.num_workers and not self.is_users:
             loader.timeout = loader.timeout or HANG_SECONDS
         self.started = perf_counter()
-        self.batches = DataLoader._get_iterator(loader)
+        self.batches = torch_internals.stock_iterator(loader)
         self.ready = perf_counter()
         if not self.is_users:
-            ignore_worker_deaths(self.batches)
+            torch_internals.ignore_worker_deaths(self.batches)
 
-    def restart(self, indices: Iterator[Any]) -> None:
+    def restart(self, indices: Iterator[Entry]) -> None:
         """Another epoch for persistent workers."""
-        self.tap.open(indices)
-        self.batches._reset(self._loader)
+        self.feed.open(indices)
+        torch_internals.restart_iterator(self.batches, self._loader)
         self.started = self.ready = perf_counter()
 
     def reads(self) -> list[Read]:
-        reads = self._stopwatch.reads() if self._stopwatch else []
+        reads = self._read_log.reads() if self._read_log else []
         return [read for read in reads if read.end > self.started]
 
     @property
     def pids(self) -> list[int]:
-        return [worker.pid for worker in getattr(self.batches, "_workers", ())]
+        return worker_pids(self.batches)
 
     def stop(self, patience: float = 5.0) -> None:
         stop_workers(self.batches, patience)
 
 
 def _with_fresh_seeds(user_init: Callable[[int], None], worker: int) -> None:
-    """One that sets fixed seeds would start the epoch's random numbers over."""
+    """Reseed after the user's function, or workers that start in mid-epoch could repeat draws."""
     user_init(worker)
-    info: Any = get_worker_info()
-    rng.seed_globals(info.seed)
+    rng.seed_globals(torch_internals.worker_info().seed)
 
 
 def _remove(log: Path, owner: int) -> None:

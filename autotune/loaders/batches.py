@@ -1,23 +1,23 @@
 """Looking inside a batch or a sample of any shape."""
 
-from __future__ import annotations
-
 import hashlib
 import pickle
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
+from autotune.loaders.torch_internals import sparse_values
+
+Digest = dict[str, bytes]
 _SCALARS = (str, bytes, int, float, type(None), np.generic)
 
 
-def leaves(value: Any, path: str = "", depth: int = 8) -> Iterator[tuple[str, Any]]:
+def leaves(value: object, path: str = "", depth: int = 8) -> Iterator[tuple[str, object]]:
     """Each tensor, array or plain value, with the path that leads to it."""
-    members: Any
+    members: Iterable[tuple[object, object]] | None
     if isinstance(value, (torch.Tensor, np.ndarray, *_SCALARS)) or depth == 0:
         members = None
     elif isinstance(value, Mapping):
@@ -39,7 +39,7 @@ def leaves(value: Any, path: str = "", depth: int = 8) -> Iterator[tuple[str, An
         yield from leaves(member, f"{path}/{key}", depth - 1)
 
 
-def tensors_in(batch: Any) -> list[torch.Tensor]:
+def tensors_in(batch: object) -> list[torch.Tensor]:
     return [leaf for _, leaf in leaves(batch) if isinstance(leaf, torch.Tensor)]
 
 
@@ -51,14 +51,14 @@ class BatchSize:
     samples: int  # for a ready-made batch: the first dimension that its parts agree on, else 1
 
 
-def size_of(batch: Any) -> BatchSize:
+def size_of(batch: object) -> BatchSize:
     tensor_bytes = other_bytes = tensors = 0
     lengths = set()
     for _, leaf in leaves(batch):
         if isinstance(leaf, torch.Tensor):
             tensors += 1
             dense = leaf.layout == torch.strided
-            tensor_bytes += leaf.nbytes if dense else leaf.to_sparse_coo()._values().nbytes * 3
+            tensor_bytes += leaf.nbytes if dense else sparse_values(leaf).nbytes * 3
         elif isinstance(leaf, np.ndarray):
             other_bytes += leaf.nbytes
         elif isinstance(leaf, list):
@@ -75,7 +75,7 @@ def size_of(batch: Any) -> BatchSize:
     return BatchSize(tensor_bytes + other_bytes, tensor_bytes, tensors, samples)
 
 
-def digest(sample: Any) -> dict[str, bytes]:
+def digest(sample: object) -> Digest:
     """A short hash of each part of a sample, equal in any process for equal content."""
     return {
         path: hashlib.sha1(_content(leaf), usedforsecurity=False).digest()[:8]
@@ -83,11 +83,11 @@ def digest(sample: Any) -> dict[str, bytes]:
     }
 
 
-def _content(leaf: Any) -> Any:
+def _content(leaf: object) -> bytes | memoryview:
     try:
         if isinstance(leaf, torch.Tensor):
             flat = leaf.detach().cpu().to_dense().resolve_conj().reshape(-1).contiguous()
-            return flat.view(torch.uint8).numpy()
+            return flat.view(torch.uint8).numpy().data
         if isinstance(leaf, np.ndarray) and leaf.dtype.hasobject:
             leaf = leaf.tolist()
         if hasattr(leaf, "tobytes"):

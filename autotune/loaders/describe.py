@@ -1,36 +1,36 @@
 """Facts about a loader that need no sample to be read."""
 
-from __future__ import annotations
-
 import multiprocessing
 from collections.abc import Callable, Iterator
 from itertools import chain, islice, zip_longest
 from typing import Any
 
 from torch import nn
-from torch.utils.data import Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset, Sampler
 
-from autotune.loaders.reach import reachable
+from autotune.loaders.reachable import reachable
 from autotune.loaders.rebuild import inner_loader
+from autotune.loaders.torch_internals import stages_of
+from autotune.schema.records import Fingerprint
 
 _PLAIN = (int, float, str)
-Slot = tuple[Any, Callable[[Any], None]]  # a transform, and how to put another in its place
+Slot = tuple[object, Callable[[object], None]]  # a transform, and how to put another in its place
 
 
-def describe(loader: Any) -> dict[str, Any]:
+def describe(loader: object) -> Fingerprint:
     """The loader's half of a fingerprint."""
     inner = inner_loader(loader)
     names = (name_of(transform) for transform, _ in transforms_of(inner.dataset))
-    return {
-        "start_method": start_method(inner),
-        "batch_size": inner.batch_size,
-        "dataset": "/".join(dict.fromkeys(type(d).__name__ for d in datasets_in(inner.dataset))),
-        "dataset_length": length_of(inner.dataset),
-        "transforms": tuple(dict.fromkeys(names)),
-    }
+    return Fingerprint(
+        start_method=start_method(inner),
+        batch_size=inner.batch_size,
+        dataset="/".join(dict.fromkeys(type(d).__name__ for d in datasets_in(inner.dataset))),
+        dataset_length=length_of(inner.dataset),
+        transforms=tuple(dict.fromkeys(names)),
+    )
 
 
-def start_method(loader: Any = None) -> str:
+def start_method(loader: DataLoader | None = None) -> str:
     """How workers will be started. Unlike `get_start_method()`, this does not fix the default."""
     context = getattr(loader, "multiprocessing_context", None)
     if context is not None:
@@ -46,12 +46,12 @@ def length_of(sized: Any) -> int | None:
         return None
 
 
-def name_of(function: Any) -> str:
+def name_of(function: object) -> str:
     function = getattr(function, "func", function)
     return getattr(function, "__name__", type(function).__name__)
 
 
-def datasets_in(dataset: Any, depth: int = 6) -> Iterator[Any]:
+def datasets_in(dataset: object, depth: int = 6) -> Iterator[object]:
     """The dataset and those that it wraps, as Subset and ConcatDataset do."""
     yield dataset
     for name, value in getattr(dataset, "__dict__", {}).items() if depth else ():
@@ -63,13 +63,13 @@ def datasets_in(dataset: Any, depth: int = 6) -> Iterator[Any]:
                 yield from datasets_in(member, depth - 1)
 
 
-def transforms_of(dataset: Any) -> Iterator[Slot]:
+def transforms_of(dataset: object) -> Iterator[Slot]:
     """Each stage of each Compose-like pipeline, and each transform that stands alone."""
     for holder in datasets_in(dataset):
         yield from _stages_in(getattr(holder, "__dict__", {}))
 
 
-def _stages_in(attributes: dict[str, Any], depth: int = 4) -> Iterator[Slot]:
+def _stages_in(attributes: dict[str, object], depth: int = 4) -> Iterator[Slot]:
     for name, value in list(attributes.items()):
         named = any(word in name for word in ("transform", "augment", "preprocess"))
         if _stages(value) is not None or (named and callable(value)):
@@ -79,10 +79,10 @@ def _stages_in(attributes: dict[str, Any], depth: int = 4) -> Iterator[Slot]:
                 yield from _expand(value, index, depth)
 
 
-def _stages(pipeline: Any) -> Any:
+def _stages(pipeline: object) -> list | dict | None:
     """The list or dict that holds a pipeline's stages, or None for any other object."""
     if isinstance(pipeline, nn.Sequential):
-        return pipeline._modules
+        return stages_of(pipeline)
     attributes = getattr(pipeline, "__dict__", {}) if callable(pipeline) else {}
     for value in attributes.values():
         if isinstance(value, list) and value and all(map(callable, value[:64])):
@@ -90,7 +90,7 @@ def _stages(pipeline: Any) -> Any:
     return None
 
 
-def _expand(holder: Any, key: Any, depth: int) -> Iterator[Slot]:
+def _expand(holder: Any, key: int | str, depth: int) -> Iterator[Slot]:
     transform = holder[key]
     stages = _stages(transform) if depth else None
     if stages is not None:
@@ -100,7 +100,7 @@ def _expand(holder: Any, key: Any, depth: int) -> Iterator[Slot]:
         yield transform, lambda other: holder.__setitem__(key, other)
 
 
-def is_shuffled(loader: Any) -> bool:
+def is_shuffled(loader: DataLoader) -> bool:
     """By its samplers, which frameworks wrap in their own."""
     for sampler in reachable(loader.sampler, loader.batch_sampler, opaque=(Dataset, type), depth=3):
         named = "Random" in type(sampler).__name__ and hasattr(type(sampler), "__iter__")
@@ -109,10 +109,10 @@ def is_shuffled(loader: Any) -> bool:
     return False
 
 
-class Attributes:
+class DatasetChangeDetector:
     """Which objects the dataset, its transforms and the collate_fn hold. Quick to compare."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: DataLoader) -> None:
         transforms = (transform for transform, _ in transforms_of(loader.dataset))
         holders = [
             loader.collate_fn,
@@ -124,7 +124,7 @@ class Attributes:
         ]
         self._values = self._read()
 
-    def _read(self) -> list[Any]:
+    def _read(self) -> list[object]:
         return list(chain.from_iterable(map(dict.values, self._dicts)))
 
     def changed(self) -> bool:

@@ -4,8 +4,6 @@ The object is copied, not constructed again: a subclass's constructor may need a
 never stored, or have side effects such as reseeding.
 """
 
-from __future__ import annotations
-
 import copy
 import functools
 import inspect
@@ -15,7 +13,8 @@ from typing import Any, TypeVar
 from torch.utils.data import DataLoader
 
 from autotune.errors import TuneError
-from autotune.records import Settings
+from autotune.loaders import torch_internals
+from search_spaces.knobs import KNOBS, LOADER_KNOBS, Settings
 
 Loader = TypeVar("Loader")
 _KNOB_WORDS = {"batch_size": "batch", "num_workers": "worker", "prefetch_factor": "prefetch"}
@@ -26,12 +25,12 @@ def is_dataloader(value: object) -> bool:
     return issubclass(type(value), DataLoader)
 
 
-def _members(holder: Any) -> Any:
+def _members(holder: object) -> Any:
     """What is indexed to get at a wrapper's attributes, or at the stages of its pipeline."""
     return holder if type(holder) is list else getattr(holder, "__dict__", {})
 
 
-def _path_to_inner(loader: Any, depth: int = 3) -> list[Any] | None:
+def _path_to_inner(loader: Any, depth: int = 3) -> list[int | str] | None:
     """The keys that lead from a wrapper to its one DataLoader."""
     members = _members(loader)
     paths = [
@@ -46,7 +45,7 @@ def _path_to_inner(loader: Any, depth: int = 3) -> list[Any] | None:
     return paths[0] if paths else [] if is_dataloader(loader) else None
 
 
-def holds_dataloader(loader: Any) -> bool:
+def holds_dataloader(loader: object) -> bool:
     return _path_to_inner(loader) is not None
 
 
@@ -60,16 +59,11 @@ def inner_loader(loader: Any) -> DataLoader:
     return loader
 
 
-def settings_of(loader: Any) -> Settings:
+def settings_of(loader: object) -> Settings:
     inner = inner_loader(loader)
-    return Settings().change(
-        batch_size=inner.batch_size,
-        num_workers=inner.num_workers,
-        prefetch_factor=inner.prefetch_factor,
-        pin_memory=bool(inner.pin_memory),
-        persistent_workers=bool(inner.persistent_workers),
-        in_order=getattr(inner, "in_order", True),
-    )
+    values = {name: getattr(inner, name, getattr(Settings, name)) for name in LOADER_KNOBS}
+    switches = {name: bool(v) for name, v in values.items() if KNOBS[name].lowest is None}
+    return Settings().change(**values | switches)
 
 
 def rebuild(loader: Loader, settings: Settings) -> Loader:
@@ -90,11 +84,10 @@ def rebuild(loader: Loader, settings: Settings) -> Loader:
             )
         state["batch_sampler"] = copy.copy(state["batch_sampler"])
         state["batch_sampler"].batch_size = settings.batch_size
-    state.update({knob: value for knob, value in vars(settings).items() if knob != "threads"})
-    state["_iterator"] = None  # a used persistent loader's workers stay with the original
+    state.update({knob: getattr(settings, knob) for knob in LOADER_KNOBS})
+    torch_internals.set_persistent_iterator(level, None)  # its workers stay with the original
     if settings.num_workers == 0:
-        state["timeout"] = 0
-        state["_DataLoader__multiprocessing_context"] = None
+        torch_internals.drop_worker_options(level)
     return outer
 
 
@@ -105,7 +98,7 @@ def _stock_attributes() -> frozenset[str]:
     return frozenset(vars(loader))
 
 
-def _copy(loader: Any, old: Settings, changed: list[str]) -> Any:
+def _copy(loader: object, old: Settings, changed: list[str]) -> Any:
     if type(loader) is list:
         return list(loader)
     stock = _stock_attributes() if is_dataloader(loader) else ()
@@ -125,7 +118,7 @@ def _copy(loader: Any, old: Settings, changed: list[str]) -> Any:
     return twin
 
 
-def refusal(loader: Any, reason: str) -> TuneError:
+def refusal(loader: object, reason: str) -> TuneError:
     name = type(loader).__name__
     return TuneError(
         f"Cannot rebuild this {name} with other settings: {reason}. Pass a factory instead:\n\n"
@@ -136,6 +129,6 @@ def refusal(loader: Any, reason: str) -> TuneError:
     )
 
 
-def is_stateful(loader: Any) -> bool:
+def is_stateful(loader: object) -> bool:
     """Whether it can be checkpointed mid-epoch, as torchdata's StatefulDataLoader can."""
     return hasattr(type(inner_loader(loader)), "state_dict")

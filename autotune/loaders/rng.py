@@ -1,36 +1,35 @@
 """The global random generators, and those that objects own."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 
-from autotune.loaders.reach import reachable
+from autotune.loaders.reachable import reachable
 
-GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
-
-
-def is_generator(value: Any) -> bool:
-    return issubclass(type(value), GENERATORS) and not isinstance(value, random.SystemRandom)
+Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
+State = Any  # whatever a generator of the user's gives as its state
 
 
-def global_generators() -> list[Any]:
+def is_generator(value: object) -> TypeGuard[Generator]:
+    return issubclass(type(value), Generator) and not isinstance(value, random.SystemRandom)
+
+
+def global_generators() -> list[Generator]:
     """Those of Python, NumPy and torch on the CPU."""
     return [random._inst, np.random.mtrand._rand, torch.default_generator]
 
 
-def state_of(generator: Any) -> Any:
+def state_of(generator: Generator) -> State:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
-def set_state(generator: Any, state: Any) -> None:
+def set_state(generator: Generator, state: State) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):
@@ -39,13 +38,13 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def owned_generators(*owners: Any, depth: int = 8) -> list[Any]:
+def owned_generators(*owners: object, depth: int = 8) -> list[Generator]:
     shared = global_generators()
     found = filter(is_generator, reachable(*owners, depth=depth))
     return [generator for generator in found if not any(generator is other for other in shared)]
 
 
-def seed_globals(seed: int, owned: Iterable[Any] = ()) -> None:
+def seed_globals(seed: int, owned: Iterable[Generator] = ()) -> None:
     for generator in (*global_generators(), *owned):
         if isinstance(generator, np.random.Generator):
             set_state(generator, type(generator.bit_generator)(seed).state)
@@ -56,7 +55,7 @@ def seed_globals(seed: int, owned: Iterable[Any] = ()) -> None:
 
 
 @contextmanager
-def keeping_states(generators: list[Any]) -> Iterator[None]:
+def keeping_states(generators: list[Generator]) -> Iterator[None]:
     states = [state_of(generator) for generator in generators]
     try:
         yield

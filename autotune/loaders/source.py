@@ -1,10 +1,9 @@
 """What the user handed over, as one thing that builds a loader for any settings."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from enum import Enum
 from itertools import islice
 from typing import Any
 
@@ -18,18 +17,25 @@ from autotune.loaders.rebuild import (
     rebuild,
     settings_of,
 )
-from autotune.records import KNOBS, Settings
+from search_spaces.knobs import LOADER_KNOBS, Settings
 
 FIRST_BATCH_SIZE = 32  # where the user has none
-_LOADER_KNOBS = tuple(knob for knob in KNOBS if knob != "threads")
+
+
+class Fixed(Enum):
+    """Why a knob cannot be changed."""
+
+    FACTORY = "the factory does not take it"
+    BATCH_SAMPLER = "the loader's batch_sampler makes the batches"
+    READY_BATCHES = "the loader has batch_size=None, so its dataset makes the batches"
 
 
 @dataclass(frozen=True)
 class Source:
-    loader: Any  # as given
-    fixed: Mapping[str, str]  # the knobs that cannot be changed, and why
+    loader: object  # as given
+    fixed: Mapping[str, Fixed]  # the knobs that cannot be changed, and why
     has_batch_size: bool = True  # False: there is none to keep
-    factory: Callable[..., Any] | None = None
+    factory: Callable[..., object] | None = None
     factory_batch_size: int | None = None  # for a factory that makes its own batch sampler
 
     @property
@@ -55,7 +61,7 @@ class Source:
         named = inspect.signature(self.factory).parameters
         arguments = {
             knob: getattr(settings, knob)
-            for knob in _LOADER_KNOBS
+            for knob in LOADER_KNOBS
             if knob not in self.fixed
             # **kwargs gets only what differs: the factory may set the rest itself.
             if knob in named or getattr(settings, knob) != getattr(self.given, knob)
@@ -96,18 +102,17 @@ def open_source(source: Any, loader_kwargs: Mapping[str, Any] | None = None) -> 
     )
 
 
-def _is_dataset(source: Any) -> bool:
+def _is_dataset(source: object) -> bool:
     indexable = hasattr(type(source), "__getitem__") and hasattr(type(source), "__len__")
     return isinstance(source, Dataset) or (indexable and not isinstance(source, str | bytes))
 
 
-def _fixed_by_loader(loader: Any) -> dict[str, str]:
+def _fixed_by_loader(loader: object) -> dict[str, Fixed]:
     inner = inner_loader(loader)
     if inner.batch_size is not None:
         return {}
-    if inner.batch_sampler is not None:
-        return {"batch_size": "the loader's batch_sampler makes the batches"}
-    return {"batch_size": "the loader has batch_size=None, so its dataset makes the batches"}
+    ready_made = inner.batch_sampler is None
+    return {"batch_size": Fixed.READY_BATCHES if ready_made else Fixed.BATCH_SAMPLER}
 
 
 def _from_dataset(dataset: Any, arguments: dict[str, Any]) -> Source:
@@ -126,7 +131,7 @@ def _from_dataset(dataset: Any, arguments: dict[str, Any]) -> Source:
     return Source(loader, _fixed_by_loader(loader), has_batch_size)
 
 
-def _from_factory(factory: Callable[..., Any]) -> Source:
+def _from_factory(factory: Callable[..., object]) -> Source:
     try:
         parameters = inspect.signature(factory).parameters
     except ValueError:
@@ -137,7 +142,7 @@ def _from_factory(factory: Callable[..., Any]) -> Source:
         for name, p in parameters.items()
         if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
     ]
-    if unknown := [name for name in required if name not in _LOADER_KNOBS]:
+    if unknown := [name for name in required if name not in LOADER_KNOBS]:
         raise TuneError(
             f"The factory needs {', '.join(unknown)}, which tuning cannot supply."
             " Bind that with functools.partial, or give it a default."
@@ -147,12 +152,12 @@ def _from_factory(factory: Callable[..., Any]) -> Source:
         loader = factory(**{name: getattr(start, name) for name in required})
     except Exception as error:
         raise TuneError(f"The factory failed:\n{user_traceback(error)}") from None
-    accepted = [knob for knob in _LOADER_KNOBS if takes_any or knob in parameters]
+    accepted = [knob for knob in LOADER_KNOBS if takes_any or knob in parameters]
     if not accepted and (holds_dataloader(loader) or _is_dataset(loader)):
         return open_source(loader)
     if not holds_dataloader(loader):
         raise TuneError(f"The factory returned {type(loader).__name__}, not a DataLoader.")
-    fixed = {knob: "the factory does not take it" for knob in _LOADER_KNOBS if knob not in accepted}
+    fixed = {knob: Fixed.FACTORY for knob in LOADER_KNOBS if knob not in accepted}
     size = parameters["batch_size"].default if "batch_size" in parameters else None
     size = FIRST_BATCH_SIZE if "batch_size" in required else size
     if not isinstance(size, int):

@@ -1,7 +1,5 @@
 """What it costs when glibc hands freed memory back to the system, and then needs it again."""
 
-from __future__ import annotations
-
 import mmap
 import os
 import platform
@@ -11,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autotune.units import MIB
+from autotune.schema.units import MIB
 
 _PROBE_BYTES = 4 * MIB
 

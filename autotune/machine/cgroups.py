@@ -1,7 +1,5 @@
 """CPU and memory limits from cgroup v1 and v2, over all ancestors. None where there is none."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from pathlib import Path
 

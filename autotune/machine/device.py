@@ -1,15 +1,16 @@
 """The one interface to the accelerator."""
 
-from __future__ import annotations
-
-from typing import Any
+from typing import TypeVar
 
 import torch
-from torch.utils.data._utils.pin_memory import pin_memory
 
 from autotune.errors import TuneError
+from autotune.loaders.torch_internals import pin_batch
 from autotune.machine.nvml import read_card
-from autotune.records import Card
+from autotune.schema.records import Card
+
+Batch = TypeVar("Batch")
+DeviceName = str | int | torch.device | None
 
 
 class Device:
@@ -27,7 +28,7 @@ class Device:
     def holds(self, tensor: torch.Tensor) -> bool:
         return False
 
-    def pin(self, batch: Any) -> Any:
+    def pin(self, batch: Batch) -> Batch:
         return batch
 
     def release(self) -> None:
@@ -55,10 +56,10 @@ class Accelerator(Device):
         self.why_no_pinning = "MPS does not use pinned memory" if target.type == "mps" else None
         self.synchronize()  # its memory statistics exist only once it has started
 
-    def _call(self, name: str, *arguments: Any) -> Any:
+    def _bytes(self, statistic: str) -> int | None:
         """Backends differ in what they offer."""
-        function = getattr(self.backend, name, None)
-        return function(*arguments) if function else None
+        function = getattr(self.backend, statistic, None)
+        return function(self.target) if function else None
 
     def synchronize(self) -> None:
         torch.accelerator.synchronize(self.target)
@@ -69,26 +70,29 @@ class Accelerator(Device):
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.device.type == self.target.type
 
-    def pin(self, batch: Any) -> Any:
-        return pin_memory(batch)
+    def pin(self, batch: Batch) -> Batch:
+        return pin_batch(batch)
 
     def release(self) -> None:
-        self._call("empty_cache")
-        self._call("reset_peak_memory_stats", self.target)
+        if hasattr(self.backend, "empty_cache"):
+            self.backend.empty_cache()
+        if hasattr(self.backend, "reset_peak_memory_stats"):
+            self.backend.reset_peak_memory_stats(self.target)
 
     def peak_bytes(self) -> int | None:
-        return self._call("max_memory_reserved", self.target)
+        return self._bytes("max_memory_reserved")
 
     def capacity_bytes(self) -> int | None:
         try:
-            free_and_total = self._call("mem_get_info", self.target)
-        except RuntimeError:
+            free, _ = self.backend.mem_get_info(self.target)
+        except (AttributeError, RuntimeError):
             return None
-        return free_and_total and free_and_total[0] + self._call("memory_reserved", self.target)
+        return free + (self._bytes("memory_reserved") or 0)
 
     def card(self) -> Card | None:
         if self.target.type != "cuda":
-            return Card(self._call("get_device_name", self.target) or self.target.type)
+            name = getattr(self.backend, "get_device_name", None)
+            return Card(name(self.target) if name else self.target.type)
         properties = torch.cuda.get_device_properties(self.target)
         return read_card(properties.name, str(properties.uuid))
 
@@ -103,7 +107,7 @@ def device_in_use() -> Device:
     return open_device(None if any(b and b.is_initialized() for b in backends) else "cpu")
 
 
-def open_device(wanted: str | int | torch.device | None) -> Device:
+def open_device(wanted: DeviceName) -> Device:
     """The named device, or by default the current accelerator, else the CPU."""
     present = torch.accelerator.current_accelerator() if accelerator_visible() else None
     try:

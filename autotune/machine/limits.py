@@ -1,7 +1,6 @@
 """The cores, memory, shared memory and open files that one process of this job may use."""
 
-from __future__ import annotations
-
+import logging
 import os
 import shutil
 import sys
@@ -10,8 +9,10 @@ import psutil
 
 from autotune.machine import cgroups
 from autotune.machine.ranks import number_in_environment, ranks_on_node, srun_tasks
-from autotune.records import Limits
-from autotune.units import MIB
+from autotune.schema.records import WHOLE_MACHINE, Limits
+from autotune.schema.units import MIB
+
+log = logging.getLogger(__name__)
 
 HEADROOM = 0.2  # of free memory, left for the rest of the job
 
@@ -24,7 +25,7 @@ def read_limits(memory_limit: int | None = None, ranks: int | None = None) -> Li
     if memory_limit is not None and memory_limit <= free // ranks:
         memory, memory_source = memory_limit, "memory_limit"
     shared = free_shared_memory()
-    return Limits(
+    limits = Limits(
         cores=cores,
         cores_source=cores_source,
         memory=memory,
@@ -33,12 +34,14 @@ def read_limits(memory_limit: int | None = None, ranks: int | None = None) -> Li
         open_files=_unused_descriptors(),
         ranks=ranks,
     )
+    log.debug("%s", limits)
+    return limits
 
 
 def usable_cores(ranks: int) -> tuple[float, str]:
     """One rank's share. A limit that is already per rank is not divided again."""
     machine = os.cpu_count() or 1
-    shares = {"the machine": machine / ranks}
+    shares = {WHOLE_MACHINE: machine / ranks}
     if sys.platform == "linux":
         own = len(os.sched_getaffinity(0))
         # A rank bound to fewer cores than its launcher has been given its share already.

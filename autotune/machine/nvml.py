@@ -1,18 +1,18 @@
 """What NVIDIA's driver says about a card. Whatever it withholds is None, never an error."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
 
 import pynvml
 
-from autotune.records import Card
+from autotune.schema.records import Card
+
+Answer = TypeVar("Answer")
 
 
-def _ask(function: Callable[..., Any], *arguments: Any) -> Any:
+def _ask(function: Callable[..., Answer], *arguments: object) -> Answer | None:
     try:
         return function(*arguments)
     except (pynvml.NVMLError, UnicodeDecodeError):  # WSL drivers have returned undecodable names

@@ -1,17 +1,15 @@
 """How many ranks share this node, and which one speaks for them."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import re
 import sys
-from typing import Any
+from types import ModuleType
 
 import psutil
 
 
-def process_group() -> Any:
+def process_group() -> ModuleType | None:
     """`torch.distributed` if this process has joined a group, else None."""
     dist = sys.modules.get("torch.distributed")
     return dist if dist and dist.is_available() and dist.is_initialized() else None

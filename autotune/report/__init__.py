@@ -1,1 +1,1 @@
-"""A run in, findings and text out."""
+"""What the user sees: a run in each form, exports, progress and the log."""

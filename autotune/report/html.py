@@ -1,16 +1,14 @@
 """The report as one HTML file that needs no network, and as a notebook cell."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
-from autotune.records import KNOBS, Run
 from autotune.report.summary import cell, summarise
-from autotune.report.wording import printable
-from autotune.units import format_bytes, format_rate, format_seconds
+from autotune.schema.records import Run
+from autotune.schema.units import format_bytes, format_rate, format_seconds
+from autotune.schema.wording import printable
+from search_spaces.knobs import KNOBS
 
 
 def page(run: Run) -> str:
@@ -23,7 +21,7 @@ def fragment(run: Run) -> str:
     return _render("summary.html", summary=summarise(run))
 
 
-def _render(template: str, **values: Any) -> str:
+def _render(template: str, **values: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,

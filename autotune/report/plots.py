@@ -1,23 +1,21 @@
 """The report's plots, as inline SVG whose ink follows the page's colour scheme."""
 
-from __future__ import annotations
-
 import io
 import re
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import matplotlib.style
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from autotune.records import Run, Trial
-from autotune.report.wording import printable
-from autotune.units import MIB, format_seconds
+from autotune.schema.records import Run, Trial
+from autotune.schema.units import MIB, format_seconds
+from autotune.schema.wording import printable
 
 INK, MUTED, BLUE, GREEN, RED = "#010203", "#8b949e", "#3987e5", "#1aa36b", "#e5534b"
-_STYLE: Any = {
+_STYLE: dict = {
     "svg.fonttype": "none",
     "text.parse_math": False,
     "font.size": 9,
@@ -42,7 +40,7 @@ def plots(run: Run) -> dict[str, str]:
     return {title: _svg(draw, run) for title, draw in drawings.items()}
 
 
-def _svg(draw: Callable[[Any, Run], None], run: Run) -> str:
+def _svg(draw: Callable[[Axes, Run], None], run: Run) -> str:
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
         figure = Figure(figsize=(5.2, 3.1), layout="constrained")
@@ -59,7 +57,7 @@ def _svg(draw: Callable[[Any, Run], None], run: Run) -> str:
     return svg.replace(INK, "currentColor")
 
 
-def _speeds(axes: Any, run: Run, position: Callable[[int, Trial], float]) -> None:
+def _speeds(axes: Axes, run: Run, position: Callable[[int, Trial], float]) -> None:
     """Each trial that was timed, with two standard errors."""
     labelled = set()
     for number, trial in enumerate(run.trials, 1):
@@ -87,7 +85,7 @@ def _speeds(axes: Any, run: Run, position: Callable[[int, Trial], float]) -> Non
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
 
 
-def _workers(axes: Any, run: Run) -> None:
+def _workers(axes: Axes, run: Run) -> None:
     if run.curve:
         axes.plot(*zip(*run.curve, strict=True), color=MUTED, linewidth=1, label="model")
     if run.verdict and run.verdict.ceiling:
@@ -102,7 +100,7 @@ def _workers(axes: Any, run: Run) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
-def _memory(axes: Any, run: Run) -> None:
+def _memory(axes: Axes, run: Run) -> None:
     axes.axvline(
         max(1, run.limits.memory / MIB), color=RED, linestyle="--", linewidth=1, label="limit"
     )
@@ -113,7 +111,7 @@ def _memory(axes: Any, run: Run) -> None:
     axes.set_xlabel("host memory measured in the trial, MiB")
 
 
-def _breakdown(axes: Any, run: Run) -> None:
+def _breakdown(axes: Axes, run: Run) -> None:
     largest = sorted(run.breakdown, key=lambda part: -part.seconds)[:10]
     parts = [part for part in run.breakdown if part in largest]
     colours = [GREEN if part.kind == "step" else BLUE for part in parts]
@@ -125,7 +123,7 @@ def _breakdown(axes: Any, run: Run) -> None:
     axes.set_xlabel("ms for one batch, in one process")
 
 
-def _trials(axes: Any, run: Run) -> None:
+def _trials(axes: Axes, run: Run) -> None:
     _speeds(axes, run, lambda number, _: number)
     failed = [number for number, trial in enumerate(run.trials, 1) if trial.failure]
     if failed:

@@ -1,9 +1,6 @@
 """Progress on stderr. It has no thread, since trials are forked: it redraws when it is ticked."""
 
-from __future__ import annotations
-
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from html import escape
@@ -11,16 +8,18 @@ from html import escape
 from rich import progress as bars
 from rich.console import Console
 
-from autotune.records import Trial
-from autotune.report.wording import describe_settings, printable
-from autotune.units import format_rate
+from autotune.schema.records import Trial
+from autotune.schema.units import format_rate
+from autotune.schema.wording import describe_settings, printable
 
 REDRAW_SECONDS = 0.25
 
 
 class Progress:
-    def __init__(self, started: float, draw: Callable[[float, str, bool], None]) -> None:
-        self._started, self._draw = started, draw
+    def __init__(
+        self, elapsed: Callable[[], float], draw: Callable[[float, str, bool], None]
+    ) -> None:
+        self._elapsed, self._draw = elapsed, draw
         self._count, self._text, self._drawn = 0, "reading samples", 0.0
 
     def add(self, trial: Trial) -> None:
@@ -30,19 +29,19 @@ class Progress:
         self._text = printable(
             f"trial {self._count}, {describe_settings(trial.settings)}: {outcome}"
         )
-        self._draw(time.monotonic() - self._started, self._text, True)
+        self._draw(self._elapsed(), self._text, True)
 
     def tick(self) -> None:
-        if (now := time.monotonic()) > self._drawn + REDRAW_SECONDS:
+        if (now := self._elapsed()) > self._drawn + REDRAW_SECONDS:
             self._drawn = now
-            self._draw(now - self._started, self._text, False)
+            self._draw(now, self._text, False)
 
 
 @contextmanager
-def show_progress(shown: bool, started: float, budget: float) -> Iterator[Progress]:
+def show_progress(shown: bool, elapsed: Callable[[], float], budget: float) -> Iterator[Progress]:
     console = Console(stderr=True)
     if not shown:
-        yield Progress(started, lambda *_: None)
+        yield Progress(elapsed, lambda *_: None)
     elif console.is_jupyter:
         from IPython.display import HTML, display
 
@@ -54,7 +53,7 @@ def show_progress(shown: bool, started: float, budget: float) -> Iterator[Progre
             )
 
         try:
-            yield Progress(started, draw_in_cell)
+            yield Progress(elapsed, draw_in_cell)
         finally:
             cell.update(HTML(""))
     elif console.is_interactive:
@@ -72,9 +71,9 @@ def show_progress(shown: bool, started: float, budget: float) -> Iterator[Progre
             def draw_bar(seconds: float, text: str, is_new: bool) -> None:
                 bar.update(task, completed=seconds, description=text, refresh=True)
 
-            yield Progress(started, draw_bar)
+            yield Progress(elapsed, draw_bar)
     else:
-        yield Progress(started, _log)
+        yield Progress(elapsed, _log)
 
 
 def _log(seconds: float, text: str, is_new: bool) -> None:

@@ -1,14 +1,14 @@
 """What every form of the report says, as plain strings."""
 
-from __future__ import annotations
-
-import math
 from dataclasses import dataclass
 
 from autotune.config import config_of
-from autotune.records import Finding, Quote, Run
-from autotune.report.wording import printable
-from autotune.units import format_bytes, format_rate, format_seconds, plural
+from autotune.model.statistics import ratio_interval
+from autotune.report.export import statements
+from autotune.schema.records import Finding, PooledResult, Run
+from autotune.schema.units import format_bytes, format_rate, format_seconds, plural
+from autotune.schema.wording import printable
+from search_spaces.knobs import KNOBS
 
 BOUNDS = {
     "step": "the step",
@@ -25,7 +25,7 @@ _NEXT = {
     "memory": "A higher limit would allow faster settings.",
 }
 _ALIKE = 0.03
-_OPTIONAL_COLUMNS = {"persistent_workers": "persist", "in_order": "order", "threads": "threads"}
+_ALWAYS_SHOWN = ("batch_size", "num_workers", "prefetch_factor")
 
 
 @dataclass(frozen=True)
@@ -40,15 +40,15 @@ class Summary:
 
 
 def summarise(run: Run) -> Summary:
-    quotes = _labelled(run)
-    knobs = {"batch_size": "batch", "num_workers": "workers", "prefetch_factor": "prefetch"}
-    for knob, title in {"pin_memory": "pin", **_OPTIONAL_COLUMNS}.items():
-        values = {getattr(quote.settings, knob) for _, quote in quotes}
-        if len(values) > 1 or (knob == "pin_memory" and True in values):
-            knobs[knob] = title
+    results = _labelled(run)
+    knobs = {}
+    for name, knob in KNOBS.items():
+        values = {getattr(result.settings, name) for _, result in results}
+        if name in _ALWAYS_SHOWN or len(values) > 1 or (knob.searched and True in values):
+            knobs[name] = knob.column
     rows = [
-        [label, *(cell(getattr(quote.settings, knob)) for knob in knobs), *_figures(run, quote)]
-        for label, quote in quotes
+        [label, *(cell(getattr(result.settings, knob)) for knob in knobs), *_figures(run, result)]
+        for label, result in results
     ]
     paragraphs = [_verdict(run), _breakdown(run), _device(run)]
     return Summary(
@@ -58,7 +58,7 @@ def summarise(run: Run) -> Summary:
         paragraphs=[printable(text) for text in paragraphs if text],
         code=_code(run),
         findings=[Finding(printable(f.code), printable(f.message)) for f in run.findings],
-        footer=_footer(run, any(quote.replayed for _, quote in quotes)),
+        footer=_footer(run, any(result.replayed for _, result in results)),
     )
 
 
@@ -68,18 +68,18 @@ def cell(value: object) -> str:
     return "-" if value is None else str(value)
 
 
-def _labelled(run: Run) -> list[tuple[str, Quote]]:
+def _labelled(run: Run) -> list[tuple[str, PooledResult]]:
     best = run.recommended
     if run.yours and run.yours.settings == best.settings:
-        quotes = [("> yours", best)]
+        results = [("> yours", best)]
     else:
-        quotes = [("  yours", run.yours)] if run.yours else []
-        quotes.append(("> recommended", best))
-    return quotes + [(f"  {_compared(other, best)}", other) for other in run.others[:2]]
+        results = [("  yours", run.yours)] if run.yours else []
+        results.append(("> recommended", best))
+    return results + [(f"  {_compared(other, best)}", other) for other in run.others[:2]]
 
 
-def _compared(other: Quote, best: Quote) -> str:
-    low, high = _interval(other, best)
+def _compared(other: PooledResult, best: PooledResult) -> str:
+    low, high = ratio_interval(other, best)
     if high < 1 - _ALIKE:
         return "slower"
     if low > 1 + _ALIKE:
@@ -88,21 +88,14 @@ def _compared(other: Quote, best: Quote) -> str:
     return "as fast" if gap <= _ALIKE else "unclear"
 
 
-def _figures(run: Run, quote: Quote) -> list[str]:
-    speed = quote.samples_per_second
-    mark = "*" if quote.replayed and run.step in ("here", "live") else ""
+def _figures(run: Run, result: PooledResult) -> list[str]:
+    speed = result.samples_per_second
+    mark = "*" if result.replayed and run.step in ("here", "live") else ""
     return [
-        f"{format_rate(speed)} ± {format_rate(speed * quote.error)}{mark}",
-        "-" if run.step == "none" else f"{quote.waiting:.0%}",
-        format_bytes(quote.host_memory_bytes),
+        f"{format_rate(speed)} ± {format_rate(speed * result.error)}{mark}",
+        "-" if run.step == "none" else f"{result.waiting:.0%}",
+        format_bytes(result.host_memory_bytes),
     ]
-
-
-def _interval(quote: Quote, other: Quote) -> tuple[float, float]:
-    """Of the ratio of their speeds, at 95%."""
-    ratio = quote.samples_per_second / other.samples_per_second
-    spread = math.exp(2 * min(1.0, math.hypot(quote.error, other.error)))
-    return ratio / spread, ratio * spread
 
 
 def _headline(run: Run) -> str:
@@ -112,7 +105,7 @@ def _headline(run: Run) -> str:
     elif yours.settings == best.settings:
         text = "Keep your settings"
     else:
-        low, high = _interval(best, yours)
+        low, high = ratio_interval(best, yours)
         digits = 2 if speedup < 1.5 else 1
         interval = f"(95% interval {low:.{digits}f} to {high:.{digits}f})"
         if low > 1:
@@ -169,7 +162,7 @@ def _code(run: Run) -> list[str]:
     config = config_of(run)
     arguments = [f"{k}={v}" for k, v in config.kwargs().items() if v is not None]
     lines = [f"DataLoader(..., {', '.join(arguments)})"] if arguments else []
-    return lines + ([f"torch.set_num_threads({config.threads})"] if config.threads else [])
+    return lines + statements(config)
 
 
 def _footer(run: Run, replayed: bool) -> str:

@@ -1,7 +1,5 @@
 """The report for a terminal or a log, as Markdown, and as JSON."""
 
-from __future__ import annotations
-
 import json
 import re
 import textwrap
@@ -10,8 +8,9 @@ from dataclasses import asdict
 from rich.text import Text
 
 from autotune.config import config_of
-from autotune.records import KNOBS, Run
 from autotune.report.summary import Summary, summarise
+from autotune.schema.records import Run
+from search_spaces.knobs import KNOBS
 
 WIDTH = 80
 TRACEBACK_LINES = 8

@@ -1,1 +1,1 @@
-"""Choosing what to try, and what to recommend. Handed a runner; owns no clock."""
+"""Which settings to try, when to stop, and which to recommend."""

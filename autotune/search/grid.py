@@ -1,32 +1,26 @@
 """A search space laid over a loader and a machine: the values that each knob may take."""
 
-from __future__ import annotations
-
 import itertools
+import logging
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from autotune.errors import TuneError
-from autotune.records import KNOBS, Limits, Settings, Workload
+from autotune.schema.records import Limits, Settings, Workload
+from search_spaces.knobs import KNOBS, Job
 from search_spaces.space import Range, SearchSpace
 
-MIN_STEPS = 20  # that a searched batch size leaves in an epoch
-_WORKER_LADDER = (*range(17), *(step * 2**k for k in range(1, 8) for step in range(9, 17)))
-_DOUBLINGS = tuple(2**k for k in range(24))
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Grid:
     given: Settings
-    values: Mapping[str, tuple]  # for the knobs that are searched or pinned
+    values: Mapping[str, tuple[int, ...]]  # for the knobs that are searched or pinned
     any_workers: range = range(0)  # allowed, though not all are among the values
 
-    @property
-    def tuned(self) -> tuple[str, ...]:
-        return tuple(knob for knob in KNOBS if knob in self.values)
-
-    def of(self, knob: str) -> tuple:
+    def of(self, knob: str) -> tuple[int, ...]:
         return self.values.get(knob, (getattr(self.given, knob),))
 
     def searches(self, knob: str) -> bool:
@@ -35,8 +29,28 @@ class Grid:
     @property
     def pinned(self) -> Settings:
         """The loader as given, with the knobs that the space pins."""
-        pins = {knob: values[0] for knob, values in self.values.items() if len(values) == 1}
-        return Settings(**{**vars(self.given), **pins})
+        pins: dict = {knob: values[0] for knob, values in self.values.items() if len(values) == 1}
+        return replace(self.given, **pins)
+
+    def is_legal(self, settings: Settings) -> bool:
+        return settings.num_workers > 0 or self.values.get("persistent_workers") != (True,)
+
+    def spans(self, settings: Settings) -> bool:
+        """Whether each knob lies between its lowest and its highest value."""
+        values = ((getattr(settings, knob), self.of(knob)) for knob in KNOBS)
+        return all(
+            v is None or v in own or own[0] <= v <= own[-1]
+            for v, own in values
+            if own[0] is not None
+        )
+
+    def nearest(self, asked: Mapping[str, int]) -> Settings:
+        """To a sampler's values for the searched knobs."""
+        values = {knob: own[0] for knob, own in self.values.items()}
+        for knob, value in asked.items():
+            exact = knob == "num_workers" and value in self.any_workers
+            values[knob] = value if exact else min((abs(v - value), v) for v in self.of(knob))[1]
+        return self.given.change(**values)
 
     def settings(self, shards: int | None = None) -> list[Settings]:
         """Every legal combination, once."""
@@ -47,10 +61,8 @@ class Grid:
             fewest = {math.ceil(shards / w): w for w in sorted(workers, reverse=True) if w}
             workers &= {0, min(self.given.num_workers, shards), *fewest.values()}
             workers = {w for w in workers if w <= shards} or {min(workers)}
-        if self.values.get("persistent_workers") == (True,):
-            workers -= {0}
-        axes = [sorted(workers) if knob == "num_workers" else self.of(knob) for knob in KNOBS]
-        combined = (Settings(*values) for values in itertools.product(*axes))
+        axes: list = [sorted(workers) if k == "num_workers" else self.of(k) for k in KNOBS]
+        combined = filter(self.is_legal, itertools.starmap(Settings, itertools.product(*axes)))
         return list(dict.fromkeys(s if s.queued else s.change() for s in combined))
 
 
@@ -62,38 +74,30 @@ def lay_out(
     limits: Limits,
 ) -> Grid:
     """`fixed` names the knobs that cannot change here, and why."""
-    most_workers = min(max(64, int(2 * limits.cores)), workload.batches or 2**20)
-    most_threads = max(1, int(limits.cores), given.threads or 1)
-    most_samples = int(workload.samples // MIN_STEPS) if workload.samples else 1024
-    most_samples = min(max(1, most_samples), max(4096, 4 * given.size))
-    automatic = {
-        "batch_size": Range(min=min(8, most_samples) // 8 * 7 + 1, max=most_samples),
-        "num_workers": Range(min=0, max=max(most_workers, given.num_workers)),
-        "prefetch_factor": Range(min=1, max=32),
-        "threads": Range(min=1, max=most_threads),
-    }
-    values: dict[str, tuple] = {}
+    values: dict[str, tuple[int, ...]] = {}
     any_workers = range(0)
-    for knob in KNOBS:
-        asked, own = getattr(space, knob), getattr(given, knob)
-        if knob in fixed:
-            _check_fixed(knob, asked, own, fixed[knob])
-        elif asked == "auto" and knob not in automatic:
-            values[knob] = (False, True)
+    for name, knob in KNOBS.items():
+        asked, own = getattr(space, name), getattr(given, name)
+        if name in fixed:
+            _check_fixed(name, asked, own, fixed[name])
         elif isinstance(asked, tuple):
-            values[knob] = asked
+            values[name] = asked
+        elif asked == "auto" and not knob.auto:
+            values[name] = (False, True)
         elif asked != "keep":
-            span = automatic[knob] if asked == "auto" else asked
-            ladder = _WORKER_LADDER if knob == "num_workers" else _DOUBLINGS
-            ends = (span.min,) if asked == "auto" and knob == "batch_size" else (span.min, span.max)
-            cores = [int(limits.cores)] if knob == "num_workers" else []
-            inside = {v for v in (*ladder, *ends, *cores, own or 0) if span.min <= v <= span.max}
-            values[knob] = tuple(sorted(inside | ({own} if asked == "auto" and own else set())))
-            if knob == "num_workers":
-                any_workers = range(span.min, span.max + 1)
+            assert knob.auto
+            job = Job(own or 0, limits.cores, workload.samples, workload.batches)
+            low, high = (asked.min, asked.max) if isinstance(asked, Range) else knob.auto(job)
+            offered = [*knob.ladder, low, high, job.own]
+            if name == "num_workers":
+                any_workers = range(low, high + 1)
+                offered.append(int(limits.cores))
+            inside = {value for value in offered if low <= value <= high}
+            values[name] = tuple(sorted(inside | ({own} if asked == "auto" and own else set())))
     grid = Grid(given, values, any_workers)
     if values.get("persistent_workers") == (True,) and grid.of("num_workers") == (0,):
         raise TuneError("persistent_workers=True needs workers. Let the space search num_workers.")
+    log.debug("the space is %s", ", ".join(f"{k} {v[0]} to {v[-1]}" for k, v in values.items()))
     return grid
 
 

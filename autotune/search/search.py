@@ -1,266 +1,237 @@
-"""Probe, predict, try, confirm."""
+"""The order of work before training: probe, explore, confirm, ask what if."""
 
 from __future__ import annotations
 
 import itertools
+import logging
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from autotune.records import Effort, Limits, Quote, Settings, Stage, Trial, Workload
-from autotune.search.advisor import Advisor
-from autotune.search.costs import startup_per_worker
-from autotune.search.finals import (
-    FAR_BEHIND,
-    TIE,
-    close_rivals,
-    decide,
-    is_far_behind,
-    keeping_the_cache,
-    needs_another_run,
-)
+from autotune.model.predictor import Predictor
+from autotune.schema.records import Effort, Limits, Settings, Stage, Trial, Workload
+from autotune.schema.wording import describe_settings
+from autotune.search.confirmation import close_rivals, is_settled, needs_another_run
+from autotune.search.decision import Ranking
 from autotune.search.grid import Grid
-from autotune.search.proposals import WORTH_A_TRIAL, propose, second_look, threads_matter
-from autotune.search.quotes import quote
-from autotune.search.sampler import Study
+from autotune.search.policy import SearchPolicy
+from autotune.search.proposals import propose, unmodelled_variant, what_ifs
+from autotune.search.study import ModelSampler, Study
 
-QUICK = Effort(min_seconds=0.3, max_seconds=0.9, precision=0.03)
-CAREFUL = Effort(min_seconds=0.7, max_seconds=1.3, precision=0.015)
-CONFIRM_SHARE = 0.35  # of the time, kept from the search
-MAX_TRIALS = 30
-MAX_ROUNDS = 7
-BATCH_HEADROOM = 1.125
-WORTH_MENTIONING = 0.05
-WINNERS_LUCK = 0.1  # the lead that a setting needs if there was no time to confirm it
+if TYPE_CHECKING:
+    from optuna.samplers import BaseSampler
+
+log = logging.getLogger(__name__)
 
 
 class Runner(Protocol):
-    workload: Workload
+    """Owns the clock and the processes."""
 
-    @property
-    def history(self) -> list[Trial]: ...
+    workload: Workload
 
     def remaining(self) -> float: ...
 
     def permits(self, settings: Settings) -> bool: ...
 
-    def verify(self, workers: int) -> bool: ...
+    def check_data(self, workers: int) -> list[Trial]:
+        """After this, `permits` knows about that count. Returns the check if it failed to run."""
 
     def run(self, settings: Settings, effort: Effort, stage: Stage) -> Trial: ...
 
+    def warm_cache_if_due(self, settings: Settings) -> bool:
+        """True if it filled a cache just now, so that earlier speeds no longer hold."""
+
 
 class Search:
-    def __init__(self, runner: Runner, grid: Grid, limits: Limits, sampler: Any = None) -> None:
-        self.runner, self.grid, self.limits, self.given = runner, grid, limits, grid.given
-        self._own_sampler = sampler is None
-        self._study = Study(grid, lambda: self._next, sampler)
-        self._next = grid.given
-        self._extra: list[Settings] = []  # off the grid's ladder, from the user's sampler
+    def __init__(
+        self,
+        runner: Runner,
+        grid: Grid,
+        limits: Limits,
+        policy: SearchPolicy,
+        sampler: BaseSampler | None = None,
+    ) -> None:
+        self.runner, self.grid, self.limits, self.policy = runner, grid, limits, policy
+        self.study = Study(grid, ModelSampler(grid, self._propose) if sampler is None else sampler)
+        self._margin = policy.worth_a_trial
+        self._sampled: list[Settings] = []  # a user's sampler may leave the grid's ladder
         self._too_big = math.inf  # batch sizes from here on leave no headroom
-        self._snapshot: tuple[Any, Advisor] | None = None
+        self._cached: tuple[object, Ranking] | None = None
 
     @property
-    def advisor(self) -> Advisor:
-        history, workload = self.runner.history, self.runner.workload
-        key = (len(history), history[-1:], workload, self._too_big, len(self._extra))
-        if self._snapshot is None or self._snapshot[0] != key:
-            candidates = [
-                settings
-                for settings in self.grid.settings(workload.shards) + self._extra
-                if self.runner.permits(settings) and (settings.batch_size or 0) < self._too_big
-            ]
-            self._snapshot = key, Advisor(history, candidates, self.given, workload, self.limits)
-        return self._snapshot[1]
+    def ranking(self) -> Ranking:
+        return self._rank(self.study.history)
+
+    def _rank(self, history: Sequence[Trial]) -> Ranking:
+        workload = self.runner.workload
+        key = (len(history), history[-1:], workload, self._too_big)
+        if self._cached is None or self._cached[0] != key:
+            everything = self.grid.settings(workload.shards) + self._sampled
+            candidates = list(filter(self._is_allowed, dict.fromkeys(everything)))
+            predictor = Predictor(history, candidates, self.grid.given, workload, self.limits)
+            self._cached = key, Ranking(predictor, self.policy)
+        return self._cached[1]
+
+    def _is_allowed(self, settings: Settings) -> bool:
+        return self.runner.permits(settings) and (settings.batch_size or 0) < self._too_big
+
+    def _propose(self, history: Sequence[Trial]) -> Settings | None:
+        ranking = self._rank(history)
+        return propose(ranking, self._margin) or unmodelled_variant(ranking)
 
     def run(self) -> None:
-        reserve = CONFIRM_SHARE * self.runner.remaining()
+        reserve = self.policy.confirm_share * self.runner.remaining()
         self._probe()
-        if self._own_sampler:
-            self._explore(reserve)
-        else:
-            self._follow_sampler(reserve)
-        for _ in range(3):
-            winner = self._confirm()
+        self._explore(reserve, self.policy.worth_a_trial)
+        for _ in range(self.policy.max_rounds):
+            held = self._confirm()
             # Longer runs may have shown what the short ones missed.
-            if self._own_sampler:
-                self._explore(reserve / 2, margin=2 * TIE if winner else 0.0)
-            tried = self.advisor.tried()
-            if not tried or self._is_settled(tried):
+            self._explore_again(reserve / 2, 2 * self.policy.tie if held else 0.0)
+            if is_settled(self.ranking):
                 break
         self._ask_what_if()
-
-    def standings(self, verify: bool = True) -> list[Quote]:
-        """The recommendation, then the finalists that lost. Empty if nothing can be recommended."""
-        while tried := self.advisor.tried():
-            best = self.advisor.choose(tried)
-            if not verify or self._is_cleared(best):
-                break
-        else:
-            return []
-        quotes = [q for settings in tried if (q := self.quote(settings))]
-        confirmed = [q for q in quotes if q.confirmed]
-        to_beat = max((q.samples_per_second for q in confirmed), default=0.0) * (1 + WINNERS_LUCK)
-        rushed = [q for q in quotes if q.settings == best and q.samples_per_second > to_beat]
-        winner = decide(confirmed + rushed, self.advisor)
-        winner = keeping_the_cache(winner, quotes, self.advisor)
-        return [winner, *(q for q in confirmed if q != winner)]
-
-    def quote(self, settings: Settings) -> Quote | None:
-        return quote(settings, self.advisor)
-
-    def _is_settled(self, tried: dict[Settings, float]) -> bool:
-        """Nothing that is still unconfirmed looks clearly better than what is."""
-        confirmed = {t.settings for t in self.runner.history if t.stage == "confirm"} & tried.keys()
-        best = self.advisor.choose(tried)
-        rivals = [s for s in confirmed if s.batch_size == best.batch_size]
-        close = any(tried[s] * (1 + 2 * TIE) > tried[best] for s in rivals)
-        return close and self.standings(verify=False)[0].confirmed
-
-    def _try(self, settings: Settings, stage: Stage, effort: Effort | None = None) -> Trial:
-        tried = self.advisor.tried()
-        hopeless = max(tried.values(), default=0.0) / FAR_BEHIND if stage == "search" else 0.0
-        cutoff = max(0.0, self.runner.remaining()) / 4
-        effort = replace(effort or QUICK, hopeless_below=hopeless, cutoff_seconds=cutoff)
-        return self.runner.run(settings, effort, stage)
-
-    def _affordable(self, settings: Settings, reserve: float = 0.0) -> bool:
-        """Whether there is time to get a first cycle of batches through the step."""
-        advisor = self.advisor
-        needed = 0.1
-        if advisor.timings:
-            known, (timing, *_) = min(advisor.timings.items(), key=lambda kv: kv[1][0].period)
-            read = min(map(sum, timing.reads), default=0.0)
-            scale = settings.size / known.size
-            needed += 1.5 * scale * (read + timing.step) + timing.startup_seconds
-            needed += settings.num_workers * startup_per_worker(advisor.workload, self.limits.cores)
-        return self.runner.remaining() - needed > reserve
+        while (leader := self.ranking.leader) and not self._is_cleared(leader):
+            pass
 
     def _probe(self) -> None:
         """Without workers first: that shows how large a batch is before any are queued."""
-        start = propose(self.advisor)
-        if start and start.num_workers:
-            alone = start.change(num_workers=0)
-            if self.runner.permits(alone) and self.advisor.is_safe(alone):
-                self._try(alone, "probe")
+        start = propose(self.ranking, 0.0)
+        alone = start and start.change(num_workers=0)
+        if alone and self._may_launch(alone):
+            self._run(alone, "probe")
+        if not self.ranking.predictor.timings and (start := propose(self.ranking, 0.0)):
+            self._run(start, "probe")
 
-    def _explore(self, reserve: float, margin: float = WORTH_A_TRIAL) -> None:
-        for _ in range(MAX_TRIALS):
-            advisor = self.advisor
-            proposal = propose(advisor, margin)
-            if tried := advisor.tried():
-                proposal = proposal or second_look(advisor, advisor.choose(tried))
-            if proposal is None or not self._affordable(proposal, reserve if tried else 0):
+    def _explore(self, reserve: float, margin: float) -> None:
+        """Ask, run, tell, until the sampler is done or only `reserve` seconds would be left."""
+        self._margin, trials, repeats = margin, 0, 0
+        while self.ranking.predictor.untried() and max(trials, repeats) < self.policy.max_trials:
+            ranking, settings = self.ranking, self.study.ask()
+            if settings is None:
                 return
-            self._next = proposal
-            trial = self._try(self._study.ask(), "search" if advisor.timings else "probe")
-            self._study.tell(trial.timing.samples_per_second if trial.timing else 0.0)
-            if trial.state == "step-error" and not advisor.timings:
-                return
+            known = ranking.predictor.timings.get(settings)
+            if known or not (self.grid.is_legal(settings) and self._may_launch(settings)):
+                self.study.skip(known[-1].samples_per_second if known else None)
+                repeats += 1
+            elif self._is_affordable(settings, reserve if ranking.tried else 0.0):
+                self._sampled.append(settings)
+                trials, repeats = trials + 1, 0
+                self._run(settings, "search" if ranking.predictor.timings else "probe", asked=True)
+            else:
+                return self.study.skip()
 
-    def _follow_sampler(self, reserve: float) -> None:
-        if not self.advisor.timings and (start := propose(self.advisor)):
-            self._try(start, "probe")
-        started, repeats = len(self.runner.history), 0
-        while len(self.runner.history) - started < MAX_TRIALS and repeats < MAX_TRIALS:
-            settings = self._study.ask()
-            if not self._affordable(settings, reserve):
-                break
-            legal = settings.persistent_workers or self.grid.of("persistent_workers") != (True,)
-            if legal and settings not in [*self.advisor.candidates, *self._extra]:
-                self._extra.append(settings)
-            advisor, repeats = self.advisor, repeats + 1
-            fits = settings in advisor.candidates and advisor.is_safe(settings)
-            if fits and settings not in advisor.timings:
-                self._try(settings, "search")
-                repeats = 0
-            timings = self.advisor.timings.get(settings)
-            if not self._study.tell(timings[-1].samples_per_second if timings else 0.0):
-                break
+    def _explore_again(self, reserve: float, margin: float) -> None:
+        """Only the model knows when to stop: another sampler would use up the time."""
+        if isinstance(self.study.optuna.sampler, ModelSampler):
+            self._explore(reserve, margin)
 
-    def _winner(self) -> Settings | None:
+    def _confirm(self) -> bool:
+        """Run the contenders again, in turns. False if there is no winner, or it failed."""
+        winner = self._cleared_leader()
+        if winner is None:
+            return False
+        contenders, ran = self._contenders(winner), True
+        log.debug("confirming %s", "; ".join(map(describe_settings, contenders)))
+        while ran:
+            ran = False
+            for settings in contenders:
+                needed = needs_another_run(self.ranking, settings, contenders)
+                if needed and self._may_launch(settings) and self._is_affordable(settings):
+                    ran |= self._run(settings, "confirm").timing is not None
+            contenders = list(filter(self.ranking.predictor.is_safe, contenders))
+        return winner in contenders
+
+    def _cleared_leader(self) -> Settings | None:
         """The best setting tried that also keeps the data the same and leaves headroom."""
-        for _ in range(6):
-            tried = self.advisor.tried()
-            if not tried:
-                return None
-            best = self.advisor.choose(tried)
-            if self._is_cleared(best) and self._has_headroom(best):
-                return best
-            if self._own_sampler:
-                self._explore(0.0)
+        while leader := self.ranking.leader:
+            if self._is_cleared(leader) and self._has_headroom(leader):
+                return leader
+            self._explore_again(0.0, self.policy.worth_a_trial)
         return None
-
-    def _is_cleared(self, settings: Settings) -> bool:
-        self.runner.verify(settings.num_workers)
-        self._snapshot = None
-        return settings in self.advisor.tried()
-
-    def _has_headroom(self, settings: Settings) -> bool:
-        """Where the step has run out of memory, it must be seen to survive a larger batch."""
-        history, size = self.runner.history, settings.batch_size or 0
-        full = [t.settings.batch_size or 0 for t in history if t.state == "out-of-memory"]
-        if not full or not self.grid.searches("batch_size"):
-            return True
-        ran = [t for t in history if t.timing]
-        heaviest = max(t.footprint.largest_batch / t.settings.size for t in ran)
-        survived = max(t.footprint.largest_batch for t in ran)
-        if survived >= BATCH_HEADROOM * size * heaviest:
-            return True
-        own = max(t.footprint.largest_batch for t in ran if t.settings.batch_size == size)
-        larger = math.ceil(BATCH_HEADROOM * size * size * heaviest / max(1, own))
-        stress = settings.change(batch_size=larger, num_workers=min(1, settings.num_workers))
-        if larger < min(full) and self._try(stress, "headroom").timing:
-            return True
-        if size == min(self.grid.of("batch_size")):
-            return True
-        self._too_big = size
-        return False
 
     def _contenders(self, winner: Settings) -> list[Settings]:
         """The winner, its closest rival, its twin in pinning, and the user's own settings."""
-        rivals = filter(self._is_cleared, close_rivals(self.advisor, winner))
+        rivals = filter(self._is_cleared, close_rivals(self.ranking, winner))
         contenders = [winner, *itertools.islice(rivals, 1)]
-        twin, given = winner.change(pin_memory=not winner.pin_memory), self.given
-        if self.grid.searches("pin_memory") and self.advisor.is_safe(twin):
-            contenders.append(twin)
-        if self.advisor.is_safe(given) and self.runner.verify(given.num_workers):
-            if given not in self.advisor.timings and self._affordable(given):
-                self._try(given, "search")  # in a child first, where it can do no harm
-            if given in self.advisor.timings and self.advisor.is_safe(given):
+        if self.grid.searches("pin_memory"):
+            contenders.append(winner.change(pin_memory=not winner.pin_memory))
+        given = self.grid.given
+        if self.ranking.predictor.is_safe(given):
+            self._check_data(given)
+        if self._may_launch(given):
+            if given not in self.ranking.predictor.timings and self._is_affordable(given):
+                self._run(given, "search")  # in a child first, where it can do no harm
+            if given in self.ranking.predictor.timings:
                 contenders.append(given)
         return list(dict.fromkeys(contenders))
 
-    def _confirm(self) -> Settings | None:
-        """Run the contenders again, in turns."""
-        winner = self._winner()
-        if winner is None:
-            return None
-        contenders = self._contenders(winner)
-        for _ in range(MAX_ROUNDS):
-            for settings in contenders:
-                needed = needs_another_run(self.advisor, settings, contenders)
-                if needed and self.advisor.is_safe(settings) and self._affordable(settings):
-                    effort = QUICK if is_far_behind(self.advisor, settings) else CAREFUL
-                    self._try(settings, "confirm", effort)
-            contenders = [s for s in contenders if self.advisor.is_safe(s)]
-        return winner if winner in contenders else None
+    def _check_data(self, settings: Settings) -> None:
+        for failed in self.runner.check_data(settings.num_workers):
+            self.study.add(failed)
+        self._cached = None
+
+    def _is_cleared(self, settings: Settings) -> bool:
+        self._check_data(settings)
+        return settings in self.ranking.tried
+
+    def _has_headroom(self, settings: Settings) -> bool:
+        """Where the step has run out of memory, it must be seen to survive a larger batch."""
+        history, size = self.study.history, settings.size
+        full = [t.settings.size for t in history if t.state == "out-of-memory"]
+        if not full or not self.grid.searches("batch_size"):
+            return True
+        ran = [(t.settings.size, t.footprint.largest_batch) for t in history if t.timing]
+        needed = self.policy.batch_headroom * size * max(largest / n for n, largest in ran)
+        if max(largest for _, largest in ran) >= needed:
+            return True
+        larger = math.ceil(size * needed / max(1, *(largest for n, largest in ran if n == size)))
+        stress = settings.change(batch_size=larger, num_workers=min(1, settings.num_workers))
+        if larger < min(full) and self._run(stress, "headroom").timing:
+            return True
+        if size == min(self.grid.of("batch_size")):
+            return True
+        log.debug("dropped batch sizes from %d on: they leave the step no headroom", size)
+        self._too_big = size
+        return False
 
     def _ask_what_if(self) -> None:
         """Try the closed knobs that the model expects a gain from, so that the report can say."""
-        if not (standings := self.standings(verify=False)):
+        if not (standings := self.ranking.standings()):
             return
         best = standings[0].settings
-        changes = {
-            "persistent_workers": best.change(persistent_workers=True),
-            "in_order": best.change(in_order=False) if best.num_workers > 1 else best,
-        }
-        threads = min(max(1, int(self.limits.cores) - best.num_workers), best.threads or 1)
-        if threads_matter(self.advisor, threads):
-            changes["threads"] = best.change(threads=threads, num_workers=max(1, best.num_workers))
-        for knob, other in changes.items():
-            closed = knob not in self.grid.values and getattr(other, knob) != getattr(best, knob)
-            if closed and self.runner.permits(other) and self.advisor.is_safe(other):
-                speeds = self.advisor.speeds([best, other])
-                promising = speeds[other] > (1 + WORTH_MENTIONING) * speeds[best]
-                if promising and self._affordable(other, reserve=3.0):
-                    self._try(other, "what-if", CAREFUL)
+        for knob, other in what_ifs(self.ranking.predictor, best).items():
+            if knob not in self.grid.values and self._may_launch(other):
+                speeds = self.ranking.predictor.speeds([best, other])
+                promising = speeds[other] > (1 + self.policy.worth_mentioning) * speeds[best]
+                if promising and self._is_affordable(other, self.policy.what_if_reserve):
+                    self._run(other, "what-if")
+
+    def _may_launch(self, settings: Settings) -> bool:
+        why_not = self.ranking.predictor.why_unsafe(settings)
+        if not self.runner.permits(settings):
+            why_not = "it may change the data"
+        if why_not:
+            log.debug("dropped %s: %s", describe_settings(settings), why_not)
+        return not why_not
+
+    def _is_affordable(self, settings: Settings, reserve: float = 0.0) -> bool:
+        if self.runner.remaining() - self.ranking.predictor.shortest_trial(settings) > reserve:
+            return True
+        log.debug("dropped %s: too little time is left", describe_settings(settings))
+        return False
+
+    def _run(self, settings: Settings, stage: Stage, asked: bool = False) -> Trial:
+        policy, ranking = self.policy, self.ranking
+        is_reported = stage in ("confirm", "what-if") and not ranking.is_far_behind(settings)
+        fastest = max(ranking.tried.values(), default=0.0)
+        effort = replace(
+            policy.careful if is_reported else policy.quick,
+            hopeless_below=fastest / policy.far_behind if stage == "search" else 0.0,
+            cutoff_seconds=policy.trial_share * max(0.0, self.runner.remaining()),
+        )
+        trial = self.runner.run(settings, effort, stage)
+        (self.study.tell if asked else self.study.add)(trial)
+        if trial.timing and self.runner.warm_cache_if_due(settings):
+            self.study.set_aside_speeds()
+        return trial

@@ -10,16 +10,19 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
 
-def _hook() -> Any:
+def _hook() -> ModuleType | None:
     """None in a trial, and in a Python that lacks loader-autotune."""
     return _import_hook() if "AUTOTUNE_RUN" in os.environ else None
 
 
 @functools.cache
-def _import_hook() -> Any:
+def _import_hook() -> ModuleType | None:
     try:
         from autotune.live import hook
     except Exception as error:
@@ -32,7 +35,7 @@ def _wrap_iter(kind: Any, is_custom: bool) -> None:
     plain = kind.__iter__
 
     @functools.wraps(plain)
-    def __iter__(self: Any) -> Any:
+    def __iter__(self: object) -> object:
         hook = _hook()
         return hook.iterate(self, plain, is_custom) if hook else plain(self)
 
@@ -43,15 +46,18 @@ def _patch(loader_class: Any) -> None:
     plain_init = loader_class.__init__
 
     @functools.wraps(plain_init)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: object, *args: object, **kwargs: object) -> None:
         plain_init(self, *args, **kwargs)
         if hook := _hook():
             hook.built(self)
 
-    def __init_subclass__(kind: Any, **kwargs: Any) -> None:
+    def __init_subclass__(kind: Any, **kwargs: object) -> None:
         super(loader_class, kind).__init_subclass__(**kwargs)
-        if {"__iter__", "_get_iterator"} <= vars(kind).keys():  # it never reaches torch's
-            _wrap_iter(kind, is_custom=True)
+        with suppress(ImportError):  # said once the program builds a loader
+            from autotune.loaders.torch_internals import bypasses_stock_iteration
+
+            if bypasses_stock_iteration(kind):
+                _wrap_iter(kind, is_custom=True)
 
     loader_class.__init__ = __init__
     loader_class.__init_subclass__ = classmethod(__init_subclass__)
@@ -59,18 +65,20 @@ def _patch(loader_class: Any) -> None:
 
 
 class _AfterImport:
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: object = None
+    ) -> importlib.machinery.ModuleSpec | None:
         if name != "torch.utils.data.dataloader":
             return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec:
+        spec = importlib.machinery.PathFinder.find_spec(name, path)
+        if spec and spec.loader:
             execute = spec.loader.exec_module
 
-            def execute_and_patch(module: Any) -> None:
+            def execute_and_patch(module: ModuleType) -> None:
                 execute(module)
                 _patch(module.DataLoader)
 
-            spec.loader.exec_module = execute_and_patch
+            vars(spec.loader)["exec_module"] = execute_and_patch
         return spec
 
 

@@ -1,0 +1,1 @@
+"""Whether a setting leaves the data as it is."""

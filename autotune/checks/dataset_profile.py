@@ -1,0 +1,156 @@
+"""Reading samples one by one, apart from the timed trials: what they cost and what they are.
+
+Runs in a child, and changes that child's copy of the dataset.
+"""
+
+import functools
+import inspect
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing import sharedctypes
+from statistics import median
+from time import perf_counter
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from autotune.checks.epoch_changes import epoch_hook, other_change
+from autotune.checks.worker_reads import SEED, digest_collated
+from autotune.loaders import rng
+from autotune.loaders.batches import Digest
+from autotune.loaders.index_plan import IndexPlan
+from autotune.loaders.reachable import reachable
+from autotune.loaders.torch_internals import uncollated_reader
+from autotune.measure.memory_growth import measure_growth
+from autotune.measure.read_profile import ReadProfile, profile_reads
+from autotune.process.failures import EmptyLoader
+from autotune.process.messages import MessageFile
+from autotune.schema.records import Growth, Part
+
+COMPARED_SAMPLES = 12
+GROWTH_READ_SECONDS = 0.25  # with slower samples, too few are read to see memory grow
+
+
+@dataclass
+class DatasetProfile:
+    first_seconds: float = 0.0  # the very first read
+    cold_seconds: float = 0.0  # a sample's first read
+    warm_seconds: float | None = None  # its second
+    stays_warm: bool = False  # after reading others too, and no cache shows a bound
+    digests: list[Digest] = field(default_factory=list)  # of the plan's first samples
+    steady_parts: set[str] = field(default_factory=set)  # those that a second read reproduces
+    epoch_hook: str | None = None  # set_epoch, or another way in which the loop changes the data
+    epoch_hook_matters: bool = False  # it changes samples, in memory that workers do not share
+    reads: ReadProfile = field(default_factory=ReadProfile)
+    growth: Growth = field(default_factory=Growth)
+    indices_read: int = 0
+
+
+def profile_dataset(
+    messages: MessageFile,
+    loader: DataLoader,
+    plan: IndexPlan | None,
+    slow: float,
+    phase: float = 0.08,
+) -> DatasetProfile:
+    """Each phase lasts about `phase` seconds. Most are left out where a sample takes `slow`."""
+    torch.set_num_threads(1)
+    reader, found = _Reader(messages, loader, plan), DatasetProfile()
+    digests, seconds = reader.seeded(COMPARED_SAMPLES, slow, phase)
+    if not digests:
+        raise EmptyLoader
+    found.digests, found.indices_read = digests, len(digests)
+    found.first_seconds, found.cold_seconds = seconds[0], median(seconds[1:] or seconds)
+    hook = epoch_hook(loader)
+    found.epoch_hook = hook.__qualname__ if hook else other_change(loader)
+    if found.cold_seconds > slow:
+        return found
+
+    again, seconds = reader.seeded(len(digests))
+    found.warm_seconds = median(seconds[1:] or seconds or [found.cold_seconds])
+    pairs = list(zip(digests, again, strict=False))
+    found.steady_parts = {p for p in digests[0] if all(a.get(p) == b.get(p) for a, b in pairs)}
+
+    samples = reader.from_start(skip=len(digests) if plan else 0)
+    whole = ReadProfile((Part("reading", "read", found.cold_seconds),))
+    found.reads = profile_reads(loader, samples, phase) or whole
+    if plan and found.cold_seconds < GROWTH_READ_SECONDS:
+        found.growth = measure_growth(loader, plan, samples, phase / 2)
+    found.indices_read = reader.furthest
+    if plan and found.warm_seconds < found.cold_seconds / 2 and not _bounds_a_cache(loader, plan):
+        found.stays_warm = median(reader.seeded(len(digests))[1]) < found.cold_seconds / 2
+    # Only a setter is called: another hook may rotate files.
+    is_setter = hook and hook.__name__.startswith("set") and loader.persistent_workers
+    if hook and is_setter and not _holds_shared_memory(hook.__self__):
+        with suppress(Exception):
+            hook(*[3][: len(inspect.signature(hook).parameters)])
+            later, _ = reader.seeded(len(digests))
+            changed = (
+                a.get(p) != b.get(p)
+                for a, b in zip(digests, later, strict=False)
+                for p in found.steady_parts
+            )
+            found.epoch_hook_matters = any(changed)
+    return found
+
+
+class _Reader:
+    def __init__(self, messages: MessageFile, loader: DataLoader, plan: IndexPlan | None) -> None:
+        self.messages, self.loader, self.plan = messages, loader, plan
+        self.furthest = 0
+
+    def from_start(self, skip: int = 0) -> Iterator[object]:
+        """What the collate_fn would get for batches of one."""
+        dataset, batched = self.loader.dataset, self.loader.batch_sampler is not None
+        if self.plan is None:
+            assert isinstance(dataset, IterableDataset)
+            items: Iterator[object] = ([sample] if batched else sample for sample in dataset)
+        else:
+            read = uncollated_reader(dataset, batched)
+            indices = itertools.islice(self.plan.indices(), skip, None)
+            items = (read([index] if batched else index) for index in indices)
+        for count, item in enumerate(items, skip + 1):
+            self.furthest = max(self.furthest, count)
+            self.messages.expect("batch")
+            yield item
+
+    def seeded(
+        self, count: int, slow: float = math.inf, phase: float = math.inf
+    ) -> tuple[list[Digest], list[float]]:
+        """The first samples, each read under the same seed, and how long each took."""
+        digests: list[Digest] = []
+        seconds: list[float] = []
+        collate = self.loader.collate_fn
+        owned = rng.owned_generators(self.loader.dataset, collate)
+        rng.seed_globals(SEED, owned)
+        began = perf_counter()
+        for sample in itertools.islice(self.from_start(), count):
+            seconds.append(perf_counter() - began)
+            digests.append(digest_collated(sample, collate))
+            spent = sum(seconds[1:])
+            if spent > slow or (len(digests) >= 4 and spent > phase):
+                break
+            rng.seed_globals(SEED, owned)
+            began = perf_counter()
+        return digests, seconds
+
+
+def _bounds_a_cache(loader: DataLoader, plan: IndexPlan) -> bool:
+    """Whether the dataset has an `lru_cache` with room for less than an epoch."""
+    caches = (v for v in reachable(loader.dataset) if type(v) is functools._lru_cache_wrapper)
+    return any((cache.cache_info().maxsize or math.inf) < (plan.samples or 0) for cache in caches)
+
+
+def _holds_shared_memory(holder: object) -> bool:
+    """Then workers see its changes, and so would the caller."""
+    for value in reachable(holder, depth=3):
+        if isinstance(value, torch.Tensor) and value.is_shared():
+            return True
+        if isinstance(value, sharedctypes.SynchronizedBase) or "multiprocessing" in str(
+            type(value)
+        ):
+            return True
+    return False

@@ -1,0 +1,260 @@
+"""Before any worker is used: children read the data with and without workers, and compare."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import cast
+
+from torch.utils.data import ChainDataset
+
+from autotune.checks import same_samples, same_stream, worker_reads
+from autotune.checks.clearance import Clearance
+from autotune.checks.dataset_profile import DatasetProfile, profile_dataset
+from autotune.checks.worker_reads import SEED, WorkerReads
+from autotune.errors import TuneError
+from autotune.loaders.describe import length_of, start_method
+from autotune.loaders.index_plan import IndexPlan, draw_plan
+from autotune.loaders.rebuild import rebuild, settings_of
+from autotune.loaders.source import Source
+from autotune.measure.child_tasks import Measured
+from autotune.process.messages import MessageFile
+from autotune.process.supervisor import INTERPRETER_SECONDS, Supervisor
+from autotune.schema.records import Failure, Finding, Workload
+from autotune.schema.units import format_seconds
+
+log = logging.getLogger(__name__)
+
+STREAM_SECONDS = 0.6
+CHAIN_PARTS = 3
+CACHE_GAIN = 2  # a second read this many times faster was cached
+CACHE_SECONDS = 2e-4  # if it also saved this much
+HURRIED_SAMPLES, HURRIED_SECONDS = 6, 0.03  # while a training loop waits for its first batch
+EMPTY = (
+    "The loader is empty: it gives no batch. Check the dataset's path and filters, and that"
+    " drop_last does not drop a dataset smaller than one batch."
+)
+
+
+@dataclass
+class Check:
+    """What one check found."""
+
+    workload: Workload
+    clearance: Clearance
+    failure: Failure | None = None
+    cold: bool = False  # a sample's first read is much slower than its second
+
+
+class Preflight:
+    """For one rank's loader. `budget` is the time for the whole tuning, and scales each wait."""
+
+    def __init__(self, source: Source, supervisor: Supervisor, budget: float) -> None:
+        self.source, self.supervisor, self.budget = source, supervisor, budget
+        self.plan: IndexPlan | None = None
+        self.profile = DatasetProfile()
+        self.workload = Workload(stream=source.stream, drop_last=source.inner.drop_last)
+        self._alone: list[WorkerReads] = []
+
+    def patience(self, workers: int, expected: float = 0.0, scale: float = 1.0) -> float:
+        """How long a wait for a batch may be before it counts as a hang."""
+        size = scale * self.source.given.size
+        reading = 3 * self.profile.first_seconds + 10 * max(
+            expected, size * self.profile.cold_seconds
+        )
+        spawning = workers and start_method(self.source.inner) != "fork"
+        starting = INTERPRETER_SECONDS + 2 * workers if spawning else 0.05 * workers
+        return min(max(3.0, self.budget / 6), self.budget / 4, 60.0) + reading + starting
+
+    def summary(self, clearance: Clearance | None = None, failure: Failure | None = None) -> Check:
+        for finding in clearance.findings if clearance else ():
+            log.debug("%s: %s", finding.code, finding.message)
+        return Check(self.workload, clearance or Clearance(), failure)
+
+    def profile_without_workers(self) -> Check:
+        """Draw the sampler's indices, and time a few samples without workers."""
+        inner = self.source.inner
+        if not self.source.stream:
+            plan = self.supervisor.run(lambda messages: draw_plan(inner), self.budget)
+            if isinstance(plan, Failure):
+                return self.summary(failure=plan)
+            self.adopt(plan)
+        elif inner.batch_size is None:
+            self.workload = replace(self.workload, batches=length_of(inner.dataset) or None)
+        else:
+            self.workload = replace(self.workload, samples=length_of(inner.dataset) or None)
+        found = self.supervisor.run(self._profiling(), max(3.0, self.budget / 2))
+        if isinstance(found, Failure):
+            return self.summary(failure=found)
+        return self.summary(self._adopt_profile(found))
+
+    def adopt(self, plan: IndexPlan) -> None:
+        if not plan.entries:
+            raise TuneError(EMPTY)
+        self.plan = plan
+        self.workload = replace(
+            self.workload,
+            samples=plan.samples,
+            batches=plan.batches,
+            sampler_seconds=plan.first_seconds,
+        )
+
+    def check_workers(self, workers: int) -> Check:
+        return self._check_stream(workers) if self.source.stream else self._check_samples(workers)
+
+    def check_in_parallel(
+        self, probe: Callable[[MessageFile], Measured]
+    ) -> tuple[Check, Measured | None]:
+        """Profile the dataset, compare two workers and run `probe`, in parallel: a slow first read
+        is then waited for once. Call `adopt` first."""
+        asked, compare = self._comparison(HURRIED_SAMPLES, workers=2)
+        tasks = [self._profiling(HURRIED_SECONDS), compare, probe]
+        outcomes = self.supervisor.run_together(tasks, self.budget / 6)
+        if isinstance(outcomes, Failure):
+            return self.summary(failure=outcomes), None
+        profile, reads, probed = cast(tuple[DatasetProfile, WorkerReads, Measured], outcomes)
+        clearance = self._adopt_profile(profile)
+        clearance.add(self._judge_samples(reads, asked))
+        check = self.summary(clearance)
+        # The children's reads were mixed in time, so only memory shows whose cache it is.
+        if profile.growth.kept_per_sample:
+            check = self._with_cache_state(check, elsewhere=profile.cold_seconds)
+        return check, probed
+
+    def _profiling(self, phase: float = 0.08) -> Callable[[MessageFile], DatasetProfile]:
+        inner, slow = self.source.inner, self.budget / 60
+        return partial(profile_dataset, loader=inner, plan=self.plan, slow=slow, phase=phase)
+
+    def _adopt_profile(self, profile: DatasetProfile) -> Clearance:
+        log.debug("a sample takes %s to read", format_seconds(profile.cold_seconds))
+        self.profile, self.workload = profile, replace(self.workload, growth=profile.growth)
+        return same_samples.judge_epoch_hook(profile, self.source.given)
+
+    def _comparison(
+        self, count: int, workers: int
+    ) -> tuple[dict[int, list[int]], Callable[[MessageFile], WorkerReads]]:
+        """Which of the plan's first `count` samples each worker will read, and the task for it."""
+        assert self.plan
+        indices = list(itertools.islice(self.plan.indices(), max(1, count)))
+        # All read the same sample first. Then each reads the rest, every other one backwards.
+        asked = {w: [0, *range(count)[:: -1 if w % 2 else 1]] for w in range(workers)}
+        numbers = [number for turn in zip(*asked.values(), strict=True) for number in turn]
+        requests = [[indices[n]] if self.plan.batched else indices[n] for n in numbers]
+        read = partial(worker_reads.read_samples, loader=self.source.inner, workers=workers)
+        return asked, partial(read, requests=requests)
+
+    def _check_samples(self, workers: int) -> Check:
+        count = len(self.profile.digests) if self.profile.warm_seconds is not None else 0
+        asked, task = self._comparison(count, workers)
+        reads = self.supervisor.run(task, self.patience(workers))
+        if isinstance(reads, Failure):
+            return self.summary(failure=reads)
+        check = self.summary(self._judge_samples(reads, asked))
+        # A read by another process tells the system's cache from one inside the dataset.
+        # Each worker's quickest is the one sample that it reads twice.
+        elsewhere = [s for t in reads.workers.values() for s in sorted(t.seconds[1:])[1:2]]
+        return self._with_cache_state(check, min(elsewhere, default=0.0))
+
+    def _judge_samples(self, reads: WorkerReads, asked: dict[int, list[int]]) -> Clearance:
+        self.workload = reads.added_to(self.workload)
+        return same_samples.judge_samples(self.profile, reads, asked, self.source.given)
+
+    def _with_cache_state(self, check: Check, elsewhere: float = 0.0) -> Check:
+        """`elsewhere` is how long another process took for a sample that had been read."""
+        cold, warm = self.profile.cold_seconds, self.profile.warm_seconds
+        if warm is None or cold < CACHE_GAIN * warm or cold - warm < CACHE_SECONDS:
+            return check
+        message = (
+            f"A sample took {format_seconds(cold)} on its first read and {format_seconds(warm)} on"
+            f" its second ({1 / cold:,.0f} against {1 / warm:,.0f} samples/s in one process)."
+        )
+        check.cold = cold >= CACHE_GAIN * elsewhere
+        if not check.cold:
+            message += (
+                " The dataset caches it in the process that read it. These figures are for first"
+                " reads: if the cache holds the whole dataset, later epochs are faster with no"
+                " workers or persistent ones, since other workers lose it every epoch."
+            )
+            if self.profile.stays_warm:
+                cached = warm + sum(
+                    p.seconds for p in self.profile.reads.parts if p.kind == "collate"
+                )
+                check.workload = self.workload = replace(self.workload, cached_seconds=cached)
+        code = "cold-cache" if check.cold else "dataset-cache"
+        check.clearance.findings.append(Finding(code, message))
+        return check
+
+    def _read_through_workers(
+        self, workers: int, seed: int, seconds: float
+    ) -> WorkerReads | Failure:
+        inner = self.source.inner
+        task = partial(
+            worker_reads.read_stream, loader=inner, workers=workers, seed=seed, seconds=seconds
+        )
+        return self.supervisor.run(task, self.patience(workers))
+
+    def _read_alone(self, seconds: float) -> list[WorkerReads]:
+        """Twice, under different seeds. Empty where the stream cannot be read that way."""
+        if not self._alone or not (self._alone[0].ended or self._alone[0].seconds > seconds):
+            # A worker_init_fn may be what sets the stream up.
+            workers = int(self.source.inner.worker_init_fn is not None)
+            tries = [self._read_through_workers(workers, seed, seconds) for seed in (SEED, 1)]
+            worked = [one for one in tries if isinstance(one, WorkerReads) and one.digests]
+            self._alone = worked if len(worked) == len(tries) else []
+        return self._alone
+
+    def _later_parts(self) -> list[Preflight]:
+        """For the parts of a chain that a look at its start never reaches, one of each class
+        first. A worker_init_fn may expect the whole chain."""
+        inner = self.source.inner
+        if not isinstance(inner.dataset, ChainDataset) or inner.worker_init_fn:
+            return []
+        later = inner.dataset.datasets[1:] if isinstance(inner.dataset.datasets, list) else []
+        kinds = {type(dataset): dataset for dataset in later}
+        preflights = []
+        for dataset in list({id(d): d for d in (*kinds.values(), *later)}.values())[:CHAIN_PARTS]:
+            loader = rebuild(inner, settings_of(inner))
+            vars(loader).update(dataset=dataset, drop_last=False)  # only a chain's end is dropped
+            preflights.append(Preflight(Source(loader, {}), self.supervisor, self.budget))
+        return preflights
+
+    def _check_stream(self, workers: int) -> Check:
+        reads = self._read_through_workers(workers, SEED, min(STREAM_SECONDS, self.budget / 25))
+        if isinstance(reads, Failure):
+            return self.summary(failure=reads)
+        given, inner = self.source.given, self.source.inner
+        self.workload = reads.added_to(self.workload)
+        clearance = same_samples.judge_handles(reads)
+        clearance.add(same_stream.judge_stream_generators(reads))
+        alone = []
+        if reads.ended:
+            alone = self._read_alone(min(self.budget / 12, 0.5 + 2 * workers * reads.seconds))
+            if not alone and not reads.digests:
+                raise TuneError(EMPTY)
+        elif (same_stream.overlap(reads) or 0) > same_stream.REPEATED:
+            alone = self._read_alone(0.1)
+        if reads.ended and alone and all(one.ended for one in alone):
+            clearance.add(same_stream.judge_whole_stream(alone, reads, workers))
+            count = len(alone[0].digests)
+            known = {"samples": count} if inner.batch_size else {"batches": count}
+            self.workload = replace(self.workload, **known)  # type: ignore[arg-type]
+        elif workers > 1:
+            finite = reads.ended or length_of(inner.dataset) is not None
+            repeats = finite or (bool(alone) and same_stream.same_start(*alone))
+            has_init = inner.worker_init_fn is not None
+            clearance.add(same_stream.judge_stream_start(reads, repeats, given, has_init))
+        if not reads.ended and workers > 1:
+            for part in self._later_parts():
+                with suppress(TuneError):  # an empty one
+                    check = part.check_workers(workers)
+                    clearance.add(check.clearance)
+                    if check.failure:
+                        why = f"a later part of the chain failed ({check.failure.reason})"
+                        clearance.add(same_stream.unverified_stream(why, given, doubt_one=True))
+        if 0 < len(reads.workers) < workers:
+            self.workload = replace(self.workload, shards=len(reads.workers))
+        return self._with_cache_state(self.summary(clearance))

@@ -1,0 +1,113 @@
+"""Whether workers give the samples that one process gives. Judges reads; makes none."""
+
+from autotune.checks.clearance import Clearance
+from autotune.checks.dataset_profile import DatasetProfile
+from autotune.checks.worker_reads import WorkerReads
+from autotune.schema.records import Finding, Settings
+
+RARE_AUGMENTATION = 0.15  # of samples: a few re-reads can miss an unseeded one this rare
+
+
+def judge_epoch_hook(profile: DatasetProfile, given: Settings) -> Clearance:
+    clearance = Clearance(may_turn_on_persistence=profile.epoch_hook is None)
+    if profile.epoch_hook_matters and given.persistent_workers:
+        message = (
+            f"Calling {profile.epoch_hook} changed the samples, but persistent workers keep the"
+            " copy of the dataset that they started with, and never see the change. Set"
+            " persistent_workers=False, or keep the epoch in a multiprocessing.Value."
+        )
+        clearance.findings.append(Finding("stale-workers", message))
+    return clearance
+
+
+def judge_handles(reads: WorkerReads) -> Clearance:
+    if not reads.moved_a_file:
+        return Clearance()
+    return _fork_unsafe("Workers moved the position of a file that they share with each other")
+
+
+def _fork_unsafe(evidence: str) -> Clearance:
+    message = (
+        f"{evidence}, so none are used. That happens when a file or connection is opened before the"
+        " workers start, as in __init__: open it on the first read in each process instead. It also"
+        " happens when reading or collating keeps state, which each worker would have its own of."
+    )
+    return Clearance(findings=[Finding("fork-unsafe", message)], max_workers=0)
+
+
+def judge_samples(
+    profile: DatasetProfile, reads: WorkerReads, asked: dict[int, list[int]], given: Settings
+) -> Clearance:
+    """`asked` says which of the profile's samples each worker read, in order."""
+    clearance = judge_handles(reads)
+    pairs = [
+        (profile.digests[number], digest)
+        for worker, own in reads.workers.items()
+        for number, digest in list(zip(asked[worker], own.digests, strict=False))[1:]
+        if number < len(profile.digests)
+    ]
+    readers = [
+        profile.digests,
+        *(own.digests[1:] for own in reads.workers.values()),
+    ]
+    # A part that never varies within a reader, such as a worker's id, is not about the sample.
+    parts = [
+        p for p in profile.steady_parts if any(len({d.get(p) for d in r}) > 1 for r in readers)
+    ]
+    wrong = sum(any(a.get(part) != b.get(part) for part in parts) for a, b in pairs)
+    if wrong > RARE_AUGMENTATION * len(pairs):
+        evidence = (
+            f"With equal seeds, {wrong} of {len(pairs)} samples differed when workers read them"
+        )
+        clearance.add(_fork_unsafe(evidence))
+    elif _ignore_their_indices(reads, profile.steady_parts):
+        clearance.add(_fork_unsafe("Workers that were asked for different samples gave the same"))
+    elif not pairs or not profile.steady_parts:
+        why = (
+            "reading one that way is too slow, or fails"
+            if not pairs
+            else "no two reads of one agree"
+        )
+        message = f"Samples from workers were not compared with those read without them: {why}."
+        clearance.add(Clearance(findings=[Finding("unverified-data", message)]))
+
+    if kind := shared_generator(reads, is_stream=False):
+        trusted = set(range(given.num_workers + 1))
+        clearance.add(repeated_augmentation(kind, " No workers were added.", trusted))
+    return clearance
+
+
+def _ignore_their_indices(reads: WorkerReads, steady_parts: set[str]) -> bool:
+    """Whether a part follows the number of reads so far, as with a cursor inside the dataset."""
+    readers = [own.digests[1:] for own in reads.workers.values()]
+    if len(readers) < 2 or min(map(len, readers)) < 4:
+        return False
+    for part in readers[0][0].keys() - steady_parts:
+        first, second = ([digest.get(part) for digest in reader] for reader in readers[:2])
+        if first == second and len(set(first)) > 2:
+            return True
+    return False
+
+
+def shared_generator(reads: WorkerReads, is_stream: bool) -> str | None:
+    """The kind of one that is drawn from, and that all workers have in the same state."""
+    by_worker = [list(zip(*t.draws, strict=True)) for _, t in sorted(reads.workers.items())]
+    for same in zip(*by_worker, strict=False) if len(by_worker) > 1 else ():
+        first, *later = same[0]
+        alike = len({draws[0] for draws in same}) == 1
+        # A stream may shuffle its shards alike in all workers, once.
+        counted = later if is_stream else [draw for draws in same for draw in draws]
+        # The first worker reads one sample twice, from different states.
+        seeded_by_sample = bool(later) and first.before != first.after == later[0].after
+        if alike and any(d.before != d.after for d in counted) and not seeded_by_sample:
+            return first.kind
+    return None
+
+
+def repeated_augmentation(kind: str, outcome: str, trusted: set[int] | None) -> Clearance:
+    message = (
+        f"Loading draws from {kind}, and every worker starts with it in the same state,"
+        f" so all repeat the same random numbers, every epoch.{outcome} Seed it in worker_init_fn"
+        " from get_worker_info().seed, then tune again."
+    )
+    return Clearance(findings=[Finding("repeated-augmentation", message)], trusted=trusted)

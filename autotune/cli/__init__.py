@@ -1,0 +1,33 @@
+"""The `autotune` command. Each subcommand imports torch only as it runs, so `--help` is quick."""
+
+import sys
+
+import typer
+
+from autotune.cli import check, export, report, run, tune
+from autotune.cli.output import FAILED, note
+from autotune.errors import TuneError
+from autotune.schema.wording import printable
+
+app = typer.Typer(
+    help="Find the best PyTorch DataLoader settings by timing your real loader.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(tune.tune)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(report.report)
+app.command()(check.check)
+app.command()(export.export)
+
+
+def main() -> None:
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        app(prog_name="autotune")
+    except TuneError as error:
+        note(f"Error: {printable(str(error))}")
+        sys.exit(FAILED)

@@ -1,0 +1,80 @@
+"""`autotune check`: whether a saved config still suits this machine and loader."""
+
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from autotune.cli.options import TARGET_HELP, ConfigFile, Name, Ranks, Step, StepTime, Text, Verbose
+from autotune.cli.output import MISMATCH, users_output_on_stderr
+from autotune.cli.targets import resolve
+from autotune.config import LoaderConfig, load
+from autotune.errors import TuneError
+from autotune.schema.units import format_rate
+
+SLOWER = 0.8  # of the saved speed
+
+
+def check(
+    file: ConfigFile,
+    target: Annotated[Text, Argument(help=TARGET_HELP)] = None,
+    measure: Annotated[bool, Option("--measure", help="Time the config again.")] = False,
+    step: Step = None,
+    step_time: StepTime = None,
+    name: Name = None,
+    ranks_per_node: Ranks = None,
+    verbose: Verbose = False,
+) -> None:
+    """Exit with 0 if a config still suits this machine and loader, and with 1 if not."""
+    saved = load(file, name)
+    if measure and not target:
+        raise TuneError("--measure needs the loader: autotune check FILE file.py:loader --measure")
+    with users_output_on_stderr():
+        source = resolve(target)
+        changed = _mismatches(saved, source, ranks_per_node)
+        timing, is_fast = "", True
+        if measure:
+            timing, is_fast = _measure(saved, source, resolve(step), step_time, ranks_per_node)
+    if changed:
+        print(f"{file} was tuned for another job: {'; '.join(changed)}. Tune again.")
+    elif saved.tuned_for:
+        print(f"{file} matches this machine{' and loader' if target else ''}.")
+    else:
+        print(f"{file} is valid, but does not say what it was tuned for.")
+    if timing:
+        print(timing if is_fast else f"{timing} Tune again.")
+    raise typer.Exit(MISMATCH if changed or not is_fast else 0)
+
+
+def _mismatches(config: LoaderConfig, target: object, ranks_per_node: int | None) -> list[str]:
+    from autotune.machine.fingerprint import differences, take_fingerprint
+
+    loader = None
+    if target is not None:
+        from autotune.loaders.source import open_source
+
+        source = open_source(target)
+        loader = source.build(source.given.change(**config.kwargs()))
+    if config.tuned_for is None:
+        return []
+    return differences(config.tuned_for, take_fingerprint(loader, ranks_per_node))
+
+
+def _measure(
+    config: LoaderConfig, target: object, step: Any, step_time: Text, ranks: int | None
+) -> tuple[str, bool]:
+    """What timing it again showed, and whether it is about as fast as it was."""
+    from autotune.api import tune
+    from autotune.loaders.source import open_source
+
+    pins = config.model_dump(exclude={"samples_per_second", "tuned_for"})
+    fixed = open_source(target).fixed
+    space = {
+        knob: "keep" if value is None or knob in fixed else value for knob, value in pins.items()
+    }
+    result = tune(target, step, space=space, step_time=step_time, ranks_per_node=ranks)
+    now, then = result.samples_per_second, config.samples_per_second
+    text = f"It measured {format_rate(now)} samples/s"
+    if then is None:
+        return f"{text}.", True
+    return f"{text}, {now / then:.0%} of the saved {format_rate(then)}.", now >= SLOWER * then

@@ -1,0 +1,35 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from autotune.report.log import log_to_stderr
+
+
+def _set_verbose(verbose: bool) -> bool:
+    if verbose:
+        log_to_stderr()
+    return verbose
+
+
+Text = str | None
+Step = Annotated[Text, Option(help="The training step: file.py:step, or 'file.py:make_step()'.")]
+StepTime = Annotated[Text, Option(help="In place of --step, how long one takes: 0.05, or 50ms.")]
+Output = Annotated[Path | None, Option("--output", "-o", help="Save the config to this file.")]
+Html = Annotated[Path | None, Option(help="Write the report, with plots, to this file.")]
+Record = Annotated[Path | None, Option(help="Save the whole run, for `autotune report`.")]
+Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
+Markdown = Annotated[bool, Option("--markdown", help="Print the report as Markdown.")]
+MemoryLimit = Annotated[Text, Option(help="The host memory that loading may add, like 8GiB.")]
+Ranks = Annotated[int | None, Option(min=1, help="For a job with this many ranks on each node.")]
+Name = Annotated[Text, Option(help="Which loader's config. By default the training loader's.")]
+ConfigFile = Annotated[Path, Argument(help="A saved config, or a saved run.")]
+TARGET_HELP = "A DataLoader, Dataset or factory: file.py:name, module:name or 'file.py:name(...)'."
+Verbose = Annotated[
+    bool,
+    Option(
+        "--verbose", "-v", callback=_set_verbose, help="Log why each setting is tried or dropped."
+    ),
+]

@@ -1,0 +1,69 @@
+"""`autotune run`."""
+
+import contextlib
+import os
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from autotune.cli.options import (
+    Html,
+    MemoryLimit,
+    Output,
+    Record,
+    Verbose,
+)
+from autotune.cli.output import (
+    FAILED,
+    check_outputs,
+    note,
+    save,
+    show,
+)
+from autotune.errors import TuneError
+
+
+def run(
+    command: Annotated[list[str], Argument(help="script.py and its arguments, or -- any command.")],
+    output: Output = None,
+    config: Annotated[Path | None, Option(help="Apply this saved config; do not tune.")] = None,
+    tune_only: Annotated[
+        bool, Option("--tune-only", help="Stop the program once the answer is settled.")
+    ] = False,
+    memory_limit: MemoryLimit = None,
+    html: Html = None,
+    record: Record = None,
+    verbose: Verbose = False,
+) -> None:
+    """Run an unmodified program, and tune its loaders while it trains."""
+    from autotune.config import load_configs
+    from autotune.live.launch import launch
+    from autotune.live.run_directory import RunOptions
+    from autotune.schema.arguments import parse_memory_limit
+
+    if config and (output or tune_only or html or record or memory_limit):
+        raise TuneError("--config applies settings without tuning, so it takes no other option.")
+    check_outputs(output, html, record)
+    options = RunOptions(
+        parse_memory_limit(memory_limit), load_configs(config) if config else None, verbose
+    )
+    code, runs = launch(command, options, tune_only)
+    for name, one in runs.items():
+        note(f"\n== {name}: {one.fingerprint.dataset} ==")
+        show(one, stderr=True)
+    if runs:
+        try:
+            save(runs, output, html, record)
+        except TuneError as error:
+            note(f"Error: {error}")
+            code = code or FAILED
+    elif not config:
+        note("autotune: no DataLoader ran for long enough to be measured; nothing was saved.")
+    if code < 0:  # end as the program did
+        with contextlib.suppress(OSError):
+            signal.signal(-code, signal.SIG_DFL)
+        os.kill(os.getpid(), -code)
+    raise typer.Exit(code)

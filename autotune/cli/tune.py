@@ -1,0 +1,109 @@
+"""`autotune tune`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from autotune.cli.options import (
+    TARGET_HELP,
+    Html,
+    Json,
+    Markdown,
+    MemoryLimit,
+    Output,
+    Ranks,
+    Record,
+    Step,
+    StepTime,
+    Text,
+    Verbose,
+)
+from autotune.cli.output import (
+    INTERRUPTED,
+    check_outputs,
+    note,
+    save,
+    show,
+    users_output_on_stderr,
+)
+from autotune.cli.targets import resolve
+from autotune.errors import TuneError
+from autotune.schema.arguments import parse_space
+from search_spaces import SearchSpace
+
+
+def tune(
+    target: Annotated[str, Argument(help=TARGET_HELP)],
+    step: Step = None,
+    step_time: StepTime = None,
+    space: Annotated[
+        Text, Option(help="A TOML file, or a preset: default, full, inference, low-memory.")
+    ] = None,
+    knobs: Annotated[
+        list[str] | None,
+        Option("--set", help="One knob of the space: batch_size=auto, =64, =32,64 or =16..256."),
+    ] = None,
+    time_budget: Annotated[str, Option(help="The longest to tune for: 90, or 2m.")] = "120",
+    memory_limit: MemoryLimit = None,
+    device: Annotated[Text, Option(help="Where batches go, like cuda:0.")] = None,
+    run_step: Annotated[str, Option(help="Where the step runs: auto, child or here.")] = "auto",
+    ranks_per_node: Ranks = None,
+    cache: Annotated[Path | None, Option(help="A folder of results to reuse.")] = None,
+    cache_key: Annotated[Text, Option(help="Tells apart jobs that look alike.")] = None,
+    seed: Annotated[int, Option(help="Seeds the trials.")] = 0,
+    output: Output = None,
+    html: Html = None,
+    record: Record = None,
+    json: Json = False,
+    markdown: Markdown = False,
+    quiet: Annotated[bool, Option("--quiet", "-q", help="Show no progress.")] = False,
+    verbose: Verbose = False,
+) -> None:
+    """Time a loader under several settings, and recommend the best."""
+    check_outputs(output, html, record)
+    searched = _space(space, knobs or [])
+    try:
+        with users_output_on_stderr():
+            source, step_function = resolve(target), resolve(step)
+            from autotune import api
+
+            result = api.tune(
+                source,
+                step_function,
+                step_time=step_time,
+                space=searched,
+                time_budget=time_budget,
+                memory_limit=memory_limit,
+                device=device,
+                run_step=run_step,  # type: ignore[arg-type]
+                ranks_per_node=ranks_per_node,
+                cache=cache,
+                cache_key=cache_key,
+                seed=seed,
+                progress=False if quiet else None,
+            )
+    except KeyboardInterrupt as interrupt:
+        so_far = getattr(interrupt, "result", None)
+        note(f"Interrupted; nothing was saved. {'So far:' if so_far else 'No trial finished.'}")
+        if so_far:
+            show(so_far._run, json, markdown)
+        raise typer.Exit(INTERRUPTED) from None
+    from autotune.machine.ranks import is_lead_rank
+
+    if is_lead_rank():
+        show(result._run, json, markdown)
+        save({"train": result._run}, output, html, record)
+
+
+def _space(space: str | None, knobs: list[str]) -> SearchSpace:
+    changes: dict[str, object] = {}
+    for knob in knobs:
+        name, equals, value = knob.partition("=")
+        if not equals:
+            raise TuneError(f"--set takes knob=value, like batch_size=auto, not {knob!r}.")
+        low, dots, high = value.partition("..")
+        listed = value.split(",") if "," in value else value
+        changes[name.strip().replace("-", "_")] = {"min": low, "max": high} if dots else listed
+    return parse_space({**dict(parse_space(space)), **changes})

@@ -1,0 +1,85 @@
+"""Turns the user's own loop into trials."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import psutil
+
+from autotune.live.segment import Segment
+from autotune.loaders.batches import BatchSize, size_of
+from autotune.machine.clock import Clock
+from autotune.measure.estimate import WARM_UP_STEPS, Observation, estimate, is_long_enough
+from autotune.measure.footprint import footprint_of, samples_per_batch
+from autotune.measure.meter import Meter
+from autotune.measure.trial_loop import LOOK_SECONDS
+from autotune.process.memory import private_bytes
+from autotune.schema.records import Effort, Settings, Trial, Workload
+
+SIZED_EVERY = 16  # batches
+
+
+class LoopMeter:
+    """Measures one set of settings, until the figure is precise enough."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        workload: Workload,
+        segment: Segment | None,
+        whole_epoch: bool,
+        effort: Effort,
+        clock: Clock,
+    ) -> None:
+        self._effort, self._clock = effort, clock
+        self.settings, self.workload, self._segment = settings, workload, segment
+        self._whole_epoch, self._meter = whole_epoch, Meter(clock)
+        self._ramp, self._cycle = max(WARM_UP_STEPS, settings.queued), max(1, settings.num_workers)
+        self._sizes: list[BatchSize] = []
+        self._worker_bytes, self._next_look = 0, 0.0
+
+    def take(self, batches: Iterator[object]) -> object:
+        batch = self._meter.take(batches)
+        count = len(self._meter.marks)
+        if count < 4 or count % SIZED_EVERY == 0:
+            self._sizes.append(size_of(batch))
+        if count == self._cycle and self._segment:
+            with suppress(psutil.Error):  # two workers stand for all
+                some = [private_bytes(psutil.Process(pid)) for pid in self._segment.pids[:2]]
+                self._worker_bytes = sum(some) * self.settings.num_workers // max(1, len(some))
+        return batch
+
+    @property
+    def is_usable(self) -> bool:
+        return len(self._meter.marks) >= self._ramp + self._cycle
+
+    def is_done(self) -> bool:
+        self._meter.close_step()
+        marks = self._meter.marks
+        if not self.is_usable or marks[-1].done < self._next_look:
+            return False
+        self._next_look = marks[-1].done + LOOK_SECONDS
+        window = marks[self._ramp :]
+        return len(window) >= 2 * self._cycle and is_long_enough(window, self._cycle, self._effort)
+
+    def trial(self, epoch_ended: bool = False) -> Trial | None:
+        """None where the epoch's end cut it too short."""
+        meter, segment, settings = self._meter, self._segment, self.settings
+        if epoch_ended and self._whole_epoch and meter.marks:
+            meter.ended = self._clock.now()
+        elif not self.is_usable:
+            return None
+        reads = segment.reads() if segment else []
+        if segment and reads:
+            # The workers may have started while the loop was busy with earlier batches.
+            first, delay = meter.marks[0], max(segment.ready, reads[0].end) - segment.started
+            meter.marks[0] = first._replace(asked=min(first.asked, first.got - delay))
+            meter.started = meter.marks[0].asked
+        per_batch = samples_per_batch(settings, self.workload, self._sizes)
+        timing = estimate(
+            Observation(settings, self.workload, [meter], self._ramp, reads, per_batch)
+        )
+        batch = self._sizes[0].bytes
+        footprint = footprint_of(
+            self._sizes, settings, batch, self._worker_bytes, settings.queued * batch
+        )
+        return Trial(settings, "live", self._clock.now() - meter.started, "real", timing, footprint)

@@ -1,0 +1,284 @@
+"""Decides which settings one loader runs with, from the trials that its training loop gives."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader
+
+from autotune.cache import entry_in, read_entry, write_entry
+from autotune.checks.clearance import Clearance
+from autotune.checks.dataset_profile import DatasetProfile
+from autotune.checks.preflight import Preflight
+from autotune.diagnosis.conclusion import conclude
+from autotune.diagnosis.findings import Evidence
+from autotune.live.announce import publish
+from autotune.live.drift import DriftDetector
+from autotune.live.first_workers import first_workers
+from autotune.live.run_directory import LoaderReport, Role
+from autotune.loaders.describe import is_shuffled, length_of
+from autotune.loaders.index_plan import IndexPlan
+from autotune.loaders.rebuild import settings_of
+from autotune.loaders.source import Source
+from autotune.machine import device as devices
+from autotune.machine.clock import SYSTEM_CLOCK, Clock
+from autotune.machine.fingerprint import take_fingerprint
+from autotune.machine.limits import read_limits
+from autotune.measure.child_tasks import TrialSetup, run_trial
+from autotune.model.predictor import Predictor
+from autotune.process.isolation import open_files
+from autotune.process.supervisor import Supervisor
+from autotune.schema.files import PathLike
+from autotune.schema.records import (
+    Effort,
+    Finding,
+    Limits,
+    PooledResult,
+    Run,
+    Settings,
+    Trial,
+    Workload,
+)
+from autotune.schema.wording import describe_settings, describe_trial
+from autotune.search.decision import Ranking
+from autotune.search.grid import lay_out
+from autotune.search.policy import DEFAULT_POLICY, SearchPolicy
+from autotune.search.proposals import propose
+from search_spaces import SearchSpace
+
+log = logging.getLogger(__name__)
+
+PROBE = Effort(min_seconds=0.0, max_seconds=0.1, precision=1.0, steps=3)
+SUMMED_ERROR = 0.15  # of a speed that is added up from two measurements
+_tuners: weakref.WeakSet[LiveTuner] = weakref.WeakSet()
+
+
+class LiveTuner:
+    def __init__(
+        self,
+        cache: PathLike | None,
+        memory_limit: int | None,
+        policy: SearchPolicy = DEFAULT_POLICY,
+        clock: Clock = SYSTEM_CLOCK,
+    ) -> None:
+        self._cache, self._memory_limit = cache, memory_limit
+        self.policy, self.clock = policy, clock
+        self.trials: list[Trial] = []
+        self.has_started = self.settled = False
+        self.drift: DriftDetector | None = None
+        self.why_untuned: str | None = None  # why the loader stays as it was given
+        self.reserved = 0  # of the memory that all loaders of the process share
+        self.may_overlap = False  # whether old and new workers fit side by side
+        self._clearance, self._profile = Clearance(), DatasetProfile()
+        self._probe: Trial | None = None  # of one worker, with no step
+        self._entry: Path | None = None
+        self._since = self._retunes = 0
+        self._gain = self._cost = 0.0  # of moving to `wanted`: a share of the time, and seconds
+        self._open_files: set[tuple[int, str]] | None = None  # at the last preflight
+
+    def start(self, loader: DataLoader, workload: Workload, why_untuned: str | None) -> None:
+        """At the first epoch."""
+        self.given = self.wanted = settings_of(loader)
+        self.workload, self.why_untuned, self._began = workload, why_untuned, self.clock.now()
+        others = self._sharers()
+        self._limits: Limits = others[0]._limits if others else read_limits(self._memory_limit)
+        self._fingerprint = take_fingerprint(loader)
+        self._role = Role(
+            torch.is_grad_enabled(), is_shuffled(loader), length_of(loader.dataset) or 0
+        )
+        self.has_started = True
+        _tuners.add(self)
+        if self._cache is not None and not why_untuned:
+            identity = ("adaptive", self._fingerprint, self.given, self._memory_limit)
+            self._entry = entry_in(self._cache, *identity)
+            if run := read_entry(self._entry, self.limits):
+                self.workload, self.trials = run.workload, list(run.trials)
+                self.wanted = run.recommended.settings
+                self.reserved = run.recommended.host_memory_bytes
+                self._settle()
+                self._publish(run)
+
+    def _sharers(self) -> list[LiveTuner]:
+        return [t for t in _tuners if t is not self and t._memory_limit == self._memory_limit]
+
+    @property
+    def limits(self) -> Limits:
+        taken = sum(tuner.reserved for tuner in self._sharers())
+        return replace(self._limits, memory=max(0, self._limits.memory - taken))
+
+    def needs_preflight(self) -> bool:
+        """At first, and if the process has opened a file since, which workers would share."""
+        if self.why_untuned or (self.wanted == self.given and self._open_files is not None):
+            return False
+        return self._open_files is None or not open_files() <= self._open_files
+
+    def run_preflight(self, loader: DataLoader, plan: IndexPlan) -> None:
+        is_first = self._open_files is None and not self.trials
+        source, began = Source(loader, {}), self.clock.now()
+        one = self.given.change(num_workers=1, prefetch_factor=1, pin_memory=False)
+        setup = TrialSetup(source, one.change(persistent_workers=True), self.workload, plan, 1)
+        budget = self.policy.live_preflight_seconds
+        with closing(Supervisor(self.limits, began + budget / 2, self.clock)) as supervisor:
+            preflight = Preflight(source, supervisor, budget)
+            preflight.adopt(plan)
+            check, probed = preflight.check_in_parallel(
+                partial(run_trial, setup, PROBE, None, None)
+            )
+        self.workload, self._clearance = check.workload, check.clearance
+        self._profile, self._open_files = preflight.profile, open_files()
+        self._probe = Trial(one, "probe", self.clock.now() - began, "none", failure=check.failure)
+        if probed:
+            self._probe = replace(self._probe, timing=probed.timing, footprint=probed.footprint)
+        if check.failure:
+            self.trials.append(self._probe)
+            self.stop_tuning(f"workers failed in a trial ({check.failure.reason})")
+        elif not self._permits(self.wanted) and self.wanted != self.given:
+            self.stop_tuning("workers would now change the data")
+        elif is_first and not self.given.num_workers:
+            self._choose_first_workers(self._probe)
+
+    def _choose_first_workers(self, probe: Trial) -> None:
+        predictor = self._ranking().predictor
+        inline = self._inline_seconds(self.workload.cached_seconds)
+        most = first_workers(probe, inline, self.workload, self.limits.cores, self.policy)
+        modest = [
+            s
+            for s in predictor.untried()
+            if s.num_workers <= most and s.queued <= 2 * s.num_workers
+        ]
+        self.wanted = max(modest, key=lambda s: (s.num_workers, s.queued), default=self.given)
+        self.reserved = predictor.forecast.host_bytes(self.wanted)
+        log.debug("starting with %s", describe_settings(self.wanted))
+
+    def _inline_seconds(self, per_sample: float | None = None) -> float:
+        """To load a batch without workers."""
+        timing = self._probe.timing if self._probe else None
+        per_sample = per_sample or sum(part.seconds for part in self._profile.reads.parts)
+        return per_sample * timing.samples_per_batch if timing else 0.0
+
+    def stop_tuning(self, why: str) -> None:
+        """From now on, the loader as it was given."""
+        log.debug("keeping the loader's own settings: %s", why)
+        self.why_untuned, self.wanted, self.drift = why, self.given, None
+        self._since, self.settled = len(self.trials), False
+
+    def _permits(self, settings: Settings) -> bool:
+        return self._clearance.permits(settings, self.given, self.given)
+
+    def _ranking(self) -> Ranking:
+        # The probe had no step, so only its memory counts.
+        trials = [replace(self._probe, timing=None)] if self._probe else []
+        trials += self.trials[self._since :]
+        space = SearchSpace(pin_memory="keep" if devices.device_in_use().why_no_pinning else "auto")
+        limits = self.limits
+        grid = lay_out(space, self.given, {}, self.workload, limits)
+        candidates = [s for s in grid.settings() if s.num_workers and self._permits(s)]
+        # A read in this process may open a handle that breaks later workers.
+        if self.why_untuned or any(t.timing and not t.settings.num_workers for t in trials):
+            candidates = [self.given]
+        return Ranking(
+            Predictor(trials, candidates, self.given, self.workload, limits), self.policy
+        )
+
+    def learn(self, trial: Trial) -> None:
+        log.debug("%s", describe_trial(trial))
+        self.trials.append(trial)
+        ranking, current = self._ranking(), trial.settings
+        may_go_on = len(self.trials) - self._since < self.policy.live_max_trials
+        proposal = propose(ranking, self.policy.worth_a_switch) if may_go_on else None
+        self.wanted = proposal or next((r.settings for r in ranking.standings()), current)
+        self._price_the_switch(ranking.predictor, current)
+        if proposal is None:
+            self._settle()
+        run = self._run(ranking, current if proposal else self.wanted)
+        self._publish(run)
+        if self.settled and self._entry and not self.why_untuned:
+            write_entry(self._entry, run)
+
+    def _price_the_switch(self, predictor: Predictor, current: Settings) -> None:
+        speeds, limits = predictor.speeds([current, self.wanted]), predictor.limits
+        self._gain = 1 - speeds[current] / speeds[self.wanted]
+        startup = max(t.timing.startup_seconds for t in self.trials if t.timing)
+        growth = max(1.0, self.wanted.num_workers / max(1, current.num_workers))
+        self._cost = startup * growth**0.5 if predictor.is_safe(current) else 0.0
+        self._period = predictor.timings[current][-1].period
+        self.reserved = predictor.forecast.host_bytes(self.wanted)
+        room = min(limits.memory, limits.shared_memory or limits.memory)
+        self.may_overlap = self.reserved + predictor.forecast.host_bytes(current) < room
+
+    def repays_a_switch(self, batches_left: int | None) -> bool:
+        """Whether to move to `wanted` now. Unless workers persist, an epoch's start is free."""
+        trained = self.clock.now() - self._began
+        if not self._cost or self._cost < self.policy.free_switch * trained:
+            return True
+        ahead = trained if batches_left is None else batches_left * self._period
+        if self.given.persistent_workers:
+            ahead += max(trained, (self.workload.batches or 0) * self._period)
+        return self._gain * ahead > self._cost
+
+    def _settle(self) -> None:
+        self.settled = True
+        timings = [t.timing for t in self.trials if t.timing and t.settings == self.wanted]
+        if timings and self.wanted.num_workers and not self.why_untuned:
+            self.drift = DriftDetector(timings[-1], self.wanted, self._retunes, self.policy)
+
+    def has_measured(self, settings: Settings) -> bool:
+        return self.settled or any(t.settings == settings for t in self.trials[self._since :])
+
+    def start_over(self) -> None:
+        """The job's pace has shifted for good, so the trials so far no longer describe it."""
+        log.debug("the job's pace has shifted: tuning again")
+        self._since, self._retunes = len(self.trials), self._retunes + 1
+        self.settled, self.drift = False, None
+
+    def _run(self, ranking: Ranking, chosen: Settings) -> Run:
+        predictor, given = ranking.predictor, self.given
+        best = replace(predictor.pooled(chosen), confirmed=self.settled)
+        yours = None
+        if given in predictor.timings:
+            yours = best if chosen == given else predictor.pooled(given)
+        elif not given.num_workers and (inline := self._inline_seconds()):
+            timing = predictor.timings[chosen][-1]
+            period, memory = inline + timing.step, predictor.forecast.host_bytes(given)
+            speed = timing.samples_per_batch / period
+            yours = PooledResult(
+                given, speed, SUMMED_ERROR, inline / period, memory, 1, replayed=True
+            )
+        pinning = ("pin_memory",) if len({s.pin_memory for s in predictor.candidates}) > 1 else ()
+        run = Run(
+            given=given,
+            tuned=("num_workers", "prefetch_factor", *pinning),
+            recommended=best,
+            yours=yours,
+            limits=predictor.limits,
+            workload=self.workload,
+            fingerprint=self._fingerprint,
+            seconds=self.clock.now() - self._began,
+            step="live",
+            trials=tuple(self.trials),
+        )
+        found, profile = self._urgent_findings(best), self._profile
+        return conclude(
+            run, ranking, Evidence(found, reads=profile.reads, epoch_hook=profile.epoch_hook)
+        )
+
+    def _urgent_findings(self, best: PooledResult) -> tuple[Finding, ...]:
+        if not self.why_untuned:
+            return tuple(self._clearance.findings)
+        message = (
+            f"This loader keeps its settings: {self.why_untuned}. The loop waits for it"
+            f" {best.waiting:.0%} of the time."
+        )
+        if best.waiting > self.policy.idle_waiting:
+            message += " Find better settings before training, with autotune.tune."
+        return Finding("not-adapted", message), *self._clearance.findings
+
+    def _publish(self, run: Run) -> None:
+        report = LoaderReport(self._role, self.settled, run)
+        publish(id(self), report, self._urgent_findings(run.recommended))

@@ -1,0 +1,91 @@
+"""Finding the objects that a step or a dataset can reach, in bounded time."""
+
+import functools
+import itertools
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+MAX_OBJECTS = 100_000
+_ATOMS = (str, bytes, int, float, complex, type(None), torch.Tensor, np.ndarray)
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+def reachable(
+    *roots: object, opaque: tuple[type, ...] = (), width: int = 64, depth: int = 8
+) -> Iterator[Any]:
+    """Through attributes, closures, the globals that user code names, and the first `width`
+    members of containers; nearest first. Instances of `opaque` are found but not entered."""
+    seen: dict[int, object] = {}
+    queue = deque((root, 0) for root in roots)
+    while queue and len(seen) < MAX_OBJECTS:
+        value, level = queue.popleft()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        yield value
+        if level < depth and not issubclass(type(value), _ATOMS + opaque):
+            queue.extend((member, level + 1) for member in _members(value, width))
+
+
+def _members(value: Any, width: int) -> Iterable[object]:
+    kind = type(value)
+    if kind is types.FunctionType:
+        return _function_members(value)
+    if kind is types.MethodType:
+        return value.__self__, value.__func__
+    if kind is types.BuiltinMethodType:
+        return (value.__self__,)
+    if issubclass(kind, functools.partial):
+        return value.func, *value.args, *value.keywords.values()
+    if issubclass(kind, types.ModuleType):
+        return ()
+    if issubclass(kind, type):
+        return [*vars(value).values(), *value.__bases__] if is_users(value.__module__) else ()
+    members: list[object] = [kind]
+    if issubclass(kind, dict):
+        members += itertools.islice(dict.values(value), width)
+    elif issubclass(kind, list | tuple | set | frozenset | deque):
+        members += itertools.islice(value, width)
+    with suppress(AttributeError):  # not getattr: proxies answer to any name
+        members += object.__getattribute__(value, "__dict__").values()
+    for slot in getattr(kind, "__slots__", ()):
+        with suppress(AttributeError):
+            members.append(object.__getattribute__(value, slot))
+    return members
+
+
+def _function_members(function: types.FunctionType) -> list[object]:
+    members = [*vars(function).values(), *(function.__defaults__ or ())]
+    members += (function.__kwdefaults__ or {}).values()
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # not yet assigned
+            members.append(cell.cell_contents)
+    if is_users(function.__module__):
+        names = set(names_in(function.__code__))
+        members += (function.__globals__[name] for name in names & function.__globals__.keys())
+        for module in [m for m in members if type(m) is types.ModuleType]:
+            if is_users(module.__name__):
+                members += (vars(module)[name] for name in names & vars(module).keys())
+    return members
+
+
+def names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from names_in(constant)
+
+
+def is_users(module: str | None) -> bool:
+    if module == "__main__" or module not in sys.modules:
+        return True
+    file = getattr(sys.modules[module], "__file__", None)
+    return bool(file) and not str(file).startswith(_LIBRARIES)

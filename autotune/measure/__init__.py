@@ -1,0 +1,1 @@
+"""Timing one loader with one set of settings."""

@@ -1,0 +1,48 @@
+"""How much of our cores goes to other programs, and to other virtual machines, in a trial."""
+
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+
+import psutil
+
+from autotune.machine.clock import Clock
+
+MIN_SECONDS = 0.25  # CPU times come in ticks
+
+
+class OtherLoad:
+    def __init__(self, clock: Clock) -> None:
+        self._now = clock.now
+        cores = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+        self._cores = list(cores)
+        self._started, self._own = self._now(), _cpu(())
+        self._idle, self._stolen = self._seconds_in("idle", "iowait"), self._seconds_in("steal")
+
+    def _seconds_in(self, *states: str) -> float:
+        times = psutil.cpu_times(percpu=True)
+        known = [times[core] for core in self._cores if core < len(times)]
+        return sum(getattr(core, state, 0.0) for core in known for state in states)
+
+    def cores(self, workers: Iterable[psutil.Process]) -> float:
+        own = _cpu(workers) - self._own
+        idle = self._seconds_in("idle", "iowait") - self._idle
+        seconds = self._now() - self._started
+        if seconds < MIN_SECONDS or not self._idle:
+            return 0.0  # too short to tell, or a sandbox that reports no idle time
+        return max(0.0, len(self._cores) - (idle + own) / seconds)
+
+    def stolen_share(self) -> float:
+        """`cores` misses this: the wait for a host to wake a core counts as idle time too."""
+        stolen = self._seconds_in("steal") - self._stolen
+        seconds = self._now() - self._started
+        return 0.0 if seconds < MIN_SECONDS else max(0.0, stolen / seconds / len(self._cores))
+
+
+def _cpu(workers: Iterable[psutil.Process]) -> float:
+    total = sum(os.times()[:4])
+    for worker in workers:
+        with suppress(psutil.Error):
+            total += sum(worker.cpu_times()[:4]) + 0.01  # each of two counts is rounded down
+    return total

@@ -1,0 +1,1 @@
+"""Speed and memory of settings, from trials. Pure functions: no clock and no process."""

@@ -1,0 +1,1 @@
+"""Starting, isolating, watching and cleaning up child processes."""

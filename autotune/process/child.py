@@ -1,0 +1,220 @@
+"""Starting a function in a child process: a fork on Linux, a new interpreter elsewhere."""
+
+import faulthandler
+import io
+import multiprocessing
+import os
+import pickle
+import secrets
+import signal
+import subprocess
+import sys
+import threading
+import time
+import types
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import NoReturn
+
+import cloudpickle
+import threadpoolctl
+import torch
+
+from autotune.loaders.describe import start_method
+from autotune.loaders.torch_internals import raise_on_worker_deaths
+from autotune.process.failures import failure_of
+from autotune.process.isolation import isolate, leave_parent
+from autotune.process.messages import Finished, Message, MessageFile
+
+FORKS = sys.platform == "linux"
+_OMP_PAUSE_SOFT = 1
+OUTPUT_BYTES = 4000  # of what a failed child printed, kept for its report
+
+Task = Callable[[MessageFile], object]
+
+
+class Child:
+    def __init__(self, task: Task, scratch: Path) -> None:
+        self.messages = MessageFile(scratch / secrets.token_hex(4))
+        self.messages.path.touch()
+        self.log = self.messages.path.with_suffix(".log")
+        self._exit_code: int | None = None
+        self._interpreter = None if FORKS else _start_interpreter(task, self.messages)
+        self.pid = self._interpreter.pid if self._interpreter else _fork(task, self.messages)
+
+    def exit_code(self) -> int | None:
+        if self._interpreter:
+            return self._interpreter.poll()
+        if self._exit_code is None:
+            try:
+                pid, status = os.waitpid(self.pid, os.WNOHANG)
+                self._exit_code = os.waitstatus_to_exitcode(status) if pid else None
+            except ChildProcessError:  # the job ignores SIGCHLD, or reaps for itself
+                self._exit_code = 0
+        return self._exit_code
+
+    def output(self) -> str:
+        """The end of what the child and its workers printed."""
+        with suppress(OSError), self.log.open("rb") as file:
+            file.seek(max(0, self.log.stat().st_size - OUTPUT_BYTES))
+            return file.read().decode(errors="replace").strip()
+        return ""
+
+    def discard_files(self) -> None:
+        for file in self.messages.scratch.glob(f"{self.messages.path.name}*"):
+            with suppress(OSError):
+                file.unlink()
+
+
+def _fork(task: Task, messages: MessageFile) -> int:
+    needs_thread = not _release_openmp_pool()
+    # Held back until the child has left the terminal's process group.
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    pid = None
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # forking with threads
+            pid = os.fork()
+    finally:
+        if pid != 0:  # also where the system refused the fork
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+    if pid:
+        return pid
+    try:
+        isolate(messages.scratch, messages.path.with_suffix(".log"))
+        leave_parent()
+        _serve(partial(_on_a_new_thread, task) if needs_thread else task, messages)
+    finally:
+        os._exit(1)
+
+
+def _release_openmp_pool() -> bool:
+    """A fork of a thread that has a GNU OpenMP pool hangs in its first parallel operation.
+    The pool comes back when it is next needed. False where the library is too old for this."""
+    pauses = _openmp_pauses(len(sys.modules))
+    return all(pause and pause(_OMP_PAUSE_SOFT) == 0 for pause in pauses)
+
+
+@lru_cache(maxsize=1)
+def _openmp_pauses(modules_loaded: int) -> list[Callable[[int], int] | None]:
+    libraries = threadpoolctl.ThreadpoolController().select(prefix="libgomp").lib_controllers
+    return [getattr(library.dynlib, "omp_pause_resource_all", None) for library in libraries]
+
+
+def _serve(task: Task, messages: MessageFile) -> NoReturn:
+    messages.open()
+    faulthandler.enable(sys.stderr)
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    try:
+        # torch's own handler, and not the job's, is to raise as soon as a worker dies.
+        signal.signal(getattr(signal, "SIGCHLD", signal.SIGTERM), signal.SIG_DFL)
+        raise_on_worker_deaths()
+        outcome: Message = Finished(task(messages))
+    except BaseException as error:
+        outcome = failure_of(error)
+    signal.signal(getattr(signal, "SIGCHLD", signal.SIGTERM), signal.SIG_DFL)
+    messages.send(outcome)
+    time.sleep(60)  # the parent ends the whole family
+    os._exit(0)
+
+
+def _on_a_new_thread(task: Task, messages: MessageFile) -> object:
+    """A new thread gets an OpenMP pool of its own, in place of the one that the fork broke."""
+    outcome: Future[object] = Future()
+    threads, modes = torch.get_num_threads(), _thread_modes()
+
+    def work() -> None:
+        try:
+            torch.set_num_threads(threads)
+            with ExitStack() as stack:
+                for mode in modes:
+                    stack.enter_context(mode())
+                outcome.set_result(task(messages))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    while not wait([outcome], timeout=0.25).done:  # wakes up for signals
+        pass
+    return outcome.result()
+
+
+def _thread_modes() -> list[Callable[[], AbstractContextManager[object]]]:
+    """torch keeps these per thread."""
+    grad, dtype = torch.is_grad_enabled(), torch.get_autocast_dtype("cpu")
+    modes: list[Callable[[], AbstractContextManager[object]]] = [
+        lambda: torch.set_grad_enabled(grad)
+    ]
+    if torch.is_inference_mode_enabled():
+        modes.append(torch.inference_mode)
+    if torch.is_autocast_enabled("cpu"):
+        modes.append(lambda: torch.autocast("cpu", dtype))
+    return modes
+
+
+class _MainAwarePickler(cloudpickle.Pickler):
+    """Notes the classes and functions of the script, which the child's workers find by name."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.from_main: dict[str, object] = {}
+
+    def reducer_override(self, value: object) -> object:
+        name = value.__name__ if isinstance(value, type | types.FunctionType) else ""
+        if name and getattr(sys.modules["__main__"], name, None) is value:
+            self.from_main[name] = value
+        return super().reducer_override(value)
+
+
+def _start_interpreter(task: Task, messages: MessageFile) -> subprocess.Popen[bytes]:
+    main = sys.modules["__main__"]
+    spec = getattr(main, "__spec__", None)
+    setting = {
+        "path": sys.path,
+        "argv": sys.argv,
+        "start_method": start_method(),
+        "sharing": torch.multiprocessing.get_sharing_strategy(),
+        "threads": torch.get_num_threads(),
+        "daemon": multiprocessing.current_process().daemon,
+        "main": {
+            "__file__": getattr(main, "__file__", None),
+            "__spec__": spec and types.SimpleNamespace(name=spec.name),
+        },
+    }
+    payload = io.BytesIO()
+    pickle.dump(setting, payload)
+    pickler = _MainAwarePickler(payload)
+    pickler.dump((task, pickler.from_main))
+    messages.path.with_suffix(".task").write_bytes(payload.getbuffer())
+    home = str(Path(__file__).parents[2])
+    start = f"import sys; sys.path.append({home!r}); import {__name__} as child; child._resume()"
+    with messages.path.with_suffix(".log").open("ab") as log:
+        command = [sys.executable, "-c", start, str(messages.path)]
+        return subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
+
+
+def _resume() -> NoReturn:
+    """The new interpreter's side. It never runs the script, so the script needs no guard."""
+    messages = MessageFile(Path(sys.argv[1]))
+    isolate(messages.scratch, messages.path.with_suffix(".log"))
+    payload = messages.path.with_suffix(".task").open("rb")
+    setting = pickle.load(payload)
+    sys.path[:], sys.argv[:] = setting["path"], setting["argv"]
+    multiprocessing.set_start_method(setting["start_method"], force=True)
+    multiprocessing.current_process().daemon = setting["daemon"]
+    torch.multiprocessing.set_sharing_strategy(setting["sharing"])
+    torch.set_num_threads(setting["threads"])
+
+    def run(messages: MessageFile) -> object:
+        try:
+            task, from_main = pickle.load(payload)
+        except Exception as error:
+            raise pickle.PicklingError(f"the loader cannot be unpickled: {error}") from error
+        vars(sys.modules["__main__"]).update(from_main, **setting["main"])
+        return task(messages)
+
+    _serve(run, messages)

@@ -1,0 +1,84 @@
+"""Turns errors into typed failures. No other module reads the text of torch's or the system's."""
+
+import errno
+import pickle
+import re
+
+import torch
+
+from autotune.errors import UnguardedScriptError, user_traceback
+from autotune.schema.records import Cause, Failure, State
+
+_BY_MESSAGE: tuple[tuple[State, str], ...] = (
+    ("open-files", r"Too many open files|received 0 items of ancdata"),
+    ("shared-memory", r"Bus error|shared memory\b|/torch_\w+.*No space left"),
+    ("memory", r"DefaultCPUAllocator|\bMemoryError|Cannot allocate memory"),
+    ("crashed", r"DataLoader worker \(pid"),
+    ("timeout", r"DataLoader timed out"),
+    ("unpicklable", r"(?i)(can't|cannot|could not) (pickle|get local|get attribute)|be pickled"),
+)
+_DEVICE_FULL = r"(?i)out of memory|_ALLOC_FAILED|can't allocate memory"
+_CAUSES: tuple[tuple[Cause, str], ...] = (
+    ("device-in-fork", r"(?i)re-initialize \w+ in forked|CUDA error: initialization error"),
+    ("fork", r"(?i)fork"),
+    ("pinning", r"\bpin(ned|ning|[ _]memory)|cannot pin"),
+)
+MAX_REASON, MAX_TRACEBACK = 300, 4000  # characters
+
+
+class StepFailed(Exception):
+    """Raised from the error of the user's step."""
+
+
+class EmptyLoader(Exception):
+    def __str__(self) -> str:
+        return "the loader gave no batch"
+
+
+def failure_of(error: BaseException, in_step: bool = False) -> Failure:
+    if isinstance(error, StepFailed) and error.__cause__:
+        return failure_of(error.__cause__, in_step=True)
+    if isinstance(error, EmptyLoader):
+        return Failure("error", str(error), cause="empty")
+    lines = f"{type(error).__name__}: {error}".strip().splitlines()
+    relayed = re.search("in (DataLoader worker process|pin memory thread)", lines[0])
+    reason = (lines[-1] if relayed else lines[0])[:MAX_REASON]
+    evidence = f"{lines[0]} {reason}"
+    cause = next((cause for cause, pattern in _CAUSES if re.search(pattern, evidence)), None)
+    traceback = user_traceback(error)[-MAX_TRACEBACK:]
+    return Failure(_state(error, reason, in_step), reason, traceback, cause)
+
+
+def _state(cause: BaseException, reason: str, in_step: bool) -> State:
+    if in_step and (isinstance(cause, torch.OutOfMemoryError | MemoryError)):
+        return "out-of-memory"
+    if in_step and "DataLoader worker (pid" not in reason:  # torch raises that wherever it is
+        return "out-of-memory" if re.search(_DEVICE_FULL, reason) else "step-error"
+    if isinstance(cause, pickle.PicklingError):
+        return "unpicklable"
+    if isinstance(cause, OSError) and cause.errno == errno.EMFILE:
+        return "open-files"
+    return _state_from_text(reason) or "error"
+
+
+def _state_from_text(text: str) -> State | None:
+    return next((state for state, pattern in _BY_MESSAGE if re.search(pattern, text)), None)
+
+
+def explained_by_output(failure: Failure, output: str) -> Failure:
+    """A worker that cannot send its batch, or cannot start, only prints why."""
+    if failure.state not in ("timeout", "crashed") or not output:
+        return failure
+    for line in reversed(output.splitlines()):
+        kind, _, text = line.partition(": ")
+        if kind.endswith(UnguardedScriptError.__name__):
+            return Failure("error", text[:MAX_REASON], output)
+        state = _state_from_text(line) if "Error" in line else None
+        if state and state not in ("timeout", "crashed"):
+            return Failure(state, line.strip()[:MAX_REASON], output)
+    return Failure(failure.state, failure.reason, output)
+
+
+def needs_caller(failure: Failure) -> bool:
+    """Whether the loader failed because it was moved to a child process at all."""
+    return failure.state == "unpicklable" or failure.cause == "device-in-fork"

@@ -1,0 +1,28 @@
+"""Keeping track of Ctrl-C."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def noting_interrupts(noted: list[int], defer: bool = False) -> Iterator[None]:
+    """Each is noted, and passed to the usual handler: at once, or with `defer` after the block."""
+    usual = signal.getsignal(signal.SIGINT)
+    if not callable(usual) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def note(number: int, frame: object) -> None:
+        noted.append(number)
+        if not defer:
+            usual(number, None)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if defer and noted:
+            usual(signal.SIGINT, None)

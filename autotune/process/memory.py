@@ -1,0 +1,87 @@
+"""The memory that a process and its descendants hold, each byte counted once."""
+
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+
+def private_bytes(process: psutil.Process) -> int:
+    """What would be freed if the process ended, apart from shared memory and file caches.
+
+    For a forked worker this is its share of the tree's PSS that its parent did not have already.
+    """
+    try:
+        lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()[1:]
+        kib = {line.split(":")[0]: int(line.split()[1]) for line in lines}
+        return max(0, kib["Private_Dirty"] - kib.get("Pss_Shmem", 0)) * 1024
+    except (OSError, KeyError):
+        pass
+    try:
+        return process.memory_full_info().uss
+    except (psutil.Error, AttributeError):
+        return anonymous_bytes(process)
+
+
+def anonymous_bytes(process: psutil.Process) -> int:
+    """Resident memory that no file backs. Cheap to read, but counts inherited pages."""
+    try:
+        info = process.memory_info()
+    except psutil.Error:
+        return 0
+    return info.rss - getattr(info, "shared", 0)
+
+
+def shared_files(processes: Iterable[psutil.Process]) -> dict[int, int]:
+    """Sizes by inode of the tensors in shared memory: queued batches are in no process's PSS."""
+    sizes: dict[int, int] = {}
+    for process in processes if sys.platform == "linux" else ():
+        with suppress(OSError), os.scandir(f"/proc/{process.pid}/fd") as descriptors:
+            for descriptor in descriptors:
+                with suppress(OSError):
+                    if os.readlink(descriptor.path).startswith("/dev/shm/torch_"):
+                        status = os.stat(descriptor.path)
+                        sizes[status.st_ino] = status.st_blocks * 512
+    return sizes
+
+
+def descendants(process: psutil.Process) -> list[psutil.Process]:
+    try:
+        return process.children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+class Baseline(NamedTuple):
+    pids: set[int]
+    files: set[int]
+    bytes: int
+
+
+class TreeMemory:
+    """What a process tree has gained since `baseline`, by default since now."""
+
+    def __init__(self, pid: int, baseline: Baseline | None = None) -> None:
+        self.root = psutil.Process(pid)
+        self.baseline = baseline or Baseline(
+            {process.pid for process in descendants(self.root)},
+            set(shared_files([self.root])),
+            anonymous_bytes(self.root),
+        )
+
+    def new_processes(self) -> list[psutil.Process]:
+        return [p for p in descendants(self.root) if p.pid not in self.baseline.pids]
+
+    def main_bytes(self) -> int:
+        return max(0, anonymous_bytes(self.root) - self.baseline.bytes)
+
+    def read(self) -> tuple[int, int, int]:
+        """In the process itself, in its new descendants, and in shared memory."""
+        processes = self.new_processes()
+        files = shared_files([self.root, *processes])
+        shared = sum(size for inode, size in files.items() if inode not in self.baseline.files)
+        return self.main_bytes(), sum(map(private_bytes, processes)), shared

@@ -1,0 +1,182 @@
+"""Runs tasks in children, and ends them when they crash, hang or pass a limit."""
+
+import logging
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TypeVar, cast
+
+import psutil
+
+from autotune.machine.clock import Clock
+from autotune.machine.limits import free_memory
+from autotune.process import child as children
+from autotune.process.child import Child
+from autotune.process.cleanup import Cleanup, end_family
+from autotune.process.failures import explained_by_output, failure_of
+from autotune.process.memory import Baseline, TreeMemory
+from autotune.process.messages import (
+    Alive,
+    Awaited,
+    Finished,
+    MessageFile,
+    StepMemory,
+    WorkersStarted,
+)
+from autotune.schema.records import Failure, Limits
+from autotune.schema.units import GIB, MIB, format_bytes, format_seconds
+
+log = logging.getLogger(__name__)
+
+INTERPRETER_SECONDS = 30.0  # extra patience wherever a new one must import torch
+RESERVE = 128 * MIB  # below this much free memory, the kernel is about to act
+FASTEST_GROWTH = 32 * GIB  # a second, with which many workers could fill memory
+OUT_OF_TIME = Failure("out-of-time", "the time budget ran out")
+FIRST_STEP_SHARE = 0.8  # of the time left: a first step may compile for minutes
+
+Outcome = TypeVar("Outcome")
+
+
+@dataclass
+class _Watched:
+    child: Child
+    due: float
+    waits_for: Awaited = "batch"
+    outcome: Finished | None = None
+    memory: TreeMemory | None = None
+    step_bytes: int = 0  # what the step took is not loading's
+    workers: list[int] = field(default_factory=list)
+
+
+class Supervisor:
+    def __init__(
+        self, limits: Limits, deadline: float, clock: Clock, tick: Callable[[], None] = lambda: None
+    ) -> None:
+        """`tick` is called a few times a second while children run. Close it after use."""
+        self.limits, self.deadline, self.clock, self.tick = limits, deadline, clock, tick
+        self.cleanup = Cleanup()
+
+    def close(self) -> None:
+        self.cleanup.close()
+
+    def remaining(self) -> float:
+        return self.deadline - self.clock.now()
+
+    def run(self, task: Callable[[MessageFile], Outcome], patience: float) -> Outcome | Failure:
+        """`patience` is the longest wait for a sign of life."""
+        outcomes = self.run_together([task], patience)
+        return outcomes if isinstance(outcomes, Failure) else outcomes[0]
+
+    def run_together(
+        self, tasks: Sequence[Callable[[MessageFile], Outcome]], patience: float
+    ) -> list[Outcome] | Failure:
+        """The first failure ends them all."""
+        if self.remaining() <= 0:
+            return OUT_OF_TIME
+        watched: list[_Watched] = []
+        try:
+            for task in tasks:
+                try:
+                    child = Child(task, self.cleanup.scratch)
+                except Exception as error:
+                    failure = failure_of(error)
+                    if not isinstance(error, OSError):
+                        failure = Failure("unpicklable", failure.reason)
+                    return failure
+                start_up = 0 if children.FORKS else INTERPRETER_SECONDS
+                watched.append(_Watched(child, self.clock.now() + patience + start_up))
+                self.cleanup.watch(one.child.pid for one in watched)
+            if failed := self._watch(watched, patience):
+                log.debug("a child failed (%s): %s", failed.state, failed.reason)
+                return failed
+            return [cast(Outcome, one.outcome.result) for one in watched if one.outcome]
+        finally:
+            self._end(watched)
+
+    def _watch(self, watched: list[_Watched], patience: float) -> Failure | None:
+        free_before, began = free_memory()[0], self.clock.now()
+        next_glance, next_count = 0.0, began + 0.5
+        while True:
+            for one in watched:
+                if failure := self._poll(one, patience):
+                    return failure
+            if all(one.outcome for one in watched):
+                return None
+            now = self.clock.now()
+            if now > self.deadline:
+                return OUT_OF_TIME
+            if now > next_glance:
+                # Counting a tree is costly, so it is done rarely unless free memory falls.
+                free = free_memory()[0]
+                if free < min(RESERVE, free_before / 2):
+                    return Failure("memory", f"free memory fell to {format_bytes(free)}")
+                if now > next_count or free_before - free > 0.8 * self.limits.memory:
+                    if failure := self._over_limit(watched):
+                        return failure
+                    next_count = now + max(0.5, 300 * (self.clock.now() - now))
+                self.tick()
+                room = min(free, self.limits.memory - (free_before - free))
+                pause = max(0.05, 4 * (self.clock.now() - now), min(0.25, room / FASTEST_GROWTH))
+                next_glance = self.clock.now() + pause
+            # Each waking takes a core from the trial, so only a short task is watched closely.
+            self.clock.sleep(0.01 if now < began + 0.3 else 0.04)
+
+    def _poll(self, one: _Watched, patience: float) -> Failure | None:
+        code = one.child.exit_code()
+        for message in one.child.messages.receive():
+            match message:
+                case Failure():
+                    return explained_by_output(message, one.child.output())
+                case Finished():
+                    one.outcome = message
+                case WorkersStarted(pids):
+                    one.workers += pids
+                case Baseline():
+                    with suppress(psutil.Error):
+                        one.memory = TreeMemory(one.child.pid, message)
+                case StepMemory(count):
+                    one.step_bytes = count
+                case Alive(awaits):
+                    compiling = FIRST_STEP_SHARE * self.remaining() if awaits == "step" else 0
+                    one.due, one.waits_for = self.clock.now() + max(patience, compiling), awaits
+        if one.outcome:
+            return None
+        if code is not None:
+            return explained_by_output(Failure("crashed", _death(code)), one.child.output())
+        if self.clock.now() > one.due:
+            reason = f"no {one.waits_for} was finished within {format_seconds(patience)}"
+            return explained_by_output(Failure("timeout", reason), one.child.output())
+        return None
+
+    def _over_limit(self, watched: list[_Watched]) -> Failure | None:
+        for one in watched:
+            if one.memory is None or one.outcome:
+                continue
+            main, workers, shared = one.memory.read()
+            main = 0 if one.waits_for == "step" else max(0, main - one.step_bytes)
+            if main + workers + shared > self.limits.memory:
+                return over_limit(main + workers + shared, self.limits)
+        return None
+
+    def _end(self, watched: list[_Watched]) -> None:
+        for one in watched:
+            try:
+                end_family(one.child.pid, one.workers)
+            except KeyboardInterrupt:
+                self._end(watched)
+                raise
+            one.child.exit_code()
+            one.child.discard_files()
+        self.cleanup.watch(())
+
+
+def over_limit(used: int, limits: Limits) -> Failure:
+    limit = f"{format_bytes(limits.memory)} ({limits.memory_source})"
+    return Failure("memory", f"loading took {format_bytes(used)}, over the limit of {limit}")
+
+
+def _death(code: int) -> str:
+    if code >= 0:
+        return f"the process exited with code {code}"
+    return f"the process was ended by signal {-code} ({signal.strsignal(-code)})"

@@ -1,0 +1,30 @@
+"""Durations, sizes and spaces, from the way people write them."""
+
+import re
+
+from autotune.errors import TuneError
+from search_spaces import SearchSpace
+from search_spaces.text import parse_bytes
+
+
+def parse_seconds(duration: object, name: str) -> float:
+    """Seconds from a number, "90s", "2m", "500ms" or "1h"."""
+    units = {"": 1, "s": 1, "sec": 1, "ms": 0.001, "m": 60, "min": 60, "h": 3600}
+    found = re.fullmatch(r"(\d*\.?\d+(?:e[-+]?\d\d?)?)\s*([a-z]*)", str(duration).strip().lower())
+    if not found or found[2] not in units or float(found[1]) == 0:
+        raise TuneError(f'{name}={duration!r} is not a duration; give seconds above 0, or "2m".')
+    return float(found[1]) * units[found[2]]
+
+
+def parse_memory_limit(limit: object) -> int | None:
+    try:
+        return None if limit is None else parse_bytes(limit)
+    except ValueError as error:
+        raise TuneError(f"memory_limit: {error}.") from None
+
+
+def parse_space(space: object) -> SearchSpace:
+    try:
+        return SearchSpace.of(space)
+    except ValueError as error:
+        raise TuneError(f"Invalid search space: {error}") from None

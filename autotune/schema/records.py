@@ -1,0 +1,266 @@
+"""What is measured and decided, as plain data. `Run` is the saved form of a whole tuning.
+
+Throughout the package, a "stream" is an IterableDataset, the "caller" is the process that called
+`tune`, the "given" settings are the user's own, and the "plan" is indices drawn ahead of trials.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from search_spaces.knobs import Settings
+
+Stage = Literal["probe", "search", "headroom", "confirm", "what-if", "live"]
+State = Literal[
+    "ok",
+    "error",  # the loader raised
+    "step-error",
+    "crashed",
+    "timeout",
+    "unpicklable",
+    "memory",
+    "shared-memory",
+    "open-files",
+    "out-of-memory",  # the step did not fit
+    "out-of-time",  # the budget ended; says nothing about the settings
+]
+Bound = Literal["step", "cores", "storage", "transfer", "memory"]
+StepKind = Literal["real", "replay", "none"]
+StepPlace = Literal["child", "here", "step_time", "none", "live"]
+Cause = Literal[
+    "empty",  # the loader gave no batch
+    "device-in-fork",  # a forked process cannot use the accelerator
+    "fork",  # the error blames forking in some other way
+    "pinning",
+]
+WHOLE_MACHINE = "the machine"  # as the source of a limit
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How long a trial times its steady state."""
+
+    min_seconds: float
+    max_seconds: float  # passed only to finish a worker cycle
+    precision: float  # the relative standard error that is enough
+    min_cycles: int = 3  # in which every worker delivers a batch
+    min_batches: int = 0
+    min_batches_if_uneven: int = 0  # where `precision` is not reached
+    cutoff_seconds: float = math.inf  # for the whole trial, which then estimates from what it has
+    hopeless_below: float = 0.0  # samples a second
+    steps: int | None = None  # an exact count instead, for ranks that must step together
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Durations are seconds per batch unless their name says otherwise."""
+
+    samples_per_second: float  # over a whole epoch, with the start-up that recurs
+    error: float  # its relative standard error
+    samples_per_batch: float
+    batches: int  # how many the trial took
+    period: float  # from one batch to the next in the steady state
+    wait: float
+    step: float  # on the host
+    step_cpu: float = 0.0
+    device: float = 0.0  # queued work, which overlaps the host's
+    receive: float = 0.0  # taking a finished batch from a worker
+    receive_cpu: float = 0.0
+    send_cpu: float = 0.0  # a worker's CPU time between reads
+    reads: tuple[tuple[float, float], ...] = ()  # of single batches: CPU time, time blocked
+    startup_seconds: float = 0.0  # starting and stopping the workers, once
+    active_workers: int = 0  # those that were given anything to read
+    other_cores: float = 0.0  # cores that other programs kept busy meanwhile
+    stolen_share: float = 0.0  # of the cores' time, what a virtual machine's host withheld
+
+    @property
+    def step_pace(self) -> float:
+        """The time of a step, whether the host or the device sets it."""
+        return max(self.step, self.device)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Memory in bytes, as measured in one trial."""
+
+    host: int = 0  # all that loading added, shared memory included
+    per_worker: int = 0  # private to a worker
+    main: int = 0  # added to the training process
+    batch: int = 0  # mean
+    largest_batch: int = 0
+    shared_fraction: float = 1.0  # of a batch, the part that travels through shared memory
+    tensors: int = 0  # in a batch; each holds a file descriptor while queued
+    device: int | None = None  # torch's reserved peak
+
+
+@dataclass(frozen=True)
+class Failure:
+    state: State
+    reason: str
+    traceback: str = ""
+    cause: Cause | None = None  # where the tuner acts on more than the state
+
+
+@dataclass(frozen=True)
+class Trial:
+    settings: Settings
+    stage: Stage
+    seconds: float
+    step: StepKind = "real"
+    timing: Timing | None = None
+    footprint: Footprint = Footprint()
+    failure: Failure | None = None
+
+    @property
+    def state(self) -> State:
+        return self.failure.state if self.failure else "ok"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What one process of the job may use. Each source names the tightest limit."""
+
+    cores: float
+    memory: int
+    cores_source: str = WHOLE_MACHINE
+    memory_source: str = "free memory"
+    shared_memory: int | None = None
+    open_files: int | None = None  # still unused
+    ranks: int = 1  # on this node
+
+
+@dataclass(frozen=True)
+class Growth:
+    """Memory that builds up over an epoch."""
+
+    copied: int = 0  # Python objects of the dataset, which a forked worker copies as it reads
+    samples_per_page: float = 1.0  # how many samples' objects share a page of them
+    kept_per_sample: float = 0.0  # what the dataset holds on to
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What is known of the data before any trial."""
+
+    samples: float | None = None  # in an epoch; None for a stream of unknown length
+    batches: int | None = None  # in an epoch, at the loader's own batch size
+    drop_last: bool = False
+    stream: bool = False
+    shards: int | None = None
+    sampler_seconds: float = 0.0  # until the sampler gives its first index, every epoch
+    worker_bytes: int = 0  # of a worker that has just started
+    worker_start_cpu: float = 0.0  # the CPU seconds that it took to start
+    growth: Growth = Growth()
+    cached_seconds: float | None = None  # to load a sample that the dataset itself has kept
+
+    def epoch_batches(self, batch_size: int | None) -> int | None:
+        if batch_size is None or self.samples is None:
+            return self.batches
+        return max(1, (math.floor if self.drop_last else math.ceil)(self.samples / batch_size))
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Part:
+    """A share of one batch's time."""
+
+    name: str
+    kind: Literal["read", "transform", "collate", "transfer", "copy", "step"]
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Card:
+    """The accelerator. A figure that the driver withholds is None."""
+
+    name: str
+    total_bytes: int | None = None
+    others_bytes: int | None = None
+    utilisation: float | None = None  # 0 to 1, just after a trial with the real step
+
+
+@dataclass(frozen=True)
+class PooledResult:
+    """A setting's figures, pooled over its confirmation runs."""
+
+    settings: Settings
+    samples_per_second: float
+    error: float  # relative standard error
+    waiting: float  # the share of time spent waiting for data
+    host_memory_bytes: int  # forecast for a whole epoch
+    runs: int
+    confirmed: bool = True  # False: there was time for search trials only
+    replayed: bool = False  # timed against a replay of the step
+    device_memory_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    bound: Bound  # with the recommendation
+    bound_before: Bound | None  # with the loader as given
+    ceiling: float | None  # the samples a second that the step alone allows
+
+
+@dataclass(frozen=True)
+class OverLimit:
+    """A setting that was not launched, since it is forecast to pass a limit."""
+
+    settings: Settings
+    limit: State
+    needs: int  # bytes, or open files
+    gain: float  # over the recommendation, by the model
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """What a config was tuned for. None is unknown."""
+
+    cores: float | None = None  # per rank
+    memory_bytes: int | None = None  # per rank, used or not
+    gpu: str | None = None
+    ranks: int | None = None  # on a node
+    start_method: str | None = None
+    batch_size: int | None = None
+    dataset: str | None = None
+    dataset_length: int | None = None
+    transforms: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """Everything that a report needs."""
+
+    given: Settings
+    tuned: tuple[str, ...]  # the knobs that were searched or pinned
+    recommended: PooledResult
+    yours: PooledResult | None  # None where the loader as given failed, or changes the data
+    limits: Limits
+    workload: Workload
+    fingerprint: Fingerprint
+    seconds: float
+    step: StepPlace
+    trials: tuple[Trial, ...] = ()
+    others: tuple[PooledResult, ...] = ()  # finalists that lost
+    verdict: Verdict | None = None
+    breakdown: tuple[Part, ...] = ()
+    findings: tuple[Finding, ...] = ()
+    curve: tuple[tuple[int, float], ...] = ()  # the model's samples a second, by worker count
+    card: Card | None = None
+    world_size: int = 1
+
+    @property
+    def speedup(self) -> float | None:
+        if self.yours is None:
+            return None
+        return self.recommended.samples_per_second / self.yours.samples_per_second
+
+    def timing(self, settings: Settings) -> Timing | None:
+        """Of the last trial with these settings."""
+        return next(
+            (t.timing for t in self.trials[::-1] if t.timing and t.settings == settings), None
+        )

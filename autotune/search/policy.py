@@ -1,0 +1,65 @@
+"""Every threshold and budget by which settings are tried, confirmed and chosen."""
+
+from dataclasses import dataclass
+
+from autotune.schema.records import Effort
+
+
+@dataclass(frozen=True)
+class SearchPolicy:
+    """Gains and ties are fractions of the speed."""
+
+    # How long a trial runs. The search only has to rank; the report quotes confirmation runs.
+    quick: Effort = Effort(min_seconds=0.3, max_seconds=0.9, precision=0.03)
+    careful: Effort = Effort(min_seconds=0.7, max_seconds=1.3, precision=0.015)
+    # An uneven loop is watched for 32 batches, which covers most gradient accumulation.
+    live: Effort = Effort(0.25, 1.5, 0.05, min_cycles=2, min_batches=8, min_batches_if_uneven=32)
+
+    # How the time budget is shared.
+    closing_seconds: float = 1.5  # for ending the last trial and concluding
+    confirm_share: float = 0.35  # kept from the search
+    trial_share: float = 0.25  # of what is left, the most that one trial may take
+    what_if_reserve: float = 3.0  # seconds that a trial for advice alone must leave
+
+    # What is worth a trial.
+    max_trials: int = 30  # that a sampler may ask for, and repeats in a row that end it
+    worth_a_trial: float = 0.008  # the gain that an untried setting must promise
+    impatience: float = 0.0009  # added to that, times the square of the trials so far
+    max_noise_margin: float = 0.03  # and for noise, which would hide a smaller gain
+    max_leap: int = 4  # times the workers or batch size that ran: the model is rough beyond
+    first_leap: int = 16  # workers that may follow a trial with none
+    hopeless_failures: int = 4  # before any trial has worked
+    far_behind: float = 1.3  # times slower than the best: cut short, and confirmed only once
+    worth_mentioning: float = 0.05  # for a knob that the space keeps closed
+
+    # Confirmation. Each contender that is not far behind gets two runs in any case.
+    max_rounds: int = 3  # of confirming and searching on
+    max_runs: int = 8  # of all contenders together, after which none gets an extra one
+    extra_run_seconds: float = 12.0  # likewise
+    precision: float = 0.03  # the winner's relative standard error that needs no third run
+    max_doubt: float = 0.05  # the most noise that makes a rival a contender
+
+    # The decision.
+    tie: float = 0.03  # about what two runs of one setting differ by; fewer resources win it
+    batch_tie: float = 0.05  # wider, since a larger batch also changes the optimisation
+    winners_luck: float = 0.1  # the lead that a setting needs if there was no time to confirm it
+    batch_headroom: float = 1.125  # a batch this much larger must fit, where a larger one did not
+    doubling_price: float = 0.01  # the gain that is worth twice the workers or threads,
+    changed_knob_price: float = 0.004  # each change to what the user wrote,
+    all_memory_price: float = 0.02  # and using the whole memory limit
+
+    # During training, where each trial costs the user a restart of the workers.
+    live_max_trials: int = 8  # of one tuning
+    worth_a_switch: float = 0.04
+    free_switch: float = 0.02  # of the time trained so far: a switch this cheap needs no gain
+    live_preflight_seconds: float = 180.0  # scales the waits for a slow first read
+    first_workers: int = 6  # at most, until the step has been timed
+    first_workers_gain: float = 0.15  # that they must promise: it never returns to none
+    drift_seconds: float = 2.0  # a window in which a settled job's pace is compared
+    drift_windows: int = 3  # in a row, so that a checkpoint or a validation pass is no drift
+    drift_pace: float = 0.25  # the change in the logarithm of the speed that is a drift,
+    drift_waiting: float = 0.15  # or in the share of time spent waiting
+    idle_waiting: float = 0.1  # a job that waits less than this has nothing to gain
+
+
+DEFAULT_POLICY = SearchPolicy()

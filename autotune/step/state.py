@@ -1,0 +1,113 @@
+"""Finds the training state that a step can change."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from types import FunctionType
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from autotune.loaders import rng
+from autotune.loaders.reachable import is_users, reachable
+from autotune.loaders.torch_internals import map_leaves, own_tensors
+from autotune.schema.units import MIB
+
+Kind = TypeVar("Kind")
+LOOSE_TENSOR_BYTES = 64 * MIB  # larger tensors outside a module are taken for data
+_WHOLE = (nn.Module, torch.optim.Optimizer, Dataset, DataLoader)
+
+
+class TrainingState:
+    """The modules, optimizers, schedulers, scalers, tensors and generators that a step reaches."""
+
+    def __init__(self, step: object, preserve: Iterable[object] = ()) -> None:
+        preserve = [item for item in preserve if has_state_dict(item)]
+        found = list(reachable(step, *preserve, opaque=_WHOLE, width=1024))
+        # Modules may own optimizers and the like, as Lightning's do; but not our way into data.
+        owned = [vars(m) for top in _of_kind(found, nn.Module) for m in top.modules()]
+        extras = [v for attributes in owned for k, v in attributes.items() if k not in _MODULE_OWN]
+        found += reachable(*extras, opaque=_WHOLE, width=256, depth=3)
+
+        self.modules = _unique(m for top in _of_kind(found, nn.Module) for m in top.modules())
+        self.optimizers = _unique(_of_kind(found, torch.optim.Optimizer))
+        self.schedulers = _unique(_of_kind(found, torch.optim.lr_scheduler.LRScheduler))
+        self.scalers = _unique(_of_kind(found, torch.amp.GradScaler))
+        self.generators = _unique(filter(rng.is_generator, found))
+        known = (*_WHOLE, torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+        self.others: list[Any] = _unique(item for item in preserve if not isinstance(item, known))
+        # Hand-written averages and schedules, known by their state_dict.
+        self.holders = _unique(
+            item
+            for item in found
+            if not isinstance(item, (type, Sampler, *known)) and has_state_dict(type(item))
+            if hasattr(item, "__dict__")
+        )
+        self._found = found
+        loose = _of_kind(found, torch.Tensor)
+        self.tensors = _unique(
+            [t for m in self.modules for t in own_tensors(m)]
+            + [p for o in self.optimizers for group in o.param_groups for p in group["params"]]
+            + [t for o in self.optimizers for t in _tensors_in([o.state, o.param_groups])]
+            + [t for holder in self.scalers + self.schedulers for t in _tensors_in(vars(holder))]
+            + [t for t in loose if t.requires_grad or tensor_bytes(t) <= LOOSE_TENSOR_BYTES]
+        )
+
+    @property
+    def device(self) -> torch.device | None:
+        """Where the step's weights are."""
+        devices = [t.device for t in self.tensors if isinstance(t, nn.Parameter)]
+        return next((d for d in devices if d.type != "cpu"), devices[0] if devices else None)
+
+    def counters(self) -> dict[str, float]:
+        """The plain numbers in the user's own objects, closures and globals, by name."""
+        numbers = {}
+        for value in self._found:
+            if type(value) is FunctionType and is_users(value.__module__):
+                with suppress(ValueError):  # a variable that is not yet assigned
+                    variables = inspect.getclosurevars(value)
+                    numbers.update({**variables.globals, **variables.nonlocals})
+            elif is_users(type(value).__module__) and not issubclass(type(value), (type, *_WHOLE)):
+                members = getattr(value, "__dict__", {}).items()
+                numbers.update({f"{type(value).__name__}.{k}": v for k, v in members})
+        return {name: v for name, v in numbers.items() if type(v) in (int, float) and v == v}
+
+    def rewinder(self) -> Callable[[], None]:
+        """A schedule may refuse to go past its last step, so each epoch of a trial starts anew."""
+        saved = [(scheduler, _copy_containers(vars(scheduler))) for scheduler in self.schedulers]
+
+        def rewind() -> None:
+            for scheduler, attributes in saved:
+                vars(scheduler).update(_copy_containers(attributes))
+
+        return rewind
+
+
+def has_state_dict(item: object) -> bool:
+    return hasattr(item, "state_dict") and hasattr(item, "load_state_dict")
+
+
+_MODULE_OWN = frozenset(vars(nn.Module()))
+
+
+def _of_kind(found: list[object], kind: type[Kind]) -> list[Kind]:
+    return [cast(Kind, value) for value in found if issubclass(type(value), kind)]
+
+
+def _unique(values: Iterable[Kind | None]) -> list[Kind]:
+    return list({id(value): value for value in values if value is not None}.values())
+
+
+def _tensors_in(tree: object) -> list[torch.Tensor]:
+    found = reachable(tree, opaque=_WHOLE, width=1_000_000, depth=4)
+    return _of_kind(list(found), torch.Tensor)
+
+
+def tensor_bytes(tensor: torch.Tensor) -> int:
+    return 0 if nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.element_size()
+
+
+def _copy_containers(tree: Kind) -> Kind:
+    return map_leaves(lambda leaf: leaf, tree)

@@ -1,1 +1,0 @@
-"""Running and measuring trials of the real loader."""

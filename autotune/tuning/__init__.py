@@ -1,0 +1,1 @@
+"""`tune`: trials before training, for one rank and for several."""

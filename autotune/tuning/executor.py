@@ -1,0 +1,256 @@
+"""Runs one rank's trials: in children, or in the caller where the step must run there."""
+
+import warnings
+from dataclasses import dataclass, replace
+from functools import partial
+
+from autotune.checks.preflight import Check, Preflight
+from autotune.loaders.index_plan import draw_plan_from_copy
+from autotune.loaders.rebuild import inner_loader
+from autotune.loaders.source import Source
+from autotune.measure import child_tasks
+from autotune.measure.trial_loop import Consumer, TrialLoop
+from autotune.process.cleanup import remove_shared_files
+from autotune.process.failures import failure_of
+from autotune.process.messages import Message, WorkersStarted
+from autotune.process.supervisor import OUT_OF_TIME, Supervisor, over_limit
+from autotune.schema.records import Card, Effort, Failure, Footprint, Settings, StepKind, Timing
+from autotune.schema.units import format_bytes
+from autotune.step.calibration import Step, StepCost
+from autotune.step.in_caller import Calibration, CallerStep
+from autotune.tuning.step_placement import StepPlacement
+from search_spaces.knobs import Value
+
+DEVICE_HEADROOM = 0.9  # of its memory, the most that a searched batch size may take
+CALIBRATION_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: StepKind
+    timing: Timing | None = None
+    footprint: Footprint = Footprint()  # noqa: RUF009  (frozen)
+    failure: Failure | None = None
+
+
+class TrialExecutor:
+    def __init__(
+        self,
+        source: Source,
+        placement: StepPlacement,
+        supervisor: Supervisor,
+        budget: float,
+        copies: int,
+    ) -> None:
+        """`copies` is how many loaders compete in each trial, in place of ranks not yet started."""
+        self.source, self.placement, self.supervisor = source, placement, supervisor
+        self.copies = copies
+        self.preflight = Preflight(source, supervisor, budget)
+        self.calibrations: dict[tuple[Value, ...], Calibration | Failure] = {}
+        self.card: Card | None = None
+        self.caller_only = False
+        self._batches: dict[int | None, list[bytes]] = {}
+        self._cursor = 0
+
+    def profile_without_workers(self) -> Check:
+        check = self.preflight.profile_without_workers()
+        if plan := self.preflight.plan:
+            self._cursor = int(self.preflight.profile.indices_read / plan.indices_per_entry) + 1
+        return check
+
+    def check_workers(self, workers: int) -> Check:
+        return self.preflight.check_workers(workers)
+
+    def stay_in_caller(self) -> Check:
+        """For a loader that works nowhere else. Its sampler is drawn from a copy."""
+        self.caller_only = True
+        if not self.source.stream and self.preflight.plan is None:
+            self.preflight.adopt(draw_plan_from_copy(self.source.inner))
+        return self.preflight.summary()
+
+    def plan_is_used_up(self) -> bool:
+        plan = self.preflight.plan
+        return plan is not None and self._cursor >= len(plan.entries)
+
+    def warm_cache(self, settings: Settings, seconds: float) -> None:
+        setup = replace(self._setup(settings), start=0)
+        self.supervisor.run(
+            partial(child_tasks.read_everything, setup, seconds), self._patience(settings)
+        )
+
+    def _setup(self, settings: Settings, copy: int = 0) -> child_tasks.TrialSetup:
+        plan = self.preflight.plan
+        apart = copy * len(plan.entries) // self.copies if plan else 0
+        return child_tasks.TrialSetup(
+            self.source, settings, self.preflight.workload, plan, self._cursor + apart
+        )
+
+    def _patience(self, settings: Settings, expected: float = 0.0) -> float:
+        return self.preflight.patience(settings.num_workers, expected, self.source.scale(settings))
+
+    def trial(self, settings: Settings, effort: Effort, real: bool, expected: float) -> Outcome:
+        """`real` asks for the step itself rather than its replay, where that is possible.
+        `expected` is the longest that a batch has taken so far."""
+        caller = self.placement.caller
+        if caller is None:
+            return self._in_children(settings, effort, self._step_for_children(settings), expected)
+        if self.caller_only:
+            return self._in_caller(caller, settings, effort, expected)
+        calibration = self._calibrated(caller, settings, expected)
+        if isinstance(calibration, Failure):
+            return Outcome("real", failure=calibration)
+        if real and settings.num_workers and self.copies == 1:
+            outcome = self._in_caller(caller, settings, effort, expected)
+        else:
+            outcome = self._in_children(settings, effort, calibration.cost, expected)
+            footprint = replace(outcome.footprint, device=calibration.device_bytes)
+            outcome = replace(outcome, footprint=footprint)
+        if outcome.timing and calibration.cost.device:
+            # Timed in a loop, a step also waits for the device's queue.
+            cost = calibration.cost
+            timing = replace(outcome.timing, step=cost.host, step_cpu=cost.cpu, device=cost.device)
+            outcome = replace(outcome, timing=timing)
+        return outcome
+
+    def _step_for_children(self, settings: Settings) -> Step | StepCost | None:
+        if self.placement.seconds is None:
+            return self.placement.forked
+        return StepCost(host=self.placement.seconds * self.source.scale(settings))
+
+    def _in_children(
+        self, settings: Settings, effort: Effort, step: Step | StepCost | None, expected: float
+    ) -> Outcome:
+        kind: StepKind = (
+            "none" if step is None else "replay" if isinstance(step, StepCost) else "real"
+        )
+        effort = replace(effort, steps=None)
+        jobs = [
+            partial(
+                child_tasks.run_trial,
+                self._setup(settings, copy),
+                effort,
+                step,
+                self.placement.rewind,
+            )
+            for copy in range(self.copies)
+        ]
+        results = self.supervisor.run_together(jobs, self._patience(settings, expected))
+        if isinstance(results, Failure):
+            self._cursor += settings.queued + 1
+            return Outcome(kind, failure=results)
+        self._cursor += max(result.entries_used for result in results)
+        return self._held_to_limit(
+            slowest([Outcome(kind, t, f) for t, f, _ in results], self.copies)
+        )
+
+    def _held_to_limit(self, outcome: Outcome) -> Outcome:
+        used, limits = outcome.footprint.host, self.supervisor.limits
+        if used <= limits.memory:
+            return outcome
+        return replace(outcome, timing=None, failure=over_limit(used, limits))
+
+    def calibration_like(self, settings: Settings) -> Calibration | None:
+        found = self.calibrations.get(settings.step_knobs)
+        return found if isinstance(found, Calibration) else None
+
+    def _calibrated(
+        self, caller: CallerStep, settings: Settings, expected: float
+    ) -> Calibration | Failure:
+        key = settings.step_knobs
+        if key in self.calibrations:
+            return self.calibrations[key]
+        if settings.batch_size not in self._batches:
+            task = partial(child_tasks.load_batches, self._setup(settings))
+            loaded = self.supervisor.run(task, self._patience(settings, expected))
+            if failure := caller.group.first(loaded if isinstance(loaded, Failure) else None):
+                return failure
+            assert not isinstance(loaded, Failure)
+            self._batches[settings.batch_size] = loaded[0]
+            self._cursor += loaded[1]
+        seconds = caller.group.largest(min(CALIBRATION_SECONDS, self.preflight.budget / 20))
+        found = caller.calibrate(settings, self._batches[settings.batch_size], seconds)
+        if isinstance(found, Calibration):
+            found = (
+                caller.group.first(self._too_tight(caller, settings, found.device_bytes)) or found
+            )
+        self.calibrations[key] = found
+        return found
+
+    def _too_tight(
+        self, caller: CallerStep, settings: Settings, peak: int | None
+    ) -> Failure | None:
+        """A batch size that the user has not chosen must leave room on the device."""
+        capacity = caller.device.capacity_bytes()
+        chosen = self.source.has_batch_size and (settings.batch_size or 0) <= (
+            self.source.given.batch_size or 0
+        )
+        if chosen or not peak or not capacity or peak <= DEVICE_HEADROOM * capacity:
+            return None
+        reason = f"the step reserved {format_bytes(peak)} of {format_bytes(capacity)}: no headroom"
+        return Failure("out-of-memory", reason)
+
+    def _in_caller(
+        self, caller: CallerStep, settings: Settings, effort: Effort, expected: float
+    ) -> Outcome:
+        with caller.restoring_state(settings), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create|.*use of fork")
+            outcome = self._measure_here(caller, settings, effort, expected)
+            self.card = caller.device.card()
+        if outcome.failure:
+            caller.free_after(outcome.failure)
+        return self._held_to_limit(outcome)
+
+    def _measure_here(
+        self, caller: CallerStep, settings: Settings, effort: Effort, expected: float
+    ) -> Outcome:
+        cleanup, workers, measurement = self.supervisor.cleanup, [], None
+
+        def tell(message: Message) -> None:
+            if isinstance(message, WorkersStarted):
+                workers.extend(message.pids)
+                cleanup.watch(message.pids)
+
+        step, sync = caller.step_for(settings), caller.device.synchronize
+        consumer = Consumer(step, sync, caller.rewind, tell=tell)
+        try:
+            setup = self._setup(settings)
+            loader, sampler = setup.build(pin=True)
+            patience = self._patience(settings, expected)
+            if settings.num_workers:
+                inner_loader(loader).timeout = max(0.1, min(patience, self.supervisor.remaining()))
+            measurement = TrialLoop(
+                loader,
+                settings,
+                setup.workload,
+                sampler,
+                effort,
+                consumer,
+                cleanup.scratch,
+                self.supervisor.clock,
+            )
+            timing, footprint = measurement.run()
+            self._cursor += sampler.entries_used if sampler else 0
+            return Outcome("real", timing, replace(footprint, device=caller.device.peak_bytes()))
+        except Exception as error:
+            failure = failure_of(error)
+        finally:
+            remove_shared_files(workers)
+            cleanup.watch(())
+        if effort.steps and (batches := self._batches.get(settings.batch_size)):
+            if failure.state not in ("step-error", "out-of-memory"):
+                left = effort.steps - (measurement.steps if measurement else 0)
+                caller.run_remaining_steps(settings, batches[0], left)
+        ran_out = failure.state == "timeout" and self.supervisor.remaining() <= 0
+        return Outcome("real", failure=OUT_OF_TIME if ran_out else failure)
+
+
+def slowest(outcomes: list[Outcome], on_node: int) -> Outcome:
+    """Of loaders that ran together: any failure, else the slowest speed and the most memory."""
+    if failed := [outcome for outcome in outcomes if outcome.failure]:
+        return min(failed, key=lambda outcome: outcome.failure == OUT_OF_TIME)
+    worst = min(outcomes, key=lambda o: o.timing.samples_per_second if o.timing else 0)
+    assert worst.timing
+    # Ranks cannot tell each other from other programs.
+    timing = replace(worst.timing, other_cores=0.0) if on_node > 1 else worst.timing
+    footprint = max((outcome.footprint for outcome in outcomes), key=lambda f: f.host)
+    return replace(worst, timing=timing, footprint=footprint)

@@ -1,0 +1,80 @@
+"""Where the step runs during trials: in forked children, in the caller, or not at all."""
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from autotune.errors import TuneError
+from autotune.machine import device as devices
+from autotune.machine.device import Device
+from autotune.machine.limits import free_memory
+from autotune.machine.rank_group import RankGroup
+from autotune.machine.ranks import process_group
+from autotune.process import child
+from autotune.schema.records import Settings
+from autotune.step.calibration import Step
+from autotune.step.in_caller import CallerStep, copy_to
+from autotune.step.snapshot import Snapshot
+from autotune.tuning.request import Request
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StepPlacement:
+    """With neither `caller` nor `forked`, trials get a wait of `seconds`."""
+
+    no_pinning: str | None  # why batches cannot be pinned
+    caller: CallerStep | None = None
+    forked: Step | None = None
+    rewind: Callable[[], None] | None = None
+    seconds: float | None = None  # at the loader's own batch size
+
+
+def place_step(request: Request, group: RankGroup, stack: ExitStack) -> StepPlacement:
+    """`stack` gets what must be undone after the trials."""
+    step, state, device = request.step, request.state, _device_for(request)
+    placed = partial(StepPlacement, device.why_no_pinning)
+    in_caller = partial(CallerStep, state=state, device=device, group=group, clock=request.clock)
+    if step is None and not device.asynchronous:
+        return placed(seconds=request.step_time)
+    if step is None:
+        return placed(in_caller(partial(_stand_in, request, device)))
+    can_fork = child.FORKS and not process_group()
+    if request.run_step == "child" and not can_fork:
+        why = "a process group does not survive it" if child.FORKS else "only Linux has it"
+        raise TuneError(f'run_step="child" needs fork, and {why}. Use run_step="here".')
+    if request.run_step == "here" or (
+        request.run_step == "auto"
+        and (not can_fork or device.asynchronous or devices.accelerator_visible())
+    ):
+        log.debug("the step runs in this process")
+        return placed(in_caller(lambda settings: step))
+    log.debug("the step runs in each forked trial")
+    if any(tensor.is_shared() for tensor in state.tensors):  # forks write to these too
+        stack.callback(Snapshot(state, free_memory()[0]).restore)
+    return placed(forked=step, rewind=state.rewinder())
+
+
+def _device_for(request: Request) -> Device:
+    wanted = request.state.device if request.device is None else request.device
+    if request.run_step != "child":
+        return devices.open_device(wanted)
+    if wanted is not None and devices.open_device(wanted).asynchronous:
+        raise TuneError('A forked trial cannot use the accelerator. Use run_step="here".')
+    return Device()
+
+
+def _stand_in(request: Request, device: Device, settings: Settings) -> Step:
+    """Without a step, a batch is still copied to the device."""
+    scale = request.source.scale(settings)
+
+    def step(batch: object) -> None:
+        copy_to(device, batch)
+        if request.step_time:
+            time.sleep(request.step_time * scale)
+
+    return step

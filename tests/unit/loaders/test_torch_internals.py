@@ -1,0 +1,72 @@
+"""The private names of torch that the package uses: they exist, and one module holds them all."""
+
+import ast
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+PACKAGE = Path(__file__).parents[3] / "autotune"
+INTERNALS = PACKAGE / "loaders" / "torch_internals.py"
+# By the module of torch that defines them.
+NAMES = {
+    "utils.data.dataloader": "_index_sampler _iterator _get_iterator __multiprocessing_context"
+    " _reset _workers _shutdown_workers _worker_pids_set",
+    "utils.data._utils.signal_handling": "_remove_worker_pids _SIGCHLD_handler_set"
+    " _set_SIGCHLD_handler",
+    "utils.data._utils.fetch": "_MapDatasetFetcher _IterableDatasetFetcher fetch",
+    "utils.data._utils.worker": "_worker_info WorkerInfo",
+    "utils.data._utils.pin_memory": "pin_memory",
+    "_tensor_str": "_values",
+    "utils._pytree": "tree_map",
+    "nn.modules.module": "_parameters _buffers _modules",
+    "distributed.distributed_c10d": "_get_default_store",
+}
+LISTED = [(f"torch.{module}", name) for module, names in NAMES.items() for name in names.split()]
+# Of Python's own library.
+NOT_TORCH = (
+    "_exit _getframe _replace _config _children _finalizer_registry _run_after_forkers _inst _rand"
+    " _lru_cache_wrapper _inheriting _resource_tracker _forkserver _preload_modules"
+)
+
+
+def private_names(file):
+    """Attributes of other objects than `self`, imports, and strings that name an attribute."""
+    for node in ast.walk(ast.parse(file.read_text())):
+        words = []
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self":
+            words = [node.attr]
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            words = [node.value]
+        elif isinstance(node, ast.keyword):
+            words = [node.arg or ""]
+        elif isinstance(node, ast.ImportFrom):
+            words = [*node.module.split("."), *(alias.name for alias in node.names)]
+        elif isinstance(node, ast.Import):
+            words = [part for alias in node.names for part in alias.name.split(".")]
+        yield from (word for word in words if re.fullmatch(r"_[A-Za-z]\w*", word))
+
+
+@pytest.mark.parametrize(("module", "name"), LISTED)
+def test_this_torch_has(module, name):
+    source = inspect.getsource(importlib.import_module(module))
+    assert re.search(rf"\b{name}\b", source), f"{module} has dropped {name}: see {INTERNALS.name}"
+
+
+def test_the_list_is_complete():
+    used = {name.removeprefix("_DataLoader") for name in private_names(INTERNALS)}
+    assert used - {"_utils", "_pytree"} <= {name for _, name in LISTED}
+
+
+def test_no_other_module_uses_any():
+    files = set(PACKAGE.rglob("*.py")) - {INTERNALS}
+    source = "".join(file.read_text() for file in files)
+    ours = set(re.findall(r"(?:self\.|def |class \w+\()(_\w+)", source)) - {
+        name for _, name in LISTED
+    }
+    used = {name for file in files for name in private_names(file)}
+    assert {
+        name for name in used - ours - set(NOT_TORCH.split()) if not name.startswith("_autotune")
+    } == set()

@@ -1,0 +1,66 @@
+"""From a loop's timestamps to its speed, on a fake clock."""
+
+import itertools
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from autotune.loaders.batches import size_of
+from autotune.measure.estimate import Observation, estimate, is_long_enough
+from autotune.measure.meter import BatchTimes, Meter
+from autotune.measure.read_log import Read
+from autotune.measure.trial_loop import Consumer, TrialLoop
+from autotune.schema.records import Effort, Settings, Workload
+from autotune.search.policy import SearchPolicy
+from kit import FakeTime
+
+
+@pytest.mark.parametrize("length", [6, 100], ids=["whole epochs", "part of one"])
+def test_a_trials_own_work_is_not_counted_but_freeing_a_batch_is(length, tmp_path):
+    time = FakeTime()
+
+    class Heavy(list):
+        def __del__(self):
+            time.sleep(0.01)
+
+    loader = DataLoader(range(length), 1, collate_fn=Heavy)
+    consumer = Consumer(on_progress=lambda _: time.sleep(0.05))
+    effort = Effort(min_seconds=0.8, max_seconds=0.8, precision=0.0)
+    trial = TrialLoop(
+        loader, Settings(1), Workload(length), None, effort, consumer, tmp_path, time.clock
+    )
+    timing, _ = trial.run()
+    assert 1 / timing.samples_per_second == pytest.approx(0.01)
+    assert timing.step == pytest.approx(0.01)
+
+
+def test_a_full_queue_is_not_mistaken_for_speed():
+    """Four workers take a second a batch, and the first 16 batches were waiting."""
+    meter = Meter(FakeTime().clock)
+    meter.marks = [BatchTimes(i * 0.01, i * 0.01, i * 0.01 + 0.01, 0, 0) for i in range(16)]
+    reads = [Read(i % 4, i // 4 - 5, i // 4 - 4, 0, 1, 0) for i in range(16)]
+    settings = Settings(8, num_workers=4, prefetch_factor=4)
+    timing = estimate(Observation(settings, Workload(stream=True), [meter], 2, reads, 8))
+    assert timing.samples_per_second == pytest.approx(32)
+
+
+@pytest.mark.parametrize("batch", [["a"] * 4, {"text": ["a"] * 4, "label": torch.zeros(4)}])
+def test_a_ready_batch_of_strings_counts_each(batch):
+    assert size_of(batch).samples == 4
+
+
+@pytest.mark.parametrize(
+    ("periods", "enough"),
+    [
+        ([0.05] * 4, False),  # too short
+        ([0.05] * 8, True),
+        ([0.5] * 4, False),  # too few batches
+        ([0.1] * 7 + [1.0], False),  # uneven: watched for longer
+        (([0.1] * 7 + [1.0]) * 4, True),
+    ],
+)
+def test_when_a_live_trial_has_seen_enough(periods, enough):
+    ends = [0.0, *itertools.accumulate(periods)]
+    window = [BatchTimes(start, start, end, 0, 0) for start, end in itertools.pairwise(ends)]
+    assert is_long_enough(window, 1, SearchPolicy().live) == enough

@@ -1,0 +1,49 @@
+"""The text of torch's and the system's errors becomes a type in one place."""
+
+import errno
+
+import pytest
+import torch
+
+from autotune.errors import UnguardedScriptError
+from autotune.process.failures import EmptyLoader, explained_by_output, failure_of
+from autotune.schema.records import Failure
+
+PIN_THREAD = "Caught RuntimeError in pin memory thread for device 0.\nRuntimeError: sparse"
+
+
+@pytest.mark.parametrize(
+    ("error", "state", "cause"),
+    [
+        (EmptyLoader(), "error", "empty"),
+        (OSError(errno.EMFILE, "no more"), "open-files", None),
+        (
+            RuntimeError("DataLoader worker (pid 4) is killed by signal: Bus error."),
+            "shared-memory",
+            None,
+        ),
+        (RuntimeError("DataLoader timed out after 3 seconds"), "timeout", None),
+        (
+            RuntimeError("Cannot re-initialize CUDA in forked subprocess."),
+            "error",
+            "device-in-fork",
+        ),
+        (RuntimeError(PIN_THREAD), "error", "pinning"),
+        (RuntimeError("This class is not fork-safe"), "error", "fork"),
+        (FileNotFoundError("trees/pine/1.jpg"), "error", None),
+    ],
+)
+def test_an_error_of_the_loader(error, state, cause):
+    failure = failure_of(error)
+    assert (failure.state, failure.cause) == (state, cause)
+
+
+def test_an_error_of_the_step():
+    assert failure_of(torch.OutOfMemoryError("full"), in_step=True).state == "out-of-memory"
+    assert failure_of(KeyError("label"), in_step=True).state == "step-error"
+
+
+def test_a_worker_that_ran_the_script_again_is_known_by_the_errors_type():
+    line = f"autotune.errors.{UnguardedScriptError.__name__}: any wording"
+    failure = explained_by_output(Failure("crashed", "it exited"), f"Traceback\n{line}")
+    assert (failure.state, failure.reason) == ("error", "any wording")
