@@ -11,7 +11,7 @@ from autotune.errors import TuneError
 from autotune.machine.ranks import is_lead_rank
 from autotune.report.text import plain_text
 from autotune.schema import files
-from autotune.schema.records import Finding, Run, Trial
+from autotune.schema.records import Basis, Finding, Run, Trial
 
 if TYPE_CHECKING:
     from autotune.loaders.source import Source
@@ -55,6 +55,11 @@ class Result:
         return self._run.speedup
 
     @property
+    def basis(self) -> dict[str, Basis]:
+        """Whether each figure is "measured", "estimated" or "absent"."""
+        return self._run.basis
+
+    @property
     def findings(self) -> tuple[Finding, ...]:
         return self._run.findings
 
@@ -77,7 +82,7 @@ class Result:
 
 
 def run_as_json(run: Run) -> str:
-    return files.to_json(files.RUN_FORMAT, {"run": asdict(run)})
+    return files.to_json(files.RUN_FORMAT, {"basis": run.basis, "run": asdict(run)})
 
 
 def load_run(path: files.PathLike) -> Run:

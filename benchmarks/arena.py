@@ -77,7 +77,7 @@ def contest(name: str, tuners: list[str], rounds: int, repeats: int) -> list[Ent
 
     def judged(one: Pick, is_repeat: bool) -> Entry:
         times, held = epochs(one.settings), memory[brief(one.settings)]
-        while one.tuner in OURS and not is_repeat and len(held) < rounds:
+        while one.tuner in OURS and not is_repeat and len(held) < (rounds if rounds > 2 else 1):
             held.append(judge.epoch_memory(workload, one.settings))
         error = (
             judge.speed_error(workload, one.claims["speed"], times) if one.tuner in OURS else None
@@ -152,10 +152,10 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3, help="more tunings of ours, to judge")
     parser.add_argument("--journal", type=Path, help="keep finished workloads here, and skip them")
     parser.add_argument(
-        "--quick", action="store_true", help="short for -t child --repeats 0, on ten workloads"
+        "--quick", action="store_true", help="ours alone, two rounds, ten workloads"
     )
     if parser.parse_args().quick:
-        parser.set_defaults(tuners=["child"], repeats=0, workloads=list(WORKLOADS))
+        parser.set_defaults(tuners=["child"], repeats=0, rounds=2, workloads=list(WORKLOADS))
     options = parser.parse_args()
 
     terms = {"tuners": options.tuners, "rounds": options.rounds, "repeats": options.repeats}

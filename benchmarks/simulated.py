@@ -64,6 +64,7 @@ HOSTS = {
     "latency": Host(cpu=0.01, blocked=0.50, step=0.006),
     "memory-bandwidth": Host(cpu=0.30, blocked=0.0, step=0.005, bandwidth_workers=24),
     "saturating-storage": Host(cpu=0.02, blocked=0.20, step=0.003, readers=20),
+    "shared-lock": Host(cpu=0.001, blocked=0.04, step=0.002, readers=3.5),
     "thrashing-storage": Host(cpu=0.01, blocked=0.20, step=0.003, readers=11, thrash=2.5),
     "busy-main-process": Host(cpu=0.25, blocked=0.0, step=0.008, main_tax=0.02),
 }

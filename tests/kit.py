@@ -21,7 +21,7 @@ FIXTURES = ROOT / "tests" / "fixtures"
 FEW = {"num_workers": [0, 2], "prefetch_factor": 2}
 # Tests check behaviour, so they need less precision than users do.
 QUICK = SearchPolicy(
-    quick=Effort(0.08, 0.2, 0.1), careful=Effort(0.12, 0.25, 0.1), extra_run_seconds=0.0
+    quick=Effort(0.08, 0.2, 0.1), careful=Effort(0.12, 0.25, 0.1), min_rounds=2, student_t=(1.0,)
 )
 
 

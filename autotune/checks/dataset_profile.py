@@ -7,6 +7,7 @@ import functools
 import inspect
 import itertools
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from multiprocessing import sharedctypes
 from statistics import median
 from time import perf_counter
 
+import psutil
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -21,6 +23,7 @@ from autotune.checks.epoch_changes import epoch_hook, other_change
 from autotune.checks.worker_reads import SEED, digest_collated
 from autotune.loaders import rng
 from autotune.loaders.batches import Digest
+from autotune.loaders.describe import DatasetChangeDetector, reads_whole_batches
 from autotune.loaders.index_plan import IndexPlan
 from autotune.loaders.reachable import reachable
 from autotune.loaders.torch_internals import uncollated_reader
@@ -47,6 +50,7 @@ class DatasetProfile:
     reads: ReadProfile = field(default_factory=ReadProfile)
     growth: Growth = field(default_factory=Growth)
     indices_read: int = 0
+    leaves_no_trace: bool = False  # reads opened nothing, started no thread and kept nothing
 
 
 def profile_dataset(
@@ -58,6 +62,7 @@ def profile_dataset(
 ) -> DatasetProfile:
     """Each phase lasts about `phase` seconds. Most are left out where a sample takes `slow`."""
     torch.set_num_threads(1)
+    changes, handles = DatasetChangeDetector(loader), _handles()
     reader, found = _Reader(messages, loader, plan), DatasetProfile()
     digests, seconds = reader.seeded(COMPARED_SAMPLES, slow, phase)
     if not digests:
@@ -72,14 +77,18 @@ def profile_dataset(
     again, seconds = reader.seeded(len(digests))
     found.warm_seconds = median(seconds[1:] or seconds or [found.cold_seconds])
     pairs = list(zip(digests, again, strict=False))
+    is_untouched = not changes.changed() and _handles() == handles
     found.steady_parts = {p for p in digests[0] if all(a.get(p) == b.get(p) for a, b in pairs)}
 
     samples = reader.from_start(skip=len(digests) if plan else 0)
     whole = ReadProfile((Part("reading", "read", found.cold_seconds),))
-    found.reads = profile_reads(loader, samples, phase) or whole
+    size = round(plan.indices_per_entry) if plan and reads_whole_batches(loader.dataset) else 1
+    chunks = reader.from_start(reader.furthest, size) if size > 1 else samples
+    found.reads = profile_reads(loader, chunks, phase) or whole
     if plan and found.cold_seconds < GROWTH_READ_SECONDS:
         found.growth = measure_growth(loader, plan, samples, phase / 2)
     found.indices_read = reader.furthest
+    found.leaves_no_trace = is_untouched and not found.growth.kept_per_sample
     if plan and found.warm_seconds < found.cold_seconds / 2 and not _bounds_a_cache(loader, plan):
         found.stays_warm = median(reader.seeded(len(digests))[1]) < found.cold_seconds / 2
     # Only a setter is called: another hook may rotate files.
@@ -102,8 +111,8 @@ class _Reader:
         self.messages, self.loader, self.plan = messages, loader, plan
         self.furthest = 0
 
-    def from_start(self, skip: int = 0) -> Iterator[object]:
-        """What the collate_fn would get for batches of one."""
+    def from_start(self, skip: int = 0, size: int = 1) -> Iterator[object]:
+        """What the collate_fn would get, for batches of that size."""
         dataset, batched = self.loader.dataset, self.loader.batch_sampler is not None
         if self.plan is None:
             assert isinstance(dataset, IterableDataset)
@@ -111,9 +120,11 @@ class _Reader:
         else:
             read = uncollated_reader(dataset, batched)
             indices = itertools.islice(self.plan.indices(), skip, None)
-            items = (read([index] if batched else index) for index in indices)
-        for count, item in enumerate(items, skip + 1):
-            self.furthest = max(self.furthest, count)
+            items = (
+                read([i, *itertools.islice(indices, size - 1)] if batched else i) for i in indices
+            )
+        for count, item in enumerate(items, 1):
+            self.furthest = max(self.furthest, skip + count * size)
             self.messages.expect("batch")
             yield item
 
@@ -136,6 +147,13 @@ class _Reader:
             rng.seed_globals(SEED, owned)
             began = perf_counter()
         return digests, seconds
+
+
+def _handles() -> tuple[int, int]:
+    process = psutil.Process()
+    if sys.platform == "win32":
+        return process.num_handles(), process.num_threads()
+    return process.num_fds(), process.num_threads()
 
 
 def _bounds_a_cache(loader: DataLoader, plan: IndexPlan) -> bool:

@@ -48,9 +48,12 @@ def run(
         raise TuneError("--config applies settings without tuning, so it takes no other option.")
     check_outputs(output, html, record)
     options = RunOptions(
-        parse_memory_limit(memory_limit), load_configs(config) if config else None, verbose
+        parse_memory_limit(memory_limit),
+        load_configs(config) if config else None,
+        verbose,
+        tune_only,
     )
-    code, runs = launch(command, options, tune_only)
+    code, runs = launch(command, options)
     for name, one in runs.items():
         note(f"\n== {name}: {one.fingerprint.dataset} ==")
         show(one, stderr=True)

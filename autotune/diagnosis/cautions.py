@@ -176,15 +176,20 @@ def about_other_load(run: Run) -> Iterator[Finding]:
 def about_certainty(run: Run) -> Iterator[Finding]:
     best = run.recommended
     if not best.confirmed:
-        why = (
-            "Tuning ended before the recommendation was confirmed, so its speed may be flattering."
+        remedy = "Raise time_budget"
+        if run.step == "live":
+            remedy = "Let the program run for longer, or use `autotune run --tune-only`,"
+        yield Finding(
+            "uncertain",
+            "Tuning ended before repeated runs bore the recommendation out, so its speed may be"
+            f" flattering. {remedy} to be sure.",
         )
-        yield Finding("uncertain", f"{why} Give it more time to be sure.")
     elif best.error > UNCERTAIN:
         yield Finding(
             "uncertain",
-            f"The speed is known only to within {2 * best.error:.0%}, from"
-            f" {plural(best.runs, 'run')}: batches were few, or their times varied.",
+            f"The speed is known only to about {2 * best.error:.0%}, from"
+            f" {plural(best.runs, 'run')}: batches were few, or their times varied. Tune"
+            " again on a quiet machine.",
         )
 
 

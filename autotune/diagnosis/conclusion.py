@@ -4,8 +4,10 @@ import logging
 from dataclasses import replace
 
 from autotune.diagnosis import verdict
+from autotune.diagnosis.account import account
 from autotune.diagnosis.findings import Evidence, diagnose
-from autotune.schema.records import Part, Run, Timing
+from autotune.model.statistics import compare
+from autotune.schema.records import Run
 from autotune.schema.wording import describe_settings
 from autotune.search.decision import Ranking
 
@@ -17,22 +19,18 @@ def conclude(run: Run, ranking: Ranking, evidence: Evidence) -> Run:
     predictor, chosen = ranking.predictor, run.recommended.settings
     log.debug("recommending %s", describe_settings(chosen))
     timing = predictor.timings[chosen][-1]
-    run = replace(run, breakdown=_breakdown(run, timing, evidence))
+    parts = account(predictor.timings[chosen], evidence.reads.parts, evidence.copy_seconds)
+    run = replace(run, breakdown=tuple(p for p in parts if p.kind != "step" or run.step != "none"))
+    if run.yours and chosen != run.given and run.recommended.confirmed:
+        shown = compare(chosen, run.given, predictor.trials, ranking.policy.student_t)
+        enough = shown and shown.rounds >= ranking.policy.min_rounds
+        run = replace(
+            run, comparison=shown if enough and run.basis["speedup"] == "measured" else None
+        )
     if timing.reads or run.step != "live":  # else the loader's own workers could not be watched
         timed = run.yours if run.given in predictor.timings else None
         run = replace(run, verdict=verdict.judge(ranking, run.recommended, timed))
-    if run.step == "live" and not run.recommended.confirmed:  # the training is waiting
+    if not evidence.is_final:  # a training is waiting, and the rest is costly
         return replace(run, findings=diagnose(run, evidence, []))
     run = replace(run, curve=verdict.curve(predictor, chosen) if run.verdict else ())
     return replace(run, findings=diagnose(run, evidence, verdict.over_limits(ranking, chosen)))
-
-
-def _breakdown(run: Run, timing: Timing, evidence: Evidence) -> tuple[Part, ...]:
-    parts = [replace(p, seconds=p.seconds * timing.samples_per_batch) for p in evidence.reads.parts]
-    if run.recommended.settings.num_workers and (timing.reads or run.step != "live"):
-        parts.append(Part("between processes", "transfer", timing.send_cpu + timing.receive))
-    if evidence.copy_seconds:
-        parts.append(Part("copy to the device", "copy", evidence.copy_seconds))
-    if run.step != "none":
-        parts.append(Part("step", "step", max(0.0, timing.step_pace - evidence.copy_seconds)))
-    return tuple(parts)

@@ -23,6 +23,7 @@ class Evidence:
     epoch_hook: str | None = None
     stateful: bool = False
     unrestored: tuple[str, ...] = ()  # numbers that the step changed for good
+    is_final: bool = True  # False: the search goes on
     warmed: bool = False  # the trials read cached samples
 
 

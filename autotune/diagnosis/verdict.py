@@ -59,11 +59,14 @@ def _bound(predictor: Predictor, result: PooledResult, is_best: bool) -> Bound:
     busy = (cpu + moving + step_cpu) / period / cores
     if busy > MOSTLY and step_cpu > step / 2 and cpu > step_cpu / 3:
         return "cores"  # the step and the workers take them from each other
-    receive = fmean(t.receive for t in timings)
+    # On full cores, the wait to receive a batch is a wait for a core.
+    receive = fmean(t.receive_cpu if busy > MOSTLY else t.receive for t in timings)
     all_reading = cpu + blocked + moving > MOSTLY * period * settings.num_workers
     out_of_shards = settings.num_workers == predictor.workload.shards and all_reading
     if step >= NEAR_CEILING * period:
         return "step"
+    if busy > NEAR_CEILING and cpu > moving:
+        return "cores"
     if step + receive >= NEAR_CEILING * period and not out_of_shards:  # the workers keep up
         return "step" if step > receive else "transfer"
     if moving > cpu + blocked:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from autotune.live.announce import say
 from autotune.live.loop_meter import LoopMeter
-from autotune.live.segment import Segment
+from autotune.live.segment import PREFLIGHT_BATCHES, Segment
 from autotune.live.tuner import LiveTuner
 from autotune.loaders import torch_internals
 from autotune.loaders.describe import DatasetChangeDetector, length_of
@@ -28,16 +28,14 @@ log = logging.getLogger(__name__)
 
 PlainIter = Callable[[DataLoader], Iterator[object]]
 MIN_BATCHES = 4  # in an epoch that is worth tuning
-PREFLIGHT_BATCHES = 4
 
 
 def iterate(
     loader: DataLoader, tuner: LiveTuner, plain: PlainIter, is_custom: bool
 ) -> Iterator[object]:
     """In place of `plain(loader)`, the loader's own `__iter__`."""
-    if (
-        torch_internals.is_intercepted(loader) or get_worker_info()
-    ):  # a trial's, or inside a dataset
+    # A trial's loader, or one inside a dataset.
+    if torch_internals.is_intercepted(loader) or get_worker_info():
         return plain(loader)
     if isinstance(kept := torch_internals.persistent_iterator(loader), Epochs):
         kept.restart(loader)
@@ -101,7 +99,8 @@ class _Forwarding(Iterator[object]):
 def _guarded(tuner: LiveTuner) -> Iterator[None]:
     """A fault of ours must not end the training."""
     try:
-        yield
+        with tuner.time.tuning():
+            yield
     except Exception as error:
         _give_up(tuner, error)
         tuner.settled = True
@@ -159,6 +158,7 @@ class Epochs(_Forwarding, Restartable):
         asks_again = indices is None or loader.num_workers
         self._indices: Iterator[Entry] = iter(index_sampler(loader)) if asks_again else indices  # type: ignore[assignment]
         self._delivered, self._got = 0, 0.0
+        self._counted_until = self._tuner.clock.now()
         self._meter: LoopMeter | None = None
         self._changes: DatasetChangeDetector | None = None
         self._begun = False
@@ -193,7 +193,7 @@ class Epochs(_Forwarding, Restartable):
         """The first segment has the seed that the loader's own workers would get."""
         self._seed = hash((self._seed, 1)) % 2**63
         seeds, self._seeds = self._seeds, torch.Generator().manual_seed(self._seed)
-        segment = Segment(self._template, settings, self._indices, not self._tuner.settled)
+        segment = Segment(self._template, settings, self._indices, self._tuner.is_measuring)
         try:
             segment.start(seeds, mid_epoch=self._delivered > 0)
         except Exception as error:
@@ -218,18 +218,12 @@ class Epochs(_Forwarding, Restartable):
     def _deliver_from(self, segment: Segment) -> None:
         tuner, self._batches, self._meter, self._got = self._tuner, segment.batches, None, 0.0
         # The user counts on reads in this process, which see a change to the dataset at once.
-        added_workers = segment.settings.num_workers and not tuner.given.num_workers
-        self._changes = (
-            (self._changes or DatasetChangeDetector(self._template)) if added_workers else None
-        )
-        if not tuner.has_measured(segment.settings):
+        if not tuner.given.num_workers and (segment.settings.num_workers or tuner.is_measuring):
+            self._changes = self._changes or DatasetChangeDetector(self._template)
+        if effort := tuner.effort_for(segment.settings):
+            whole_epoch = not self._delivered
             self._meter = LoopMeter(
-                segment.settings,
-                tuner.workload,
-                segment,
-                not self._delivered,
-                tuner.policy.live,
-                tuner.clock,
+                segment.settings, tuner.workload, segment, whole_epoch, effort, tuner.clock
             )
 
     def __next__(self) -> object:
@@ -237,7 +231,7 @@ class Epochs(_Forwarding, Restartable):
             self._begin()
         if self._meter and self._meter.is_done():
             self._learn(epoch_ended=False)
-        if self._changes and self._changes.changed():
+        if self._changes and self._segments[0].settings.num_workers and self._changes.changed():
             self._changes = None
             self._deliver_from(self._fall_back(DatasetChanged()))
         asked = self._tuner.clock.now()
@@ -251,9 +245,20 @@ class Epochs(_Forwarding, Restartable):
         ):
             self._learn(epoch_ended=False)
         drift, before, self._got = self._tuner.drift, self._got, self._tuner.clock.now()
-        if drift and before and drift.add(self._got - asked, self._got - before):
+        self._tuner.time.batches += 1
+        self._tuner.time.loop_seconds += self._got - self._counted_until
+        self._counted_until = self._got
+        if (
+            drift
+            and before
+            and not self._meter
+            and drift.add(self._got - asked, self._got - before)
+        ):
             if drift.is_lasting:
                 self._tuner.start_over()
+            with _guarded(self._tuner):
+                self._tuner.start_round_if_due()
+                self._tuner.update_report()
             self._switch(even_to_the_same=drift.is_lasting)
         return batch
 
@@ -265,6 +270,8 @@ class Epochs(_Forwarding, Restartable):
             except StopIteration:
                 if segment.feed.is_open:
                     self._learn(epoch_ended=True)
+                    with _guarded(self._tuner):
+                        self._tuner.update_report()
                     segment.feed.raise_error()
                     raise
                 self._segments.popleft().stop()
@@ -284,6 +291,8 @@ class Epochs(_Forwarding, Restartable):
         meter, self._meter = self._meter, None
         with _guarded(self._tuner):
             if meter and (trial := meter.trial(epoch_ended)):
+                if self._changes and not trial.settings.num_workers and self._changes.changed():
+                    self._tuner.stop_tuning(str(DatasetChanged()))
                 self._tuner.learn(trial)
         if not epoch_ended:
             self._switch()
@@ -296,11 +305,11 @@ class Epochs(_Forwarding, Restartable):
         differs = tuner.wanted != segment.settings and tuner.repays_a_switch(left)
         if not segment.feed.is_open or left == 0 or not (differs or even_to_the_same):
             return
-        if tuner.needs_preflight() and segment.feed.pending:
+        if tuner.needs_preflight() and (
+            entries := [*(segment.feed.pending or segment.feed.recent)]
+        ):
             with _guarded(tuner):
-                tuner.run_preflight(
-                    self._template, IndexPlan.of(self._template, list(segment.feed.pending))
-                )
+                tuner.run_preflight(self._template, IndexPlan.of(self._template, entries))
         segment.feed.close()
         if tuner.may_overlap and tuner.wanted.num_workers:
             if (following := self._start(tuner.wanted)) is self._segments[0]:

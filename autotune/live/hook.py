@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import sys
 from collections.abc import Iterator
 from types import FrameType
@@ -22,6 +23,7 @@ from autotune.machine.ranks import is_lead_rank
 from autotune.process.failures import failure_of
 from autotune.report.log import log_to_stderr
 from autotune.schema.wording import describe_settings
+from autotune.search.policy import SearchPolicy
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +83,8 @@ def _tuner_for(loader: DataLoader) -> LiveTuner:
     key = (site, type(loader), type(loader.dataset), size, is_shuffled(loader), settings_of(loader))
     if key not in _tuners:
         log.debug("found a loader of %s, built at %s", type(loader.dataset).__name__, site)
-        _tuners[key] = LiveTuner(None, _options().memory_limit)
+        policy = SearchPolicy(confirm_cost=math.inf) if _options().is_disposable else SearchPolicy()
+        _tuners[key] = LiveTuner(None, _options().memory_limit, policy)
     return _tuners[key]
 
 

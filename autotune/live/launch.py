@@ -6,8 +6,10 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -22,9 +24,7 @@ _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 STOP_SECONDS = 5
 
 
-def launch(
-    command: Sequence[str], options: RunOptions, tune_only: bool
-) -> tuple[int, dict[str, Run]]:
+def launch(command: Sequence[str], options: RunOptions) -> tuple[int, dict[str, Run]]:
     """The exit code, negative for a signal, and the run of each loader by name."""
     if command[0].endswith(".py"):
         if not Path(command[0]).is_file():
@@ -35,14 +35,15 @@ def launch(
         directory.write("options", options)
         path = [str(Path(__file__).with_name("boot")), os.environ.get("PYTHONPATH")]
         variables = {VARIABLE: folder, "PYTHONPATH": os.pathsep.join(filter(None, path))}
+        began = time.monotonic()
         try:
             program = subprocess.Popen(command, env={**os.environ, **variables}, close_fds=False)
         except OSError as error:
             raise TuneError(f"Cannot run {command[0]}: {error.strerror}.") from None
         log.debug("started %s as process %d", command[0], program.pid)
         _forward_signals(program)
-        code = _stop_once_settled(program, directory) if tune_only else program.wait()
-        return code, _named(directory.reports())
+        code = _stop_once_settled(program, directory) if options.is_disposable else program.wait()
+        return code, _named(directory.reports(), time.monotonic() - began)
 
 
 def _forward_signals(program: subprocess.Popen[bytes]) -> None:
@@ -86,9 +87,10 @@ def _stop_once_settled(program: subprocess.Popen[bytes], directory: RunDirectory
     return 0
 
 
-def _named(reports: list[LoaderReport]) -> dict[str, Run]:
+def _named(reports: list[LoaderReport], seconds: float) -> dict[str, Run]:
     runs: dict[str, Run] = {}
     for report in reports:
+        program = report.run.program and replace(report.run.program, seconds=seconds)
         name = "eval" if runs else "train"
-        runs[f"{name}-{len(runs)}" if name in runs else name] = report.run
+        runs[f"{name}-{len(runs)}" if name in runs else name] = replace(report.run, program=program)
     return runs

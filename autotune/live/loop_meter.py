@@ -8,10 +8,15 @@ import psutil
 from autotune.live.segment import Segment
 from autotune.loaders.batches import BatchSize, size_of
 from autotune.machine.clock import Clock
-from autotune.measure.estimate import WARM_UP_STEPS, Observation, estimate, is_long_enough
+from autotune.measure.estimate import (
+    WARM_UP_STEPS,
+    Observation,
+    estimate,
+    is_long_enough,
+    look_interval,
+)
 from autotune.measure.footprint import footprint_of, samples_per_batch
 from autotune.measure.meter import Meter
-from autotune.measure.trial_loop import LOOK_SECONDS
 from autotune.process.memory import private_bytes
 from autotune.schema.records import Effort, Settings, Trial, Workload
 
@@ -57,7 +62,7 @@ class LoopMeter:
         marks = self._meter.marks
         if not self.is_usable or marks[-1].done < self._next_look:
             return False
-        self._next_look = marks[-1].done + LOOK_SECONDS
+        self._next_look = marks[-1].done + look_interval(len(marks))
         window = marks[self._ramp :]
         return len(window) >= 2 * self._cycle and is_long_enough(window, self._cycle, self._effort)
 

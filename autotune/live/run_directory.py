@@ -27,6 +27,7 @@ class RunOptions:
     memory_limit: int | None
     configs: dict[str, LoaderConfig] | None  # to apply, in place of tuning
     verbose: bool = False
+    is_disposable: bool = False  # the program ends with the tuning, which may take its time
 
 
 @dataclass(frozen=True)

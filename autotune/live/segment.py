@@ -21,6 +21,7 @@ from autotune.measure.read_log import Read, ReadLog
 from autotune.process.workers import stop_workers, worker_pids
 from autotune.schema.records import Settings
 
+PREFLIGHT_BATCHES = 4
 HANG_SECONDS = 600  # without a batch under our settings, the user's own take over
 
 
@@ -28,6 +29,7 @@ class IndexFeed:
     """The private loader's sampler: draws from the epoch's indices until it is closed."""
 
     def __init__(self, indices: Iterator[Entry]) -> None:
+        self.recent: deque[Entry] = deque(maxlen=PREFLIGHT_BATCHES)  # delivered
         self.open(indices)
 
     def open(self, indices: Iterator[Entry]) -> None:
@@ -55,7 +57,7 @@ class IndexFeed:
 
     def delivered(self) -> None:
         if self.pending:
-            self.pending.popleft()
+            self.recent.append(self.pending.popleft())
 
     def raise_error(self) -> None:
         if self._error:

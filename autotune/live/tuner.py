@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import logging
+import os
 import weakref
 from contextlib import closing
 from dataclasses import replace
@@ -18,9 +20,10 @@ from autotune.checks.dataset_profile import DatasetProfile
 from autotune.checks.preflight import Preflight
 from autotune.diagnosis.conclusion import conclude
 from autotune.diagnosis.findings import Evidence
-from autotune.live.announce import publish
+from autotune.live.announce import announce, publish
 from autotune.live.drift import DriftDetector
 from autotune.live.first_workers import first_workers
+from autotune.live.program_time import ProgramTime, lost_seconds
 from autotune.live.run_directory import LoaderReport, Role
 from autotune.loaders.describe import is_shuffled, length_of
 from autotune.loaders.index_plan import IndexPlan
@@ -68,13 +71,19 @@ class LiveTuner:
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
         self._cache, self._memory_limit = cache, memory_limit
-        self.policy, self.clock = policy, clock
+        self.policy, self.clock, self.pid = policy, clock, os.getpid()
         self.trials: list[Trial] = []
         self.has_started = self.settled = False
         self.drift: DriftDetector | None = None
         self.why_untuned: str | None = None  # why the loader stays as it was given
         self.reserved = 0  # of the memory that all loaders of the process share
         self.may_overlap = False  # whether old and new workers fit side by side
+        self.time = ProgramTime(clock)
+        self._adds_workers = True  # False once the probe has shown that they would not pay
+        self._challenger: Settings | None = None  # in use, but not yet shown to beat `given`
+        self._round: list[Settings] = []  # what is still to run of a confirmation round
+        self._report: LoaderReport | None = None
+        self._announced: Settings | None = None
         self._clearance, self._profile = Clearance(), DatasetProfile()
         self._probe: Trial | None = None  # of one worker, with no step
         self._entry: Path | None = None
@@ -147,6 +156,9 @@ class LiveTuner:
         predictor = self._ranking().predictor
         inline = self._inline_seconds(self.workload.cached_seconds)
         most = first_workers(probe, inline, self.workload, self.limits.cores, self.policy)
+        self._adds_workers = most > 0
+        if self._profile.leaves_no_trace:
+            return  # the loader as given runs first, which measures it
         modest = [
             s
             for s in predictor.untried()
@@ -166,6 +178,7 @@ class LiveTuner:
         """From now on, the loader as it was given."""
         log.debug("keeping the loader's own settings: %s", why)
         self.why_untuned, self.wanted, self.drift = why, self.given, None
+        self._challenger, self._round = None, []
         self._since, self.settled = len(self.trials), False
 
     def _permits(self, settings: Settings) -> bool:
@@ -180,26 +193,79 @@ class LiveTuner:
         grid = lay_out(space, self.given, {}, self.workload, limits)
         candidates = [s for s in grid.settings() if s.num_workers and self._permits(s)]
         # A read in this process may open a handle that breaks later workers.
-        if self.why_untuned or any(t.timing and not t.settings.num_workers for t in trials):
+        has_read_here = any(t.timing and not t.settings.num_workers for t in self.trials)
+        if (
+            has_read_here
+            and self._profile.leaves_no_trace
+            and self._adds_workers
+            and not self.why_untuned
+        ):
+            candidates.append(self.given)
+        elif has_read_here or self.why_untuned:
             candidates = [self.given]
         return Ranking(
             Predictor(trials, candidates, self.given, self.workload, limits), self.policy
         )
 
+    def effort_for(self, settings: Settings) -> Effort | None:
+        """How long to measure the loop with these settings. None where there is no need."""
+        if self._round[:1] != [settings]:
+            if self.settled or any(t.settings == settings for t in self.trials[self._since :]):
+                return None
+        is_short = not settings.num_workers and self._adds_workers and not self.why_untuned
+        effort = self.policy.live_baseline if is_short else self.policy.live
+        period = max((len(t.timing.step_pattern) for t in self.trials if t.timing), default=0)
+        return replace(effort, min_batches=max(effort.min_batches, period))
+
     def learn(self, trial: Trial) -> None:
+        if self._round[:1] == [trial.settings]:
+            trial, self._round = replace(trial, stage="confirm"), self._round[1:]
         log.debug("%s", describe_trial(trial))
         self.trials.append(trial)
         ranking, current = self._ranking(), trial.settings
-        may_go_on = len(self.trials) - self._since < self.policy.live_max_trials
-        proposal = propose(ranking, self.policy.worth_a_switch) if may_go_on else None
-        self.wanted = proposal or next((r.settings for r in ranking.standings()), current)
+        if self._round:
+            self.wanted = self._round[0]
+            return
+        searches = not self.settled and len(self.trials) - self._since < self.policy.live_max_trials
+        proposal = propose(ranking, self.policy.worth_a_switch) if searches else None
+        self.wanted = proposal or self._decide(ranking) or current
         self._price_the_switch(ranking.predictor, current)
         if proposal is None:
             self._settle()
-        run = self._run(ranking, current if proposal else self.wanted)
+        recommended = next(iter(ranking.standings()), ranking.predictor.pooled(current))
+        run = self._run(ranking, recommended)
         self._publish(run)
-        if self.settled and self._entry and not self.why_untuned:
+        is_in_use = recommended.settings == self.wanted
+        if self.settled and self._entry and is_in_use and not self.why_untuned:
             write_entry(self._entry, run)
+
+    def _decide(self, ranking: Ranking) -> Settings | None:
+        """While a contest with the user's settings is open, the faster side is used."""
+        self._challenger = None
+        for contest in ranking.contests():
+            own, theirs = map(ranking.predictor.pooled, (contest.challenger, contest.incumbent))
+            is_ahead = own.samples_per_second > (1 + self.policy.tie) * theirs.samples_per_second
+            if contest.outcome == "open" and (is_ahead or contest.rounds):
+                self._challenger = contest.challenger
+                return contest.challenger
+        return next((result.settings for result in ranking.standings()), None)
+
+    def start_round_if_due(self) -> None:
+        """Run the user's settings and then the challenger, once the training can afford that."""
+        if self._challenger is None or self._round:
+            return
+        policy, recent = self.policy, self.trials[self._since :]
+        last = {trial.settings: trial for trial in recent if trial.timing}
+        pair = [last[self.given], last[self._challenger]]
+        cost = lost_seconds([*pair, *(trial for trial in recent if trial.stage == "confirm")])
+        slow, fast = (trial.timing.period for trial in pair if trial.timing)
+        saved = max(0.0, slow - fast) * self.time.batches
+        if cost < policy.confirm_cost * self.time.loop_seconds + policy.confirm_savings * saved:
+            self._round, self.wanted, self._cost = [self.given, self._challenger], self.given, 0.0
+
+    @property
+    def is_measuring(self) -> bool:
+        return not self.settled or bool(self._round)
 
     def _price_the_switch(self, predictor: Predictor, current: Settings) -> None:
         speeds, limits = predictor.speeds([current, self.wanted]), predictor.limits
@@ -228,18 +294,18 @@ class LiveTuner:
         if timings and self.wanted.num_workers and not self.why_untuned:
             self.drift = DriftDetector(timings[-1], self.wanted, self._retunes, self.policy)
 
-    def has_measured(self, settings: Settings) -> bool:
-        return self.settled or any(t.settings == settings for t in self.trials[self._since :])
-
     def start_over(self) -> None:
         """The job's pace has shifted for good, so the trials so far no longer describe it."""
         log.debug("the job's pace has shifted: tuning again")
         self._since, self._retunes = len(self.trials), self._retunes + 1
         self.settled, self.drift = False, None
+        self._challenger, self._round = None, []
 
-    def _run(self, ranking: Ranking, chosen: Settings) -> Run:
+    def _run(self, ranking: Ranking, best: PooledResult) -> Run:
         predictor, given = ranking.predictor, self.given
-        best = replace(predictor.pooled(chosen), confirmed=self.settled)
+        chosen = best.settings
+        if chosen == given:  # it needs no proof
+            best = replace(best, confirmed=self.settled and self._challenger is None)
         yours = None
         if given in predictor.timings:
             yours = best if chosen == given else predictor.pooled(given)
@@ -262,10 +328,15 @@ class LiveTuner:
             seconds=self.clock.now() - self._began,
             step="live",
             trials=tuple(self.trials),
+            others=tuple(r for r in ranking.standings()[1:] if r.settings != given),
         )
         found, profile = self._urgent_findings(best), self._profile
         return conclude(
-            run, ranking, Evidence(found, reads=profile.reads, epoch_hook=profile.epoch_hook)
+            run,
+            ranking,
+            Evidence(
+                found, reads=profile.reads, epoch_hook=profile.epoch_hook, is_final=self.settled
+            ),
         )
 
     def _urgent_findings(self, best: PooledResult) -> tuple[Finding, ...]:
@@ -280,5 +351,26 @@ class LiveTuner:
         return Finding("not-adapted", message), *self._clearance.findings
 
     def _publish(self, run: Run) -> None:
-        report = LoaderReport(self._role, self.settled, run)
-        publish(id(self), report, self._urgent_findings(run.recommended))
+        is_final = self.settled and self._challenger is None
+        self._report = LoaderReport(self._role, is_final, run)
+        self.update_report()
+        if self.settled and self._announced != self.wanted:
+            self._announced = self.wanted
+            in_use = next(
+                (r for r in (run.recommended, *run.others) if r.settings == self.wanted),
+                run.recommended,
+            )
+            announce(in_use, self._urgent_findings(run.recommended))
+
+    def update_report(self) -> None:
+        """For `autotune run`, with the time that the loop has taken by now."""
+        if self._report:
+            run = replace(self._report.run, program=self.time.so_far(self.trials))
+            publish(id(self), replace(self._report, run=run))
+
+
+@atexit.register
+def _update_reports() -> None:
+    for tuner in list(_tuners):
+        if tuner.pid == os.getpid():
+            tuner.update_report()

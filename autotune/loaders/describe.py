@@ -6,7 +6,7 @@ from itertools import chain, islice, zip_longest
 from typing import Any
 
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset, Sampler, Subset
 
 from autotune.loaders.reachable import reachable
 from autotune.loaders.rebuild import inner_loader
@@ -67,6 +67,23 @@ def transforms_of(dataset: object) -> Iterator[Slot]:
     """Each stage of each Compose-like pipeline, and each transform that stands alone."""
     for holder in datasets_in(dataset):
         yield from _stages_in(getattr(holder, "__dict__", {}))
+
+
+def all_transforms_of(dataset: object) -> list[Slot]:
+    """Also those of pipelines that it reaches in any other way: through its class, a dict, a
+    closure or a global. Fingerprints keep to `transforms_of`, as saved ones do."""
+    slots = list(transforms_of(dataset))
+    for value in reachable(dataset, width=16):
+        if not isinstance(value, type) and (stages := _stages(value)) is not None:
+            keys = list(stages) if isinstance(stages, dict) else range(len(stages))
+            slots += (slot for key in keys for slot in _expand(stages, key, depth=4))
+    return list({id(transform): (transform, put) for transform, put in slots[::-1]}.values())[::-1]
+
+
+def reads_whole_batches(dataset: object) -> bool:
+    """Whether one read fetches many samples, so that a batch costs less than its samples."""
+    kinds = (type(one) for one in datasets_in(dataset) if not isinstance(one, Subset))
+    return any(hasattr(kind, "__getitems__") for kind in kinds)
 
 
 def _stages_in(attributes: dict[str, object], depth: int = 4) -> Iterator[Slot]:

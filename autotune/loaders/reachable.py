@@ -88,4 +88,8 @@ def is_users(module: str | None) -> bool:
     if module == "__main__" or module not in sys.modules:
         return True
     file = getattr(sys.modules[module], "__file__", None)
-    return bool(file) and not str(file).startswith(_LIBRARIES)
+    return is_users_file(str(file or ""))
+
+
+def is_users_file(file: str) -> bool:
+    return bool(file) and not file.startswith((*_LIBRARIES, "<built-in", "<frozen"))

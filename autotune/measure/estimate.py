@@ -10,12 +10,15 @@ from statistics import fmean, median
 from autotune.measure.meter import BatchTimes, Meter
 from autotune.measure.read_log import Read
 from autotune.model.statistics import UNKNOWN_ERROR, relative_error
+from autotune.model.step_pattern import SlowCalls, pattern_of, slow_calls
 from autotune.schema.records import Effort, Settings, Timing, Workload
 
 MAX_READS = 256  # kept for the model
 PIECED_ERROR = 0.08  # of one that is put together from its parts
 WHOLE_EPOCH_ERROR = 0.05  # at most, of an epoch that was timed from start to end
 WARM_UP_STEPS = 3
+ONCE_AMONG = 64  # batches: a single slow call among more is taken to be paid once
+PATIENCE = 3  # times an effort's longest, to learn whether a slow call of the step recurs
 
 
 def steady_period(marks: Sequence[BatchTimes], cycle: int) -> tuple[float, float]:
@@ -32,16 +35,28 @@ def steady_period(marks: Sequence[BatchTimes], cycle: int) -> tuple[float, float
     return period, relative_error(periods)
 
 
+def look_interval(batches: int) -> float:
+    """Seconds between two calls of `is_long_enough`, which goes through all the batches."""
+    return max(0.03, 5e-5 * batches)
+
+
+def _slow_calls(window: Sequence[BatchTimes]) -> SlowCalls:
+    return slow_calls([mark.step for mark in window], window[-1].done - window[0].asked)
+
+
 def is_long_enough(window: Sequence[BatchTimes], cycle: int, effort: Effort) -> bool:
     """Whether this much of the steady state gives as good a figure as `effort` asks for."""
     seconds, count = window[-1].done - window[0].asked, len(window)
     if count < effort.min_batches or seconds < effort.min_seconds:
         return False
+    slow = _slow_calls(window)
+    if slow.is_unclear and seconds < PATIENCE * effort.max_seconds:
+        return False
     if seconds >= effort.max_seconds and count >= effort.min_batches_if_uneven:
         return True
-    return (
-        count >= effort.min_cycles * cycle and steady_period(window, cycle)[1] <= effort.precision
-    )
+    if count < max(effort.min_cycles * cycle, effort.wanted_batches):
+        return False
+    return steady_period(window, slow.every or cycle)[1] <= effort.precision
 
 
 @dataclass(frozen=True)
@@ -67,7 +82,12 @@ def estimate(seen: Observation) -> Timing:
 
     ramp = min(seen.ramp, len(marks) // 2 if first.ended else len(marks) - 1)
     window = marks[ramp:]
-    period, error = steady_period(window, max(1, active))
+    slow = _slow_calls(window)
+    if slow.every:
+        window = window[len(window) % slow.every :]
+    elif len(slow.places) == 1 and len(window) > ONCE_AMONG and not first.ended:
+        window = _with_usual_step(window, slow.places[0])
+    period, error = steady_period(window, slow.every or max(1, active))
     step = fmean(mark.step for mark in window)
     if reads and len(window) < 2 * active and not first.ended:
         # Too few cycles to time whole. Single reads and steps still tell the pace.
@@ -103,8 +123,21 @@ def estimate(seen: Observation) -> Timing:
         reads=tuple(costs[:: math.ceil(len(costs) / MAX_READS) or 1]),
         startup_seconds=max(0.0, marks[0].wait - read_seconds) + seen.stop_seconds,
         active_workers=active,
+        step_pattern=pattern_of([mark.step for mark in window], slow.every),
     )
     return _over_an_epoch(timing, seen, ramp, read_seconds)
+
+
+def _with_usual_step(window: Sequence[BatchTimes], place: int) -> list[BatchTimes]:
+    """As if that one step, such as a compilation or a validation pass, had been like the others."""
+    slow = window[place]
+    extra = slow.step - median(mark.step for mark in window)
+    usual = slow._replace(done=slow.done - extra, step_cpu=median(m.step_cpu for m in window))
+    later = window[place + 1 :]
+    moved = [
+        m._replace(asked=m.asked - extra, got=m.got - extra, done=m.done - extra) for m in later
+    ]
+    return [*window[:place], usual, *moved]
 
 
 def _over_an_epoch(timing: Timing, seen: Observation, ramp: int, read_seconds: float) -> Timing:
@@ -118,7 +151,8 @@ def _over_an_epoch(timing: Timing, seen: Observation, ramp: int, read_seconds: f
         workload.stream and not workers
     )
     # A step's first calls are slow once in a job, not once an epoch.
-    warm_up = sum(max(0.0, mark.step - timing.step) for mark in marks[: min(ramp, WARM_UP_STEPS)])
+    slowest = timing.step * max(timing.step_pattern, default=1.0)
+    warm_up = sum(max(0.0, mark.step - slowest) for mark in marks[: min(ramp, WARM_UP_STEPS)])
 
     whole = [meter.ended - meter.started for meter in later if meter.ended]
     if first.ended and not whole:
@@ -133,7 +167,7 @@ def _over_an_epoch(timing: Timing, seen: Observation, ramp: int, read_seconds: f
             # The first batch's reading, or the last cycle's steps, overlap with nothing.
             seconds += min(read_seconds, timing.active_workers * (timing.step + timing.receive))
             since = 1 if restarts else max(1, timing.active_workers)
-            if ramp > since:
+            if ramp > since and not timing.step_pattern:
                 stalled = marks[ramp].asked - marks[since].asked - (ramp - since) * timing.period
                 seconds += max(0.0, stalled - warm_up)
         error = timing.error * batches * timing.period

@@ -24,6 +24,7 @@ from autotune.measure.estimate import (
     Observation,
     estimate,
     is_long_enough,
+    look_interval,
     steady_period,
 )
 from autotune.measure.footprint import footprint_of, samples_per_batch
@@ -41,7 +42,6 @@ from autotune.step.calibration import Step
 
 MIN_RAMP_SECONDS = 0.08
 SLOW_START_SECONDS = 4.0  # after so long a wait for the first batch, there is no time for a ramp
-LOOK_SECONDS = 0.03  # between two looks at whether the figure is good enough
 HOPELESS_AFTER_SECONDS = 0.1
 STOP_WAIT_SECONDS = 0.5
 
@@ -185,13 +185,14 @@ class TrialLoop:
             return False
         if now < self._next_look or effort.steps:
             return False
-        self._next_look = now + LOOK_SECONDS
+        self._next_look = now + look_interval(count)
         window = meter.marks[self._ramp :]
         seconds = now - window[0].asked
         period, error = steady_period(window, cycle)
         size = self.settings.batch_size or self._sizes[0].samples
         if (
             seconds > HOPELESS_AFTER_SECONDS
+            and len(window) >= effort.min_batches
             and size / period * (1 + 3 * error) < effort.hopeless_below
         ):
             return True

@@ -61,6 +61,7 @@ def costs_for(target: Settings, trials: Sequence[Trial], workload: Workload, cor
         send_cpu=typical("send_cpu", 0.0),
         startups=_startups(runs),
         startup_per_worker=startup_per_worker(workload, cores),
+        step_pattern=max((timing.step_pattern for _, timing in runs), key=len),
         crowding=tuple(sorted(crowding.items())),
     )
 

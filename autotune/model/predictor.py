@@ -128,6 +128,11 @@ class Predictor:
             hope = max(hope, min(low, math.log(cap / self._modelled[settings])))
         return hope
 
+    @property
+    def step_period(self) -> int:
+        """Every how many batches the step has a slow call. 0 if none was seen to recur."""
+        return max((len(t.step_pattern) for each in self.timings.values() for t in each), default=0)
+
     def pooled(self, settings: Settings) -> PooledResult:
         """For settings that were timed."""
         return pool(settings, self.trials, self.forecast.host_bytes(settings))

@@ -18,6 +18,7 @@ REQUEST_SECONDS = 3e-4  # for an index to reach a waiting worker
 _SIMULATED_BATCHES = 600
 _OPTIMISTIC_STEEPNESS = 2.0  # readers that get in each other's way do so in pairs
 _OPTIMISTIC_STEEPENING = 1.35  # or at least this much more steeply than the mean between two trials
+_QUEUEING = 0.2  # how near to 1 the power of the crowding then is
 _RARE_READ = 3  # times the median: with such reads, one replay is not enough
 _REPLAYS = 12
 _YIELDING = 0.09  # of one core's time, lost when no worker is spare
@@ -38,6 +39,7 @@ class Costs:
     startups: tuple[tuple[int, float], ...] = ()  # by workers; once an epoch, unless they persist
     startup_per_worker: float = 0.0  # the least that one more adds
     crowding: tuple[tuple[int, float], ...] = ()  # by workers: how many times longer a read takes
+    step_pattern: tuple[float, ...] = ()  # each call of a periodic step, over the mean one
 
 
 def crowding_at(seen: Sequence[tuple[int, float]], workers: int) -> float:
@@ -48,11 +50,11 @@ def crowding_at(seen: Sequence[tuple[int, float]], workers: int) -> float:
     for index, ((_, low), (x, high)) in enumerate(pairwise(points)):
         if at <= x:
             following = slopes[index + 1] if index + 1 < len(slopes) else _OPTIMISTIC_STEEPNESS
+            steepest = max(_OPTIMISTIC_STEEPENING * slopes[index], following)
+            # Reads that slow down in step with their number are queueing: no count between gains.
+            is_queue = low > 0 and abs(slopes[index] - 1) < _QUEUEING
             return exp(
-                max(
-                    min(low, high),
-                    high - max(_OPTIMISTIC_STEEPENING * slopes[index], following) * (x - at),
-                )
+                max(min(low, high), high - (slopes[index] if is_queue else steepest) * (x - at))
             )
     return exp(points[-1][1] + max([0.0, *slopes[-1:]]) * (at - points[-1][0]))
 
@@ -125,17 +127,21 @@ def _replay_queue(
     # Row 0 stands for the time before the epoch.
     made, taken = np.zeros((2, count + 1, len(queues), repeats), dtype=np.float32)
     step = max(costs.step, costs.device - costs.receive)
+    steps = step * np.resize(costs.step_pattern or (1.0,), count + 1)
+    steps *= step / max(steps[2:].mean(), 1e-12) if count > 1 else 1
     for i in range(1, count + 1):
         requested = taken[np.maximum(i - ahead, 0), rows] + REQUEST_SECONDS
         made[i] = (
             np.maximum(requested, made[np.maximum(i - workers, 0), rows])
             + drawn[i - 1] * stretch[:, None]
         )
-        taken[i] = np.maximum(made[i], taken[i - 1] + (step if i > 1 else 0)) + costs.receive
+        taken[i] = np.maximum(made[i], taken[i - 1] + (steps[i] if i > 1 else 0)) + costs.receive
     finished = taken.mean(axis=2, dtype=np.float64)
     if count == batches:
         return finished[count] + step
     span = np.minimum(count - 1, np.maximum(1, count // 2 // workers) * workers)
+    if 0 < len(costs.step_pattern) <= count // 2:  # whole periods of the step
+        span[:] = count // 2 // len(costs.step_pattern) * len(costs.step_pattern)
     period = (finished[count] - finished[count - span, rows]) / span
     period = np.maximum(period, np.maximum(reads.mean() * stretch / workers, step + costs.receive))
     return finished[count] + step + (batches - count) * period

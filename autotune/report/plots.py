@@ -87,7 +87,9 @@ def _speeds(axes: Axes, run: Run, position: Callable[[int, Trial], float]) -> No
 
 def _workers(axes: Axes, run: Run) -> None:
     if run.curve:
-        axes.plot(*zip(*run.curve, strict=True), color=MUTED, linewidth=1, label="model")
+        axes.plot(
+            *zip(*run.curve, strict=True), color=MUTED, linewidth=1, label="model (estimated)"
+        )
     if run.verdict and run.verdict.ceiling:
         ceiling = run.verdict.ceiling
         if ceiling < 3 * run.recommended.samples_per_second:
@@ -120,7 +122,7 @@ def _breakdown(axes: Axes, run: Run) -> None:
     axes.set_yticks(range(len(parts)), [printable(part.name)[:28] for part in parts])
     axes.invert_yaxis()
     axes.margins(x=0.18)
-    axes.set_xlabel("ms for one batch, in one process")
+    axes.set_xlabel("ms for one batch, in one process (the split is estimated)")
 
 
 def _trials(axes: Axes, run: Run) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from autotune.config import config_of
 from autotune.model.statistics import ratio_interval
 from autotune.report.export import statements
+from autotune.report.headline import about_the_comparison, about_the_program, headline
 from autotune.schema.records import Finding, PooledResult, Run
 from autotune.schema.units import format_bytes, format_rate, format_seconds, plural
 from autotune.schema.wording import printable
@@ -50,9 +51,15 @@ def summarise(run: Run) -> Summary:
         [label, *(cell(getattr(result.settings, knob)) for knob in knobs), *_figures(run, result)]
         for label, result in results
     ]
-    paragraphs = [_verdict(run), _breakdown(run), _device(run)]
+    paragraphs = [
+        about_the_comparison(run),
+        about_the_program(run),
+        _verdict(run),
+        _breakdown(run),
+        _device(run),
+    ]
     return Summary(
-        headline=_headline(run),
+        headline=headline(run),
         header=["", *knobs.values(), "samples/s", "waiting", "memory"],
         rows=rows,
         paragraphs=[printable(text) for text in paragraphs if text],
@@ -90,33 +97,12 @@ def _compared(other: PooledResult, best: PooledResult) -> str:
 
 def _figures(run: Run, result: PooledResult) -> list[str]:
     speed = result.samples_per_second
-    mark = "*" if result.replayed and run.step in ("here", "live") else ""
+    measured = f"{format_rate(speed)} ± {format_rate(speed * result.error)}"
     return [
-        f"{format_rate(speed)} ± {format_rate(speed * result.error)}{mark}",
+        measured if run.basis_of(result) == "measured" else f"~{format_rate(speed)}",
         "-" if run.step == "none" else f"{result.waiting:.0%}",
-        format_bytes(result.host_memory_bytes),
+        f"~{format_bytes(result.host_memory_bytes)}",
     ]
-
-
-def _headline(run: Run) -> str:
-    best, yours, speedup = run.recommended, run.yours, run.speedup
-    if yours is None or speedup is None:
-        text = f"{format_rate(best.samples_per_second)} samples/s (no figure for your settings)"
-    elif yours.settings == best.settings:
-        text = "Keep your settings"
-    else:
-        low, high = ratio_interval(best, yours)
-        digits = 2 if speedup < 1.5 else 1
-        interval = f"(95% interval {low:.{digits}f} to {high:.{digits}f})"
-        if low > 1:
-            text = f"{speedup:.{digits}f}x faster than your loader {interval}"
-        elif high < 1:
-            text = f"{speedup:.2f}x the speed of your loader {interval}"
-        else:
-            text = f"About as fast as your loader {interval}"
-    if run.verdict and run.verdict.ceiling:
-        text += f", {best.samples_per_second / run.verdict.ceiling:.0%} of what the step allows"
-    return text
 
 
 def _verdict(run: Run) -> str:
@@ -127,7 +113,11 @@ def _verdict(run: Run) -> str:
     text = f"The job is bound by {BOUNDS[bound]}{was}. {_NEXT[bound]}"
     if samples := run.workload.samples:
         epoch = samples / run.recommended.samples_per_second
-        saved = samples / run.yours.samples_per_second - epoch if run.yours else 0.0
+        saved = (
+            samples / run.yours.samples_per_second - epoch
+            if run.yours and run.comparison and run.comparison.low > 1
+            else 0.0
+        )
         text += f" An epoch takes {format_seconds(epoch)}"
         text += f", {format_seconds(saved)} less than before." if saved > 0.03 * epoch else "."
     return text
@@ -139,7 +129,7 @@ def _breakdown(run: Run) -> str:
     if not total:
         return ""
     largest = sorted(loading, key=lambda part: -part.seconds)[:5]
-    shares = [f"{p.name} {p.seconds / total:.0%}" for p in largest if p.seconds > 0.02 * total]
+    shares = [f"{p.name} ~{p.seconds / total:.0%}" for p in largest if p.seconds > 0.02 * total]
     steps = [
         f" The step takes {format_seconds(p.seconds)}." for p in run.breakdown if p.kind == "step"
     ]
@@ -167,17 +157,14 @@ def _code(run: Run) -> list[str]:
 
 def _footer(run: Run, replayed: bool) -> str:
     limits = run.limits
-    text = (
-        f"{plural(len(run.trials), 'trial')} in {format_seconds(run.seconds)} on"
-        f" {plural(limits.cores, 'core')}."
-    )
+    took = "" if run.step == "live" else f" in {format_seconds(run.seconds)}"
+    text = f"{plural(len(run.trials), 'trial')}{took} on {plural(limits.cores, 'core')}."
     if limits.ranks > 1 or run.world_size > 1:
         text += f" All values are per process, with {plural(limits.ranks, 'rank')} on the node."
     notes = {
-        "none": " No step was given, so this is loading alone: training may need fewer workers.",
-        "step_time": " A wait of step_time stood in for the step.",
+        "none": " No step was given: training may need fewer workers, and gain less.",
         "live": " Measured during training."
-        + (" * Reading was timed in a child, and the step's time added." if replayed else ""),
-        "here": " * Timed against a replay of the step." if replayed else "",
+        + (" Your settings did not run: a child timed their reading." if replayed else ""),
+        "here": " Settings with no workers ran against a replay of the step." if replayed else "",
     }
-    return text + notes.get(run.step, "")
+    return f"{text}{notes.get(run.step, '')} ~ marks an estimate; other figures are measured."

@@ -62,7 +62,11 @@ def markdown(run: Run) -> str:
     rows = [summary.header, *([row[0][2:], *row[1:]] for row in summary.rows)]
     table = [f"| {' | '.join(map(_literal, row))} |" for row in rows]
     table.insert(1, "|---" + "|--:" * (len(summary.header) - 1) + "|")
-    blocks = [f"**{summary.headline}**", "\n".join(table), *map(_literal, summary.paragraphs)]
+    blocks = [
+        f"**{_literal(summary.headline)}**",
+        "\n".join(table),
+        *map(_literal, summary.paragraphs),
+    ]
     blocks += ["\n".join(["```python", *summary.code, "```"])] if summary.code else []
     for finding in summary.findings:
         first, _, traceback = finding.message.partition("\n")
@@ -83,6 +87,9 @@ def json_report(run: Run) -> str:
         "relative_error": run.recommended.error,
         "host_memory_bytes": run.recommended.host_memory_bytes,
         "speedup": run.speedup,
+        "speedup_interval": run.comparison and [run.comparison.low, run.comparison.high],
+        "basis": run.basis,
+        "program": run.program and {**asdict(run.program), "speedup": run.program_speedup},
         "verdict": run.verdict and asdict(run.verdict),
         "breakdown": [asdict(part) for part in run.breakdown],
         "findings": [asdict(finding) for finding in run.findings],

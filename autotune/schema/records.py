@@ -33,6 +33,7 @@ Cause = Literal[
     "fork",  # the error blames forking in some other way
     "pinning",
 ]
+Basis = Literal["measured", "estimated", "absent"]
 WHOLE_MACHINE = "the machine"  # as the source of a limit
 
 
@@ -45,6 +46,7 @@ class Effort:
     precision: float  # the relative standard error that is enough
     min_cycles: int = 3  # in which every worker delivers a batch
     min_batches: int = 0
+    wanted_batches: int = 0  # taken if `max_seconds` allows, to meet a step's recurring slow call
     min_batches_if_uneven: int = 0  # where `precision` is not reached
     cutoff_seconds: float = math.inf  # for the whole trial, which then estimates from what it has
     hopeless_below: float = 0.0  # samples a second
@@ -72,6 +74,7 @@ class Timing:
     active_workers: int = 0  # those that were given anything to read
     other_cores: float = 0.0  # cores that other programs kept busy meanwhile
     stolen_share: float = 0.0  # of the cores' time, what a virtual machine's host withheld
+    step_pattern: tuple[float, ...] = ()  # of a periodic step: each call, over the mean one
 
     @property
     def step_pace(self) -> float:
@@ -194,9 +197,29 @@ class PooledResult:
     waiting: float  # the share of time spent waiting for data
     host_memory_bytes: int  # forecast for a whole epoch
     runs: int
-    confirmed: bool = True  # False: there was time for search trials only
+    confirmed: bool = True  # False: time ran out before repeated runs bore it out
     replayed: bool = False  # timed against a replay of the step
     device_memory_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The speed of one setting over another's, from rounds in which each ran once."""
+
+    ratio: float
+    low: float  # of the 95% interval
+    high: float
+    rounds: int
+
+
+@dataclass(frozen=True)
+class Program:
+    """The whole of a program under `autotune run`, beside one of its loaders."""
+
+    seconds: float
+    loop_seconds: float  # inside loops over the loader; 0 if unknown
+    samples: float  # that those loops took
+    tuning_seconds: float  # checks, decisions, restarts and slower trials
 
 
 @dataclass(frozen=True)
@@ -252,6 +275,37 @@ class Run:
     curve: tuple[tuple[int, float], ...] = ()  # the model's samples a second, by worker count
     card: Card | None = None
     world_size: int = 1
+    comparison: Comparison | None = None  # of the recommendation with yours, where confirmed
+    program: Program | None = None
+
+    def basis_of(self, result: PooledResult) -> Basis:
+        """A speed is measured only if its settings ran with the step itself."""
+        return "estimated" if result.replayed and self.step in ("here", "live") else "measured"
+
+    @property
+    def basis(self) -> dict[str, Basis]:
+        """Of each kind of figure."""
+        own = self.basis_of(self.recommended)
+        yours: Basis = self.basis_of(self.yours) if self.yours else "absent"
+        return {
+            "samples_per_second": own,
+            "yours": yours,
+            "speedup": own if yours == "measured" else yours,
+            "host_memory_bytes": "estimated",
+            "ceiling": "estimated" if self.verdict and self.verdict.ceiling else "absent",
+            "breakdown": "estimated" if self.breakdown else "absent",
+            "curve": "estimated" if self.curve else "absent",
+            "program_speedup": "estimated" if self.program_speedup else "absent",
+        }
+
+    @property
+    def program_speedup(self) -> float | None:
+        """Of the whole program with the recommendation, where the loop's gain is confirmed."""
+        program, shown = self.program, self.comparison
+        if not (program and program.seconds and program.samples and shown and shown.low > 1):
+            return None
+        saved = program.samples / self.recommended.samples_per_second * (shown.ratio - 1)
+        return 1 + saved / program.seconds
 
     @property
     def speedup(self) -> float | None:

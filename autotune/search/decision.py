@@ -2,14 +2,31 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Literal, NamedTuple
 
 from autotune.model.predictor import Predictor
-from autotune.schema.records import PooledResult, Settings
+from autotune.model.statistics import compare
+from autotune.schema.records import Comparison, PooledResult, Settings
 from autotune.search.policy import SearchPolicy
 from search_spaces.knobs import KNOBS, WORKER_KNOBS
 
 # Workers, their queue and the batch size are weighed by what they cost, not as a change.
 _CHANGES = [knob for knob in KNOBS if knob not in ("batch_size", "num_workers", *WORKER_KNOBS)]
+
+
+class Contest(NamedTuple):
+    """Whether `challenger` may take the place of settings that are nearer to the user's own."""
+
+    challenger: Settings
+    incumbent: Settings
+    comparison: Comparison | None
+    outcome: Literal["won", "lost", "open"]
+    keeps: Settings  # as things stand
+
+    @property
+    def rounds(self) -> int:
+        return self.comparison.rounds if self.comparison else 0
 
 
 class Ranking:
@@ -37,7 +54,7 @@ class Ranking:
         return math.log(speed) - self.price(settings)
 
     def best_of(self, speeds: Mapping[Settings, float]) -> Settings:
-        """By predicted speeds. It steers the search; `winner` has the last word."""
+        """By predicted speeds. It steers the search; `standings` has the last word."""
         return max(self._smallest_batches(speeds), key=lambda s: self.score(s, speeds[s]))
 
     def _smallest_batches(self, speeds: Mapping[Settings, float]) -> list[Settings]:
@@ -51,32 +68,79 @@ class Ranking:
             return False
         return self.policy.far_behind * self.tried.get(settings, 0.0) < max(self.tried.values())
 
-    def winner(self, results: Sequence[PooledResult]) -> PooledResult:
-        """The smallest batch that is as fast; among ties, the fewest workers, then threads."""
-        speeds = {result.settings: result.samples_per_second for result in results}
+    def cheapest_of_the_fastest(
+        self, speeds: Mapping[Settings, float], doubt: float = 0.0
+    ) -> Settings:
+        """The smallest batch that is as fast; among ties, the fewest workers, then threads.
+        `doubt` widens the tie."""
         rivals = self._smallest_batches(speeds)
-        enough = max(speeds[settings] for settings in rivals) / (1 + self.policy.tie)
+        enough = max(speeds[settings] for settings in rivals) / (1 + self.policy.tie + doubt)
 
-        def cost(result: PooledResult) -> tuple[float, ...]:
-            one = result.settings
+        def cost(one: Settings) -> tuple[float, ...]:
             is_change = one != self.predictor.given
             return one.num_workers, one.threads or 1, is_change, -self.score(one, speeds[one])
 
-        tied = [r for r in results if r.settings in rivals and r.samples_per_second >= enough]
-        return min(tied, key=cost)
+        return min((settings for settings in rivals if speeds[settings] >= enough), key=cost)
+
+    def _finalists(self) -> dict[Settings, float]:
+        """Those with confirmation runs, and the leader if it has none but seems clearly ahead."""
+        results = [self.predictor.pooled(settings) for settings in self.tried]
+        speeds = {r.settings: r.samples_per_second for r in results if r.confirmed}
+        if self.leader and self.leader not in speeds:
+            speed = self.predictor.pooled(self.leader).samples_per_second
+            if speed > max(speeds.values(), default=0.0) * (1 + self.policy.obvious_gain):
+                speeds[self.leader] = speed
+        return speeds
+
+    def contests(self) -> list[Contest]:
+        """The best finalist must beat the best with the user's batch size, and what remains must
+        beat the user's own settings. Neither holds where those are ruled out."""
+        if not (finalists := self._finalists()):
+            return []
+        given = self.predictor.given
+        contests: list[Contest] = []
+        best = self.cheapest_of_the_fastest(finalists)
+        for speeds in (finalists, self.tried):
+            own = {s: speed for s, speed in speeds.items() if s.batch_size == given.batch_size}
+            if own and best.batch_size != given.batch_size and not contests:
+                contests.append(self.contest(best, self.cheapest_of_the_fastest(own)))
+                best = contests[-1].keeps
+        if given in self.tried and best != given and all(c.incumbent != given for c in contests):
+            contests.append(self.contest(best, given))
+        return contests
+
+    def contest(self, challenger: Settings, incumbent: Settings) -> Contest:
+        """The incumbent stays unless rounds show a gain, or no loss for fewer resources."""
+        policy, pooled = self.policy, self.predictor.pooled
+        shown = compare(challenger, incumbent, self.predictor.trials, policy.student_t)
+        same_size = challenger.batch_size == incumbent.batch_size
+        tie = policy.tie if same_size else policy.batch_tie
+        if _takes_less(challenger, incumbent):
+            least_ratio, least_low = 1 / (1 + tie), 1 / (1 + policy.tolerated_loss)
+        else:
+            least_ratio, least_low = 1 + tie, 1.0
+        if shown and shown.rounds >= policy.min_rounds:
+            if shown.ratio >= least_ratio and shown.low > least_low:
+                return Contest(challenger, incumbent, shown, "won", challenger)
+            if shown.ratio < least_ratio or shown.rounds >= policy.max_rounds:
+                return Contest(challenger, incumbent, shown, "lost", incumbent)
+        lead = pooled(challenger).samples_per_second / pooled(incumbent).samples_per_second
+        is_obvious = same_size and lead > 1 + policy.obvious_gain
+        return Contest(
+            challenger, incumbent, shown, "open", challenger if is_obvious else incumbent
+        )
 
     def standings(self) -> list[PooledResult]:
         """The recommendation, then the finalists that lost. Empty if nothing can be recommended."""
-        if self.leader is None:
+        if not (finalists := self._finalists()):
             return []
-        results = [self.predictor.pooled(settings) for settings in self.tried]
-        confirmed = [result for result in results if result.confirmed]
-        fastest = max((result.samples_per_second for result in confirmed), default=0.0)
-        leader = self.predictor.pooled(self.leader)
-        is_ahead = leader.samples_per_second > fastest * (1 + self.policy.winners_luck)
-        winner = self.winner([*confirmed, leader] if is_ahead else confirmed)
-        winner = self._keeping_the_datasets_cache(winner, results)
-        return [winner, *(result for result in confirmed if result != winner)]
+        contests = self.contests()
+        best = contests[-1].keeps if contests else self.cheapest_of_the_fastest(finalists)
+        winner = self.predictor.pooled(best)
+        if any(c.outcome == "open" and c.challenger == best for c in contests):
+            winner = replace(winner, confirmed=False)
+        winner = self._keeping_the_datasets_cache(winner, [*map(self.predictor.pooled, self.tried)])
+        return [winner, *(self.predictor.pooled(s) for s in finalists if s != winner.settings)]
 
     def _keeping_the_datasets_cache(
         self, winner: PooledResult, results: Sequence[PooledResult]
@@ -95,3 +159,12 @@ class Ranking:
         fits = predictor.forecast.kept_bytes(alone.settings) <= predictor.limits.memory
         is_faster = timing.samples_per_batch / later > winner.samples_per_second
         return alone if fits and is_faster else winner
+
+
+def _takes_less(one: Settings, other: Settings) -> bool:
+    """A smaller batch; or fewer workers, threads, pinned or queued batches, and no more."""
+    if one.size != other.size:
+        return one.size < other.size
+    mine, theirs = ((s.num_workers, s.threads or 1, s.pin_memory) for s in (one, other))
+    no_more = all(a <= b for a, b in zip(mine, theirs, strict=True))
+    return no_more and (*mine, one.queued) < (*theirs, other.queued)

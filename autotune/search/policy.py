@@ -11,9 +11,11 @@ class SearchPolicy:
 
     # How long a trial runs. The search only has to rank; the report quotes confirmation runs.
     quick: Effort = Effort(min_seconds=0.3, max_seconds=0.9, precision=0.03)
-    careful: Effort = Effort(min_seconds=0.7, max_seconds=1.3, precision=0.015)
+    careful: Effort = Effort(min_seconds=0.5, max_seconds=1.0, precision=0.02, wanted_batches=32)
     # An uneven loop is watched for 32 batches, which covers most gradient accumulation.
     live: Effort = Effort(0.25, 1.5, 0.05, min_cycles=2, min_batches=8, min_batches_if_uneven=32)
+    # With no workers, where each batch that is measured holds the training up.
+    live_baseline: Effort = Effort(0.25, 1.5, 0.05, min_batches=4)
 
     # How the time budget is shared.
     closing_seconds: float = 1.5  # for ending the last trial and concluding
@@ -29,20 +31,23 @@ class SearchPolicy:
     max_leap: int = 4  # times the workers or batch size that ran: the model is rough beyond
     first_leap: int = 16  # workers that may follow a trial with none
     hopeless_failures: int = 4  # before any trial has worked
-    far_behind: float = 1.3  # times slower than the best: cut short, and confirmed only once
+    far_behind: float = 1.3  # times slower than the best: cut short, and given quick runs
     worth_mentioning: float = 0.05  # for a knob that the space keeps closed
 
-    # Confirmation. Each contender that is not far behind gets two runs in any case.
-    max_rounds: int = 3  # of confirming and searching on
-    max_runs: int = 8  # of all contenders together, after which none gets an extra one
-    extra_run_seconds: float = 12.0  # likewise
-    precision: float = 0.03  # the winner's relative standard error that needs no third run
-    max_doubt: float = 0.05  # the most noise that makes a rival a contender
+    # Confirmation: rounds in which each contender runs once.
+    max_passes: int = 3  # of confirming and searching on
+    min_rounds: int = 3  # of a comparison: two give no useful interval
+    max_rounds: int = 8
+    extra_run_seconds: float = 12.0  # of confirmation, after which no round is added
+    # Student's t for two rounds, three, and so on. At 98%, because a comparison is looked at after
+    # every round: the interval at which it stops then holds about 95% of the time.
+    student_t: tuple[float, ...] = (31.82, 6.96, 4.54, 3.75, 3.36, 3.14, 3.0)
 
     # The decision.
     tie: float = 0.03  # about what two runs of one setting differ by; fewer resources win it
     batch_tie: float = 0.05  # wider, since a larger batch also changes the optimisation
-    winners_luck: float = 0.1  # the lead that a setting needs if there was no time to confirm it
+    tolerated_loss: float = 0.1  # that the interval may leave open, for fewer resources
+    obvious_gain: float = 0.5  # more than slow spells explain: taken unconfirmed if time runs out
     batch_headroom: float = 1.125  # a batch this much larger must fit, where a larger one did not
     doubling_price: float = 0.01  # the gain that is worth twice the workers or threads,
     changed_knob_price: float = 0.004  # each change to what the user wrote,
@@ -52,9 +57,11 @@ class SearchPolicy:
     live_max_trials: int = 8  # of one tuning
     worth_a_switch: float = 0.04
     free_switch: float = 0.02  # of the time trained so far: a switch this cheap needs no gain
+    confirm_cost: float = 0.02  # of the time trained, that confirmation rounds may lose,
+    confirm_savings: float = 0.05  # plus this share of the time that tuning has saved
     live_preflight_seconds: float = 180.0  # scales the waits for a slow first read
     first_workers: int = 6  # at most, until the step has been timed
-    first_workers_gain: float = 0.15  # that they must promise: it never returns to none
+    first_workers_gain: float = 0.15  # that they must promise before they are tried
     drift_seconds: float = 2.0  # a window in which a settled job's pace is compared
     drift_windows: int = 3  # in a row, so that a checkpoint or a validation pass is no drift
     drift_pace: float = 0.25  # the change in the logarithm of the speed that is a drift,

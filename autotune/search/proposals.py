@@ -55,9 +55,14 @@ def _first(ranking: Ranking) -> Settings | None:
     if failures >= ranking.policy.hopeless_failures:
         return None
 
-    def distance(settings: Settings) -> tuple[float, int, float]:
+    def distance(settings: Settings) -> tuple[float, int, bool, float]:
         apart = abs(math.log(settings.size / predictor.given.size))
-        return apart, settings.num_workers, ranking.price(settings)
+        return (
+            apart,
+            settings.num_workers,
+            settings.threads != predictor.given.threads,
+            ranking.price(settings),
+        )
 
     return min(safe, key=distance, default=None)
 
@@ -99,13 +104,43 @@ def _threads_matter(predictor: Predictor, threads: int) -> bool:
     return threads in known or any(could_use_threads(t, had, threads) for had, t in known.items())
 
 
-def unmodelled_variant(ranking: Ranking) -> Settings | None:
-    """The leader with another value of a knob that the model knows nothing about."""
-    leader, names = ranking.leader, [name for name, knob in KNOBS.items() if not knob.modelled]
-    for other in ranking.predictor.untried():
-        if leader and any(leader.change(**{n: getattr(other, n)}) == other for n in names):
+def unpredictable(ranking: Ranking) -> Settings | None:
+    """An untried variant of the leader that could be better in a way that the model cannot see."""
+    if (leader := ranking.leader) is None:
+        return None
+    untried = ranking.predictor.untried()
+    names = [name for name, knob in KNOBS.items() if not knob.modelled]
+    for other in untried if names else ():
+        if any(leader.change(**{name: getattr(other, name)}) == other for name in names):
             return other
-    return None
+    return _smaller_batch(ranking) or _without_surplus_workers(ranking, leader)
+
+
+def _smaller_batch(ranking: Ranking) -> Settings | None:
+    """A step can slow down past some size and raise nothing, as when a device spills to the host.
+    So the batch shrinks until that is clearly slower."""
+    smallest = min(settings.size for settings in ranking.tried)
+    if all(ranking.is_far_behind(s) for s in ranking.tried if s.size == smallest):
+        return None
+    smaller = [
+        s for s in filter(_within_reach(ranking), ranking.predictor.untried()) if s.size < smallest
+    ]
+    size = max((settings.size for settings in smaller), default=0)
+    speeds = ranking.predictor.speeds([s for s in smaller if s.size == size])
+    return ranking.best_of(speeds) if speeds else None
+
+
+def _without_surplus_workers(ranking: Ranking, leader: Settings) -> Settings | None:
+    """Reads that take k times as long in a crowd may only be queueing, as for a lock. A k-th of
+    the workers would then be as fast."""
+    predictor = ranking.predictor
+    slowdown = dict(predictor.costs(leader).crowding).get(leader.num_workers, 1.0)
+    enough = math.ceil(leader.num_workers / slowdown)
+    timed = {s.num_workers for s in predictor.timings if s.step_knobs == leader.step_knobs}
+    fewer = (leader.change(num_workers=count) for count in range(enough, leader.num_workers - 1))
+    untried = set(predictor.untried())
+    lean = next((s for s in fewer if s in untried and s.num_workers not in timed), None)
+    return lean if lean and lean.num_workers <= enough + 1 else None
 
 
 def what_ifs(predictor: Predictor, best: Settings) -> dict[str, Settings]:

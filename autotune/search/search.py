@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import math
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Protocol
 from autotune.model.predictor import Predictor
 from autotune.schema.records import Effort, Limits, Settings, Stage, Trial, Workload
 from autotune.schema.wording import describe_settings
-from autotune.search.confirmation import close_rivals, is_settled, needs_another_run
+from autotune.search.confirmation import is_settled, next_round, rivals_of
 from autotune.search.decision import Ranking
 from autotune.search.grid import Grid
 from autotune.search.policy import SearchPolicy
-from autotune.search.proposals import propose, unmodelled_variant, what_ifs
+from autotune.search.proposals import propose, unpredictable, what_ifs
 from autotune.search.study import ModelSampler, Study
 
 if TYPE_CHECKING:
@@ -53,7 +53,13 @@ class Search:
         sampler: BaseSampler | None = None,
     ) -> None:
         self.runner, self.grid, self.limits, self.policy = runner, grid, limits, policy
-        self.study = Study(grid, ModelSampler(grid, self._propose) if sampler is None else sampler)
+        search = weakref.proxy(self)  # a cycle would keep the user's loader, and its workers, alive
+        self.study = Study(
+            grid,
+            ModelSampler(grid, lambda trials: search._propose(trials))
+            if sampler is None
+            else sampler,
+        )
         self._margin = policy.worth_a_trial
         self._sampled: list[Settings] = []  # a user's sampler may leave the grid's ladder
         self._too_big = math.inf  # batch sizes from here on leave no headroom
@@ -78,20 +84,20 @@ class Search:
 
     def _propose(self, history: Sequence[Trial]) -> Settings | None:
         ranking = self._rank(history)
-        return propose(ranking, self._margin) or unmodelled_variant(ranking)
+        return propose(ranking, self._margin) or unpredictable(ranking)
 
     def run(self) -> None:
         reserve = self.policy.confirm_share * self.runner.remaining()
         self._probe()
         self._explore(reserve, self.policy.worth_a_trial)
-        for _ in range(self.policy.max_rounds):
+        for _ in range(self.policy.max_passes):
             held = self._confirm()
             # Longer runs may have shown what the short ones missed.
             self._explore_again(reserve / 2, 2 * self.policy.tie if held else 0.0)
             if is_settled(self.ranking):
                 break
         self._ask_what_if()
-        while (leader := self.ranking.leader) and not self._is_cleared(leader):
+        while (results := self.ranking.standings()) and not self._is_cleared(results[0].settings):
             pass
 
     def _probe(self) -> None:
@@ -131,16 +137,18 @@ class Search:
         winner = self._cleared_leader()
         if winner is None:
             return False
-        contenders, ran = self._contenders(winner), True
-        log.debug("confirming %s", "; ".join(map(describe_settings, contenders)))
-        while ran:
-            ran = False
-            for settings in contenders:
-                needed = needs_another_run(self.ranking, settings, contenders)
-                if needed and self._may_launch(settings) and self._is_affordable(settings):
-                    ran |= self._run(settings, "confirm").timing is not None
+        contenders = self._contenders(winner)
+        for number in range(self.policy.max_rounds):
             contenders = list(filter(self.ranking.predictor.is_safe, contenders))
-        return winner in contenders
+            due = [s for s in next_round(self.ranking, contenders) if self._may_launch(s)]
+            log.debug("confirming %s", "; ".join(map(describe_settings, due)) or "nothing more")
+            # In turns both ways, so that a drift favours neither side.
+            ran = [
+                self._run(s, "confirm") for s in due[:: (-1) ** number] if self._is_affordable(s)
+            ]
+            if not any(trial.timing for trial in ran):
+                break
+        return self.ranking.predictor.is_safe(winner)
 
     def _cleared_leader(self) -> Settings | None:
         """The best setting tried that also keeps the data the same and leaves headroom."""
@@ -151,9 +159,8 @@ class Search:
         return None
 
     def _contenders(self, winner: Settings) -> list[Settings]:
-        """The winner, its closest rival, its twin in pinning, and the user's own settings."""
-        rivals = filter(self._is_cleared, close_rivals(self.ranking, winner))
-        contenders = [winner, *itertools.islice(rivals, 1)]
+        """The winner, its rivals, its twin in pinning, and the user's own settings."""
+        contenders = [winner, *filter(self._is_cleared, rivals_of(self.ranking, winner))]
         if self.grid.searches("pin_memory"):
             contenders.append(winner.change(pin_memory=not winner.pin_memory))
         given = self.grid.given
@@ -224,13 +231,18 @@ class Search:
     def _run(self, settings: Settings, stage: Stage, asked: bool = False) -> Trial:
         policy, ranking = self.policy, self.ranking
         is_reported = stage in ("confirm", "what-if") and not ranking.is_far_behind(settings)
+        period = ranking.predictor.step_period
         fastest = max(ranking.tried.values(), default=0.0)
         effort = replace(
             policy.careful if is_reported else policy.quick,
             hopeless_below=fastest / policy.far_behind if stage == "search" else 0.0,
+            min_batches=2 * period if is_reported else period,
             cutoff_seconds=policy.trial_share * max(0.0, self.runner.remaining()),
         )
         trial = self.runner.run(settings, effort, stage)
+        if trial.timing and trial.timing.step_pattern and not period:
+            log.debug("the step has a slow call every %d batches", len(trial.timing.step_pattern))
+            self.study.set_aside_speeds()  # those trials did not cover whole periods
         (self.study.tell if asked else self.study.add)(trial)
         if trial.timing and self.runner.warm_cache_if_due(settings):
             self.study.set_aside_speeds()

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from statistics import fmean, median
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -11,12 +11,15 @@ import torch
 from autotune.loaders.batches import tensors_in
 from autotune.machine.clock import Clock
 from autotune.machine.device import Device
+from autotune.model.step_pattern import pattern_of, slow_calls
 
 Step = Callable[[Any], object]  # the user's: takes a batch
 MAX_WARM_UP_STEPS = 12
 TIMED_SECONDS = 0.25
 STEADY = 1.25  # two steps within this ratio end the warm-up
-STALL = 20  # times the median step
+WANTED_STEPS = 34  # timed if the time allows, to meet a slow call that recurs
+MAX_TIMED_STEPS = 1000
+QUEUED_STEPS = 8  # back to back, to time the device
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class StepCost:
     device: float = 0.0  # from step to step, where queued work sets the pace
     pin: float = 0.0  # pinning a batch in the training process
     blocking_copies: bool = False
+    pattern: tuple[float, ...] = ()  # of a periodic step: each call, over the mean one
 
 
 def calibrate(
@@ -52,23 +56,37 @@ def calibrate(
         enough = len(history) > 3 or history[-1] > TIMED_SECONDS
         if enough and 1 / STEADY < history[-1] / history[-2] < STEADY:
             break
-    each = history[-1] + agree(clock.time(fresh_batch))
-    count = max(1 if each > seconds / 3 else 3, min(1000, int(TIMED_SECONDS / each)))
-    walls, cpus, _ = zip(*(alone() for _ in range(count)), strict=True)
+    timed, began = [alone()], clock.now()
+    while agree(not _is_enough([total for *_, total in timed], clock.now() - began, seconds)):
+        timed.append(alone())
+    walls, cpus, totals = zip(*timed, strict=True)
+    slow = slow_calls(totals, sum(totals))
+    if slow.every:
+        kept: Sequence[int] = range(len(totals) // slow.every * slow.every)
+        pattern = pattern_of(totals[: len(kept)], slow.every)
+    else:
+        once = slow.places if len(slow.places) == 1 else []
+        kept, pattern = [place for place in range(len(totals)) if place not in once], ()
+    cost = StepCost(fmean(walls[i] for i in kept), fmean(cpus[i] for i in kept), pattern=pattern)
     if not device.asynchronous:
-        return StepCost(_typical(walls), _typical(cpus))
-    batches = [fresh_batch() for _ in range(min(count, 8))]
+        return cost
+    count = int(agree(slow.every or min(len(timed), QUEUED_STEPS)))
+    batches = [fresh_batch() for _ in range(count)]
     began = clock.now()
     for batch in batches:
         run_step(batch)
     device.synchronize()
-    return StepCost(_typical(walls), _typical(cpus), (clock.now() - began) / len(batches))
+    return replace(cost, device=(clock.now() - began) / count)
 
 
-def _typical(values: Sequence[float]) -> float:
-    """The mean, so that every n-th step may be an optimizer's; but without one-off stalls."""
-    ceiling = STALL * median(values)
-    return fmean(value for value in values if value <= ceiling)
+def _is_enough(steps: Sequence[float], elapsed: float, limit: float) -> bool:
+    if len(steps) >= MAX_TIMED_STEPS or elapsed + steps[-1] > limit * (
+        0.5 if len(steps) < 3 else 1
+    ):
+        return True
+    if len(steps) < 3 or elapsed < TIMED_SECONDS or slow_calls(steps, sum(steps)).is_unclear:
+        return False
+    return len(steps) >= WANTED_STEPS or elapsed > limit / 3
 
 
 @contextmanager

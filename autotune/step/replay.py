@@ -1,6 +1,7 @@
 """A stand-in for the step, for children that cannot run the step itself."""
 
 import hashlib
+import itertools
 import time
 from collections.abc import Callable
 from statistics import median
@@ -12,6 +13,7 @@ from autotune.machine.clock import SYSTEM_CLOCK
 from autotune.step.calibration import StepCost
 
 _FILLER = bytes(8192)
+_COARSE = time.get_clock_info("thread_time").implementation.startswith("GetThreadTimes")
 
 
 class Replay:
@@ -22,20 +24,22 @@ class Replay:
         threads = torch.get_num_threads()
         parallel = has_workers and threads > 1 and cost.cpu > 1.3 * cost.host
         busy = min(cost.host, cost.cpu)
-        self._burn = _parallel_cpu_load(busy) if parallel else _cpu_load(busy)
-        self._pin = _cpu_load(0.0 if has_workers else cost.pin)
+        self._burn = _parallel_cpu_load() if parallel else _cpu_load
+        self._busy, self._pin = busy, 0.0 if has_workers else cost.pin
+        self._pattern = itertools.cycle(cost.pattern or (1.0,))
         self._idle = cost.host - busy
         self._oversleep = (
             median(SYSTEM_CLOCK.time(lambda: time.sleep(1e-4)) for _ in range(9)) - 1e-4
         )
 
     def __call__(self, batch: object) -> None:
-        self._pin()
+        scale = next(self._pattern)
+        _cpu_load(self._pin)
         if self._device:
             self._sleep(self._device_free - self._device - perf_counter())  # a queue has an end
-            self._device_free = max(self._device_free, perf_counter()) + self._device
-        self._burn()
-        self._sleep(self._idle)
+            self._device_free = max(self._device_free, perf_counter()) + scale * self._device
+        self._burn(scale * self._busy)
+        self._sleep(scale * self._idle)
 
     def synchronize(self) -> None:
         self._sleep(self._device_free - perf_counter())
@@ -45,22 +49,18 @@ class Replay:
             time.sleep(seconds - self._oversleep)
 
 
-def _cpu_load(seconds: float) -> Callable[[], None]:
-    def burn() -> None:
-        end = time.thread_time() + seconds
-        while time.thread_time() < end:
-            hashlib.sha1(_FILLER, usedforsecurity=False)  # like torch, it releases the GIL
-
-    def spin() -> None:
+def _cpu_load(seconds: float) -> None:
+    if _COARSE or seconds < 1e-4:
         end = perf_counter() + seconds
         while perf_counter() < end:
             pass
+        return
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        hashlib.sha1(_FILLER, usedforsecurity=False)  # like torch, it releases the GIL
 
-    coarse = time.get_clock_info("thread_time").implementation.startswith("GetThreadTimes")
-    return spin if coarse or seconds < 1e-4 else burn
 
-
-def _parallel_cpu_load(seconds: float) -> Callable[[], None]:
+def _parallel_cpu_load() -> Callable[[float], None]:
     """Many short parallel operations, which stall at each barrier when a core is taken."""
     block = torch.ones(65_536 * torch.get_num_threads())
     result = torch.empty_like(block)
@@ -68,10 +68,10 @@ def _parallel_cpu_load(seconds: float) -> Callable[[], None]:
     def operate() -> None:
         torch.sin(block, out=result)
 
-    count = round(seconds / median(SYSTEM_CLOCK.time(operate) for _ in range(160)))
+    each = median(SYSTEM_CLOCK.time(operate) for _ in range(160))
 
-    def burn() -> None:
-        for _ in range(count):
+    def burn(seconds: float) -> None:
+        for _ in range(round(seconds / each)):
             operate()
 
     return burn

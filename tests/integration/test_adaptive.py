@@ -25,8 +25,8 @@ class Scripted(LiveTuner):
     def needs_preflight(self):
         return False
 
-    def has_measured(self, settings):
-        return True
+    def effort_for(self, settings):
+        return None
 
     def repays_a_switch(self, batches_left):
         return True
@@ -112,7 +112,9 @@ def test_it_adds_workers_keeps_the_order_and_remembers(tmp_path, capsys):
     batches = run_epochs(loader, 3, step=0.01)
     plain = run_epochs(DataLoader(Telling(1200, 0), 4, shuffle=True), 3, step=0)
     assert [b[1].tolist() for b in batches] == [b[1].tolist() for b in plain]
-    assert min(batch[0].min() for batch in batches) > 0 and "settled on" in capsys.readouterr().err
+    assert (
+        batches[0][0].max() == 0 < batches[-1][0].min() and "settled on" in capsys.readouterr().err
+    )
 
     [entry] = tmp_path.iterdir()
     again = autotune.adaptive(build(), cache=tmp_path)
@@ -208,12 +210,14 @@ def test_it_can_be_pickled_and_rebuilt():
     loader = autotune.adaptive(slow_loader(shuffle=False))
     for twin in (pickle.loads(pickle.dumps(loader)), type(loader)(loader.dataset, 8)):
         batches = iter(twin)
-        assert next(batches)[1].tolist() == list(range(8)) and batches._workers
+        assert next(batches)[1].tolist() == list(range(8))
+        assert any(hasattr(batches, "_workers") for _ in batches)
 
 
 def test_loaders_share_one_memory_limit():
     class Large(Telling):
         def __getitem__(self, index):
+            self.is_open = True  # a trace, so that workers start before the first batch
             return *super().__getitem__(index), torch.zeros(2**19)
 
     loaders = [

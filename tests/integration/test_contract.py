@@ -2,10 +2,12 @@
 
 import contextlib
 import copy
+import gc
 import itertools
 import os
 import random
 import sqlite3
+import weakref
 
 import numpy as np
 import optuna
@@ -239,3 +241,16 @@ def test_code_that_is_tied_to_its_thread():
             return self.database.execute("select ?", [index]).fetchone()
 
     assert {trial.state for trial in tune(DataLoader(Rows(), 8)).trials} == {"ok"}
+
+
+def test_the_users_loader_is_freed_at_once_with_the_result(where):
+    """Left to the garbage collector, persistent workers take five seconds each to stop."""
+    loader = slow_loader()
+    reference = weakref.ref(loader)
+    gc.disable()
+    try:
+        tune(loader, space={"num_workers": [0, 1]}, **where)
+        del loader
+        assert reference() is None
+    finally:
+        gc.enable()

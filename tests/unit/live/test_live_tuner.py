@@ -17,7 +17,12 @@ def started(host):
     time, runner = FakeTime(), SimulatedRunner(host, seed=0)
     tuner = LiveTuner(None, 2**32, POLICY, time.clock)
     tuner.start(DataLoader(range(1_280_000), 64, num_workers=1), runner.workload, None)
-    return tuner, lambda: tuner.learn(runner.run(tuner.wanted, POLICY.live, "live")), time
+
+    def learn():
+        tuner.learn(runner.run(tuner.wanted, POLICY.live, "live"))
+
+    learn.runner = runner
+    return tuner, learn, time
 
 
 @pytest.mark.parametrize(("blocked", "workers"), [(0.01, {1}), (0.2, {4, 5, 6})])
@@ -47,3 +52,22 @@ def test_only_a_lasting_wait_for_data_is_a_drift(wait, step, seconds, lasting):
     for _ in range(round(seconds / (wait + step))):
         detector.add(wait, wait + step)
     assert detector.is_lasting == lasting
+
+
+@pytest.mark.parametrize(("is_real", "workers"), [(True, {4, 5, 6}), (False, {1})])
+def test_a_gain_is_confirmed_in_rounds_once_the_training_can_afford_them(is_real, workers):
+    tuner, learn, _ = started(Host(cpu=0.001, blocked=0.2, step=0.05))
+    while not tuner.settled:
+        learn()
+    tuner.start_round_if_due()
+    assert not tuner.is_measuring and not tuner._report.run.recommended.confirmed
+
+    if not is_real:  # the first trial had met a cold disk
+        learn.runner.host = Host(cpu=0.001, blocked=0.01, step=0.05)
+    tuner.time.loop_seconds = 3600
+    while not tuner._report.settled:
+        tuner.start_round_if_due()
+        learn()
+    run = tuner._report.run
+    assert tuner.wanted == run.recommended.settings and tuner.wanted.num_workers in workers
+    assert run.recommended.confirmed and bool(run.comparison) == is_real

@@ -64,3 +64,26 @@ def test_when_a_live_trial_has_seen_enough(periods, enough):
     ends = [0.0, *itertools.accumulate(periods)]
     window = [BatchTimes(start, start, end, 0, 0) for start, end in itertools.pairwise(ends)]
     assert is_long_enough(window, 1, SearchPolicy().live) == enough
+
+
+def timed(step_seconds, tmp_path):
+    """A trial of a loader that costs nothing, with a step that takes `step_seconds(call)`."""
+    time, calls = FakeTime(), itertools.count()
+    consumer = Consumer(lambda batch: time.sleep(step_seconds(next(calls))))
+    loader, effort = DataLoader(range(10**6), 1, collate_fn=len), SearchPolicy().careful
+    loop = TrialLoop(loader, Settings(1), Workload(), None, effort, consumer, tmp_path, time.clock)
+    return loop.run()[0]
+
+
+@pytest.mark.parametrize("every", [4, 32, 50])
+@pytest.mark.parametrize("phase", [0, 1, 3])
+def test_a_trial_covers_whole_periods_of_the_step(every, phase, tmp_path):
+    timing = timed(lambda call: 0.25 if call % every == phase else 0.005, tmp_path)
+    assert timing.period == pytest.approx((0.25 + (every - 1) * 0.005) / every)
+    assert len(timing.step_pattern) == every
+
+
+@pytest.mark.parametrize("when", [0, 2, 40])
+def test_a_cost_that_is_paid_once_is_left_out(when, tmp_path):
+    timing = timed(lambda call: 1.0 if call == when else 0.005, tmp_path)
+    assert timing.period == pytest.approx(0.005) and not timing.step_pattern

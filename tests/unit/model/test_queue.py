@@ -41,3 +41,12 @@ def test_the_model_predicts_recorded_epochs():
             [speed] = predictor.modelled([trials[0].settings.change(**knobs)])
             errors.append(abs(workload.samples / speed / seconds - 1))
     assert len(errors) >= 12 and statistics.median(errors) < 0.07 and max(errors) < 0.35
+
+
+def test_a_periodic_step_needs_a_deeper_queue():
+    even = Costs(((0.0, 0.016),), 0.016, 0.008)
+    periodic = replace(even, step_pattern=(32.0, *[0.0] * 31))
+    options = [Settings(8, 4, 2), Settings(8, 4, 16)]
+    shallow, deep = epoch_seconds(periodic, options, 3200, cores=2)
+    assert shallow > 1.25 * deep and deep == pytest.approx(3200 * 0.008, rel=0.03)
+    assert epoch_seconds(even, options, 3200, cores=2) == pytest.approx([deep] * 2, rel=0.03)

@@ -28,3 +28,8 @@ def test_a_single_stall_is_left_out():
     assert cost_of(itertools.chain([0.01] * 9, [2], itertools.repeat(0.01))).host == pytest.approx(
         0.01
     )
+
+
+def test_a_slow_call_that_recurs_has_its_share():
+    cost = cost_of(itertools.cycle([0.25] + [0.001] * 31))
+    assert cost.host == pytest.approx((0.25 + 0.031) / 32) and len(cost.pattern) == 32

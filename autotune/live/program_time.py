@@ -1,0 +1,36 @@
+"""Adds up a loader's share of its program, and what tuning it has cost."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from autotune.machine.clock import Clock
+from autotune.schema.records import Program, Trial
+
+
+class ProgramTime:
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self.loop_seconds = self.own_seconds = 0.0
+        self.batches = 0
+
+    @contextmanager
+    def tuning(self) -> Iterator[None]:
+        """For work that the training waits for."""
+        began = self._clock.now()
+        try:
+            yield
+        finally:
+            self.own_seconds += self._clock.now() - began
+
+    def so_far(self, trials: list[Trial]) -> Program:
+        """Its `seconds` are for `autotune run` to fill in."""
+        timings = [trial.timing for trial in trials if trial.timing]
+        samples = self.batches * timings[-1].samples_per_batch
+        return Program(0.0, self.loop_seconds, samples, self.own_seconds + lost_seconds(trials))
+
+
+def lost_seconds(trials: list[Trial]) -> float:
+    """How much longer these trials took than the fastest of them would have."""
+    timed = [(trial.seconds, trial.timing) for trial in trials if trial.timing]
+    period = min((timing.period for _, timing in timed), default=0.0)
+    return sum(max(0.0, seconds - timing.batches * period) for seconds, timing in timed)

@@ -1,0 +1,86 @@
+"""The report's first lines: what may be claimed, and on what."""
+
+from autotune.schema.records import Run
+from autotune.schema.units import format_rate, format_seconds, plural
+
+WIDE = 1.5  # an interval whose ends differ by more is given by its lower end
+
+
+def headline(run: Run) -> str:
+    best, yours = run.recommended, run.yours
+    speed = f"{format_rate(best.samples_per_second)} samples/s"
+    if any(finding.code == "not-adapted" for finding in run.findings):
+        return f"Not tuned: the loop waits for this loader {best.waiting:.0%} of the time"
+    if yours is None:
+        text = f"{speed}{_work(run)} (no figure for your settings)"
+    elif yours.settings == best.settings:
+        text = f"Keep your settings: no gain{_work(run)} could be shown"
+    elif run.basis["speedup"] != "measured":
+        text = f"{speed}{_work(run)} (no gain is stated: the comparison rests on an estimate)"
+    elif not run.comparison:
+        text = f"{speed}{_work(run)} (no gain is stated: the comparison was not confirmed)"
+    else:
+        text = _gain(run)
+    if run.program and (whole := run.program_speedup):
+        return f"{text}; about {_times(whole)}x for the whole program (estimated)"
+    if run.verdict and run.verdict.ceiling:
+        text += f", ~{best.samples_per_second / run.verdict.ceiling:.0%} of what the step allows"
+    return text
+
+
+def _gain(run: Run) -> str:
+    assert run.comparison
+    ratio, low, high = run.comparison.ratio, run.comparison.low, run.comparison.high
+    if low > 1 and high > WIDE * low:
+        claim = f"At least {_times(low)}x faster than"
+    elif low > 1:
+        claim = f"{_times(ratio)}x faster than"
+    elif high < 1:
+        claim = f"{_times(ratio)}x the speed of"
+    else:
+        claim = "No difference in speed could be shown from"
+    digits = 2 if ratio < 1.5 else 1
+    return f"{claim} your loader{_work(run)} (95% interval {low:.{digits}f} to {high:.{digits}f})"
+
+
+def _work(run: Run) -> str:
+    """What was timed, where that is less than the whole job."""
+    works = {
+        "none": " in loading alone",
+        "step_time": " with a wait of step_time for the step",
+        "live": " in the training loop",
+    }
+    return works.get(run.step, "")
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:.2f}" if ratio < 1.5 else f"{ratio:.1f}"
+
+
+def about_the_comparison(run: Run) -> str:
+    """What the figures suggest, where the headline may not state it."""
+    best, yours = run.recommended, run.yours
+    if yours is None or run.comparison:
+        return ""
+    if yours.settings == best.settings:
+        ratio = max((other.samples_per_second for other in run.others), default=0.0)
+        ratio /= yours.samples_per_second
+        if ratio < 1.05:
+            return ""
+        return f"Other settings measured {_times(ratio)}x the speed of yours, unconfirmed."
+    ratio = best.samples_per_second / yours.samples_per_second
+    if run.basis["speedup"] != "measured":
+        return f"By that estimate, these settings are {_times(ratio)}x as fast as yours."
+    runs = plural(min(best.runs, yours.runs), "run")
+    return f"In {runs} of each, these settings were {_times(ratio)}x as fast as yours."
+
+
+def about_the_program(run: Run) -> str:
+    if not (program := run.program) or not program.seconds:
+        return ""
+    text = f"The program ran for {format_seconds(program.seconds)}."
+    if program.loop_seconds:
+        text += (
+            f" The loop over this loader was {program.loop_seconds / program.seconds:.0%} of it."
+        )
+    return f"{text} Tuning it cost about {format_seconds(program.tuning_seconds)}."

@@ -1,0 +1,160 @@
+"""Reports on real loaders: which figures are measured, and which function is named."""
+
+import json
+import time
+
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, DataLoader, Subset, get_worker_info
+
+import autotune
+from autotune.result import load_run
+from kit import Slow, cli, slow_loader, tune, write
+
+ALONE = {"num_workers": 0}
+
+
+def slowest_part(dataset, size=4):
+    run = tune(DataLoader(dataset, size), None, space=ALONE)._run
+    return max(run.breakdown, key=lambda part: part.seconds)
+
+
+class Compose:
+    def __init__(self, *transforms):
+        self.transforms = list(transforms)
+
+    def __call__(self, sample):
+        for transform in self.transforms:
+            sample = transform(sample)
+        return sample
+
+
+class Warp:
+    def __call__(self, sample):
+        time.sleep(0.02)
+        return sample
+
+
+class OnTheClass(Slow):
+    transform = Compose(abs, Warp())
+
+    def __getitem__(self, index):
+        return self.transform(index)
+
+
+class InADict(Slow):
+    def __init__(self):
+        super().__init__()
+        self.views = {"weak": Compose(abs), "strong": Compose(abs, Compose(Warp()))}
+
+    def __getitem__(self, index):
+        return [view(index) for view in self.views.values()]
+
+
+def in_a_closure():
+    pipeline = Compose(Warp(), abs)
+    data = type(
+        "Formatted", (Slow,), {"__getitem__": lambda self, i: self.format["transform"](i)}
+    )()
+    data.format = {"transform": lambda index: pipeline(index)}
+    return data
+
+
+@pytest.mark.parametrize("make", [OnTheClass, InADict, in_a_closure])
+def test_a_transform_is_found_wherever_it_is_held(make):
+    part = slowest_part(ConcatDataset([Subset(make(), range(1000))]))
+    assert (part.name, part.kind) == ("Warp", "transform")
+
+
+def download(index):
+    time.sleep(0.02)
+    return index
+
+
+def test_the_slow_function_of_a_read_is_named():
+    class Remote(Slow):
+        def __getitem__(self, index):
+            return torch.tensor(download(index))
+
+    assert slowest_part(Remote()).name == "waiting in download"
+
+
+def test_a_gain_is_stated_only_where_both_sides_ran_with_the_step(run_step):
+    result = tune(slow_loader(), run_step=run_step)
+    basis = "measured" if run_step == "child" else "estimated"
+    assert (result.basis["samples_per_second"], result.basis["speedup"]) == ("measured", basis)
+    assert ("no gain is stated" in str(result)) == (basis == "estimated")
+
+
+def test_a_periodic_step_is_timed_over_whole_periods(run_step):
+    calls = iter(range(10**9))
+
+    def step(batch):
+        time.sleep(0 if next(calls) % 8 else 0.2)
+
+    result = tune(DataLoader(Slow(20_000, 0.001), 2), step, space=ALONE, run_step=run_step)
+    assert result.samples_per_second < 1.05 * 2 * 8 / 0.2  # the step alone allows no more
+
+
+def settle(loader):
+    """Returns the run, and how many workers read each batch."""
+    batches, workers = iter(autotune.adaptive(loader, cache="cache")), []
+    while not batches._tuner.settled:
+        workers.append(int(next(batches)[0]))
+        time.sleep(0.01)
+    return batches._tuner._report.run, workers
+
+
+class Counting(Slow):
+    def __getitem__(self, index):
+        time.sleep(self.seconds)
+        return getattr(get_worker_info(), "num_workers", 0)
+
+
+def test_adaptive_measures_the_loader_as_given_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run, workers = settle(DataLoader(Counting(10**5, 0.01), 4))
+    assert workers[0] == 0 < workers[-1] and run.basis["yours"] == "measured"
+    assert not run.recommended.confirmed and not run.comparison
+
+
+@pytest.mark.parametrize("pause", [0.0, 0.5])
+def test_reads_that_leave_a_trace_never_run_here_and_are_estimated_by_whole_batches(
+    pause, tmp_path, monkeypatch
+):
+    class Table(Counting):
+        def __getitems__(self, indices):
+            self.connection = getattr(self, "connection", None) or object()
+            time.sleep(pause * (64 in indices))
+            return [self[indices[0]]] * len(indices)
+
+    monkeypatch.chdir(tmp_path)
+    run, workers = settle(DataLoader(Table(10**5, 0.04), 16))
+    assert min(workers) > 0 and run.basis["speedup"] == "estimated"
+    assert run.yours.samples_per_second > 2 / 0.04  # a sample at a time would be 1 / 0.04
+
+
+SCRIPT = """
+    import time, kit
+    for _ in range({epochs}):
+        for batch in {loader}:
+            time.sleep(0.005)
+"""
+
+
+@pytest.mark.programs
+def test_run_confirms_in_rounds_and_accounts_for_the_program(tmp_path):
+    write(tmp_path / "job.py", SCRIPT.format(epochs=999, loader="kit.slow_loader()"))
+    cli("run", "--tune-only", "--record", "run.json", "job.py", cwd=tmp_path)
+    run = load_run(tmp_path / "run.json")
+    assert run.recommended.confirmed and run.comparison.rounds >= 3 and run.comparison.low > 1
+    assert run.program.seconds > run.program.loop_seconds > 0 < run.program.tuning_seconds
+    assert run.program_speedup > 1
+    assert json.loads((tmp_path / "run.json").read_text())["basis"]["speedup"] == "measured"
+
+
+@pytest.mark.programs
+def test_a_stream_under_run_is_called_untuned(tmp_path):
+    write(tmp_path / "job.py", SCRIPT.format(epochs=1, loader="kit.DataLoader(kit.Stream(), 8)"))
+    report = " ".join(cli("run", "job.py", cwd=tmp_path).stderr.split())
+    assert "Not tuned" in report and "Keep your" not in report and "autotune.tune" in report

@@ -1,0 +1,45 @@
+"""Where a batch's time goes, and what bounds the job."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from autotune.diagnosis import verdict
+from autotune.diagnosis.account import account
+from autotune.model.predictor import Predictor
+from autotune.schema.records import Limits, Part, Settings, Timing, Trial, Workload
+from autotune.search.decision import Ranking
+from autotune.search.policy import SearchPolicy
+
+seconds = st.floats(0, 1).map(lambda value: round(value, 6))
+parts = st.builds(Part, st.just("f"), st.sampled_from(["read", "transform", "collate"]), seconds)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(st.tuples(*[seconds] * 5), st.lists(parts, max_size=5))
+def test_the_parts_sum_to_what_was_measured(times, profile):
+    cpu, blocked, sending, step, copy = times
+    timing = Timing(1, 0, 1, 9, 1, 0, step, send_cpu=sending, reads=((cpu, blocked),))
+    found = account([timing], profile, copy)
+    assert sum(part.seconds for part in found) == pytest.approx(cpu + blocked + sending + step)
+    assert min(part.seconds for part in found) >= 0
+
+
+def test_waiting_is_told_from_computing_and_named():
+    timing = Timing(1, 0, 1, 9, 1, 0, 0.5, reads=((0.4, 0.6),))
+    profile = [Part("download", "read", 8), Part("Blur", "transform", 2)]
+    found = {part.name: part.seconds for part in account([timing], profile, 0)}
+    assert found == pytest.approx(
+        {"waiting in download": 0.6, "download": 0.2, "Blur": 0.2, "step": 0.5}
+    )
+
+
+def test_tiny_samples_that_fill_the_cores_are_not_bound_by_transfer():
+    """The loop waits 3 ms to receive a batch, but for a core: moving it takes a tenth of that."""
+    three = Settings(4, 3, 2)
+    moving = {"receive": 0.003, "receive_cpu": 3e-4, "send_cpu": 3e-4}
+    timing = Timing(900, 0.01, 4, 99, 0.0044, 0.0034, 0.001, reads=((0.008, 0.0),), **moving)
+    trials = [Trial(three, "confirm", 1, "real", timing)]
+    predictor = Predictor(trials, [three], three, Workload(), Limits(2, 2**30))
+    ranking = Ranking(predictor, SearchPolicy())
+    assert verdict.judge(ranking, predictor.pooled(three), None).bound == "cores"

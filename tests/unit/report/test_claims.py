@@ -1,0 +1,56 @@
+"""What a headline may claim, and that every form says which figures are estimates."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from autotune.report import html, text
+from autotune.report.headline import headline
+from autotune.result import load_run, run_as_json
+from autotune.schema.records import Comparison, Finding, Program
+from kit import FIXTURES
+
+TUNED = load_run(FIXTURES / "release-0.1.0" / "run-tune.json")
+ESTIMATED = load_run(FIXTURES / "release-0.1.0" / "run-live.json")
+TWICE = replace(TUNED, comparison=Comparison(2.0, 1.9, 2.1, 3))
+
+
+@pytest.mark.parametrize(
+    ("run", "claim"),
+    [
+        (TWICE, "2.0x faster than your loader (95% interval 1.9 to 2.1)"),
+        (replace(TWICE, step="none"), "2.0x faster than your loader in loading alone"),
+        (replace(TUNED, comparison=Comparison(6, 2, 18, 3)), "At least 2.0x faster"),
+        (replace(TUNED, comparison=Comparison(1, 0.9, 1.1, 3)), "No difference in speed"),
+        (TUNED, "no gain is stated: the comparison was not confirmed"),
+        (ESTIMATED, "no gain is stated: the comparison rests on an estimate"),
+        (replace(TUNED, recommended=TUNED.yours), "Keep your settings: no gain could be shown"),
+        (
+            replace(TUNED, recommended=TUNED.yours, findings=(Finding("not-adapted", ""),)),
+            "Not tuned",
+        ),
+    ],
+)
+def test_the_headline(run, claim):
+    assert claim in headline(run)
+
+
+def test_a_gain_in_a_small_part_of_a_program_is_called_small():
+    samples = 2 * TWICE.recommended.samples_per_second
+    run = replace(TWICE, step="live", program=Program(25.0, 2.0, samples, 0.5))
+    report = " ".join(text.plain_text(run).split())
+    assert "in the training loop" in report and "about 1.08x for the whole program" in report
+    assert "was 8% of it" in report and "cost about 500 ms" in report
+
+
+def test_every_form_marks_an_estimate():
+    for form in (text.plain_text, text.markdown, html.fragment):
+        assert "~131" in form(ESTIMATED) and "marks an estimate" in " ".join(
+            form(ESTIMATED).split()
+        )
+        assert "~362" not in form(ESTIMATED)
+    for form in (text.json_report, run_as_json):
+        basis = json.loads(form(ESTIMATED))["basis"]
+        assert (basis["samples_per_second"], basis["speedup"]) == ("measured", "estimated")
+        assert json.loads(form(replace(TUNED, yours=None)))["basis"]["speedup"] == "absent"
