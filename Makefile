@@ -8,7 +8,7 @@ else
 VISION := torch==2.14.1 torchvision==0.29.1
 endif
 
-.PHONY: demo test test-unit test-programs test-ecosystem test-gpu lint bench-quick bench bench-more
+.PHONY: demo test test-unit test-programs test-ecosystem test-gpu lint bench-quick bench bench-gains bench-more
 
 demo: .venv/ready
 	$(BIN)/python examples/image_folder.py
@@ -43,8 +43,12 @@ bench: .venv/ready
 	$(BIN)/pip install -q -e '.[bench]'
 	$(BIN)/python benchmarks/arena.py
 
+bench-gains: .venv-ecosystem/ready
+	$(ECOSYSTEM)/pip install -q -e '.[bench-gains]'
+	$(ECOSYSTEM)/python benchmarks/gains.py
+
 bench-more: .venv/ready
-	for name in same_process simulated during_training extremes faults; do \
+	for name in same_process simulated during_training idle_cost extremes faults; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; done
 
 .venv/ready: pyproject.toml

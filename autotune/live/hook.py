@@ -27,6 +27,7 @@ from autotune.search.policy import SearchPolicy
 
 log = logging.getLogger(__name__)
 
+import_seconds = 0.0  # set by sitecustomize: part of what tuning costs the program
 _configured: list[str] = []
 _tuners: dict[tuple[object, ...], LiveTuner] = {}
 
@@ -85,6 +86,7 @@ def _tuner_for(loader: DataLoader) -> LiveTuner:
         log.debug("found a loader of %s, built at %s", type(loader.dataset).__name__, site)
         policy = SearchPolicy(confirm_cost=math.inf) if _options().is_disposable else SearchPolicy()
         _tuners[key] = LiveTuner(None, _options().memory_limit, policy)
+        _tuners[key].time.own_seconds = import_seconds
     return _tuners[key]
 
 

@@ -22,7 +22,7 @@ def headline(run: Run) -> str:
     else:
         text = _gain(run)
     if run.program and (whole := run.program_speedup):
-        return f"{text}; about {_times(whole)}x for the whole program (estimated)"
+        return f"{text}; about {_times(whole)}x for the whole program, tuning included (estimated)"
     if run.verdict and run.verdict.ceiling:
         text += f", ~{best.samples_per_second / run.verdict.ceiling:.0%} of what the step allows"
     return text

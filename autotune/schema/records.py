@@ -300,12 +300,12 @@ class Run:
 
     @property
     def program_speedup(self) -> float | None:
-        """Of the whole program with the recommendation, where the loop's gain is confirmed."""
+        """Of this run of the whole program, tuning included, where the loop's gain is confirmed."""
         program, shown = self.program, self.comparison
         if not (program and program.seconds and program.samples and shown and shown.low > 1):
             return None
         saved = program.samples / self.recommended.samples_per_second * (shown.ratio - 1)
-        return 1 + saved / program.seconds
+        return 1 + (saved - program.tuning_seconds) / program.seconds
 
     @property
     def speedup(self) -> float | None:

@@ -10,6 +10,7 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from types import ModuleType
@@ -23,11 +24,13 @@ def _hook() -> ModuleType | None:
 
 @functools.cache
 def _import_hook() -> ModuleType | None:
+    began = time.perf_counter()
     try:
         from autotune.live import hook
     except Exception as error:
         print(f"autotune: {sys.executable} runs untuned: {error!r}", file=sys.stderr)
         return None
+    hook.import_seconds = time.perf_counter() - began
     return hook
 
 

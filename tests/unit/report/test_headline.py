@@ -40,7 +40,7 @@ def test_a_gain_in_a_small_part_of_a_program_is_called_small():
     samples = 2 * TWICE.recommended.samples_per_second
     run = replace(TWICE, step="live", program=Program(25.0, 2.0, samples, 0.5))
     report = " ".join(text.plain_text(run).split())
-    assert "in the training loop" in report and "about 1.08x for the whole program" in report
+    assert "in the training loop" in report and "about 1.06x for the whole program" in report
     assert "was 8% of it" in report and "cost about 500 ms" in report
 
 
