@@ -20,6 +20,7 @@ from pydantic import (
 from autotune.errors import TuneError
 from autotune.schema import files
 from autotune.schema.records import Fingerprint, Run
+from autotune.schema.wording import printable
 from search_spaces.knobs import KNOBS, LOADER_KNOBS, WORKER_KNOBS
 from search_spaces.text import explain, unknown_name
 
@@ -96,7 +97,8 @@ class LoaderConfig(_OneFieldPerKnob):
         rebuilt = rebuild(loader, settings_of(loader).change(**self.kwargs()))
         if self.tuned_for and on_mismatch != "ignore":
             changed = differences(self.tuned_for, take_fingerprint(rebuilt))
-            message = f"This config was tuned for another job: {'; '.join(changed)}. Tune again."
+            listed = printable("; ".join(changed))
+            message = f"This config was tuned for another job: {listed}. Tune again."
             if changed and on_mismatch == "error":
                 raise TuneError(message)
             if changed and message not in _warned:

@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from search_spaces.knobs import KNOBS
-from search_spaces.text import explain, parse_bytes, read_document, unknown_name
+from search_spaces.text import MAX_SPACE_BYTES, explain, parse_bytes, read_document, unknown_name
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -82,7 +82,7 @@ class SearchSpace(_OneFieldPerKnob):
         if not path.suffix and not path.exists():
             raise ValueError(unknown_name("preset", space, PRESETS))
         try:
-            return cls.of(read_document(path, tomllib.loads))
+            return cls.of(read_document(path, tomllib.loads, MAX_SPACE_BYTES))
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 

@@ -2,17 +2,19 @@
 
 import difflib
 import json
+import math
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from pydantic import ValidationError
 
-MAX_BYTES = 2**20
+MAX_SPACE_BYTES = 2**15  # parsing TOML can take a time that grows with the square of this
+MAX_SIZE_BITS = 1000
 MAX_DEPTH = 16
 
 
-def read_document(path: Path, parse: Callable[[str], object], max_bytes: int = MAX_BYTES) -> object:
+def read_document(path: Path, parse: Callable[[str], object], max_bytes: int) -> object:
     """Parse a file in any Unicode encoding. Raises ValueError with the cause."""
     try:
         with path.open("rb") as file:
@@ -20,7 +22,8 @@ def read_document(path: Path, parse: Callable[[str], object], max_bytes: int = M
     except OSError as error:
         raise ValueError(f"cannot be read ({error.strerror})") from None
     if len(raw) > max_bytes:
-        raise ValueError(f"is larger than the limit of {max_bytes // 2**20} MiB")
+        limit = f"{max_bytes >> 20} MiB" if max_bytes >> 20 else f"{max_bytes >> 10} KiB"
+        raise ValueError(f"is larger than the limit of {limit}")
     try:
         text = raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError:
@@ -48,13 +51,17 @@ def _deeper_than(value: object, levels: int) -> bool:
 
 def parse_bytes(size: object) -> int:
     """Bytes from a number, "8 GB" (decimal), or "8GiB" and "8G" (binary, as SLURM reads it)."""
+    if (
+        isinstance(size, int) and size.bit_length() > MAX_SIZE_BITS
+    ):  # it may have too many digits to print
+        raise ValueError('that is more than any machine has; give a size such as "8GiB"')
     found = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?)\s*([kmgt]?)(i?b?)", str(size).strip().lower())
     if found:
         number, prefix, unit = found.groups()
         power = "kmgt".index(prefix) + 1 if prefix else 0
-        if count := int(float(number) * (1000 if unit == "b" else 1024) ** power):
-            return count
-    raise ValueError(f'{size!r} is not a size; give a positive number of bytes, or "8GiB"')
+        if 1 <= (count := float(number) * (1000 if unit == "b" else 1024) ** power) < math.inf:
+            return int(count)
+    raise ValueError(f'{size!r:.60} is not a size; give a positive number of bytes, or "8GiB"')
 
 
 def unknown_name(kind: str, name: object, valid: Iterable[str]) -> str:

@@ -23,6 +23,9 @@ FEW = {"num_workers": [0, 2], "prefetch_factor": 2}
 QUICK = SearchPolicy(
     quick=Effort(0.08, 0.2, 0.1), careful=Effort(0.12, 0.25, 0.1), min_rounds=2, student_t=(1.0,)
 )
+QUICK_LIVE = SearchPolicy(
+    live=Effort(0.02, 0.05, 1.0, min_cycles=1), live_baseline=Effort(0.02, 0.05, 1.0, min_batches=4)
+)
 
 
 class FakeTime:
@@ -105,6 +108,26 @@ def tune(source, step=wait, **options):
     return autotune.tune(
         source, step, **{"space": FEW, "progress": False, "_policy": QUICK, **options}
     )
+
+
+def adaptive(loader, **options):
+    return autotune.adaptive(loader, **{"_policy": QUICK_LIVE, **options})
+
+
+class Rows(Dataset):
+    def __init__(self, length, read=None):
+        self.length, self.read = length, read or slow
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.read(index)
+
+
+def slow(value, seconds=0.003):
+    time.sleep(seconds)
+    return value
 
 
 def codes(result):

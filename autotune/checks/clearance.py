@@ -14,6 +14,7 @@ class Clearance:
     max_workers: float = float("inf")  # more are known to change it
     refused: set[int] = field(default_factory=set)  # so are these counts
     trusted: set[int] | None = None  # where that cannot be told, the only counts to use
+    keeps_side: bool = False  # a loader with no workers gets none, and one with some keeps some
     may_turn_on_persistence: bool = True
     findings: list[Finding] = field(default_factory=list)
 
@@ -22,6 +23,7 @@ class Clearance:
         self.refused |= other.refused
         if other.trusted is not None:
             self.trusted = other.trusted & (other.trusted if self.trusted is None else self.trusted)
+        self.keeps_side |= other.keeps_side
         self.may_turn_on_persistence &= other.may_turn_on_persistence
         known = {finding.code for finding in self.findings}
         self.findings += [finding for finding in other.findings if finding.code not in known]
@@ -32,6 +34,9 @@ class Clearance:
         if workers > self.max_workers or workers in self.refused:
             return False
         if self.trusted is not None and workers not in {*self.trusted, pinned.num_workers}:
+            return False
+        crosses = bool(workers) not in (bool(given.num_workers), bool(pinned.num_workers))
+        if self.keeps_side and crosses and self.max_workers:
             return False
         chosen = given.persistent_workers or pinned.persistent_workers
         return self.may_turn_on_persistence or chosen or not settings.persistent_workers

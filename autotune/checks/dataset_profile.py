@@ -11,7 +11,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from multiprocessing import sharedctypes
 from statistics import median
 from time import perf_counter
 
@@ -20,20 +19,25 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from autotune.checks.epoch_changes import epoch_hook, other_change
+from autotune.checks.side_effects import SideEffectCheck, SideEffects
 from autotune.checks.worker_reads import SEED, digest_collated
 from autotune.loaders import rng
 from autotune.loaders.batches import Digest
-from autotune.loaders.describe import DatasetChangeDetector, reads_whole_batches
+from autotune.loaders.contents import is_shared
+from autotune.loaders.describe import reads_whole_batches
 from autotune.loaders.index_plan import IndexPlan
 from autotune.loaders.reachable import reachable
 from autotune.loaders.torch_internals import uncollated_reader
 from autotune.measure.memory_growth import measure_growth
 from autotune.measure.read_profile import ReadProfile, profile_reads
 from autotune.process.failures import EmptyLoader
+from autotune.process.forking import warning_at_fork
 from autotune.process.messages import MessageFile
 from autotune.schema.records import Growth, Part
 
 COMPARED_SAMPLES = 12
+CACHE_GAIN = 2  # a second read this many times faster was cached
+CACHE_SECONDS = 2e-4  # if it also saved this much
 GROWTH_READ_SECONDS = 0.25  # with slower samples, too few are read to see memory grow
 
 
@@ -51,6 +55,13 @@ class DatasetProfile:
     growth: Growth = field(default_factory=Growth)
     indices_read: int = 0
     leaves_no_trace: bool = False  # reads opened nothing, started no thread and kept nothing
+    effects: SideEffects = field(default_factory=SideEffects)
+    fork_warning: str = ""
+
+    @property
+    def second_read_is_cached(self) -> bool:
+        cold, warm = self.cold_seconds, self.warm_seconds
+        return warm is not None and cold >= CACHE_GAIN * warm and cold - warm >= CACHE_SECONDS
 
 
 def profile_dataset(
@@ -59,11 +70,12 @@ def profile_dataset(
     plan: IndexPlan | None,
     slow: float,
     phase: float = 0.08,
+    in_training: bool = False,
 ) -> DatasetProfile:
     """Each phase lasts about `phase` seconds. Most are left out where a sample takes `slow`."""
     torch.set_num_threads(1)
-    changes, handles = DatasetChangeDetector(loader), _handles()
-    reader, found = _Reader(messages, loader, plan), DatasetProfile()
+    reader, found = _Reader(messages, loader, plan), DatasetProfile(fork_warning=warning_at_fork())
+    writes, handles = SideEffectCheck(loader, plan, COMPARED_SAMPLES), _handles()
     digests, seconds = reader.seeded(COMPARED_SAMPLES, slow, phase)
     if not digests:
         raise EmptyLoader
@@ -72,12 +84,21 @@ def profile_dataset(
     hook = epoch_hook(loader)
     found.epoch_hook = hook.__qualname__ if hook else other_change(loader)
     if found.cold_seconds > slow:
+        writes.judge.observe(lambda: None)
+        found.effects = writes.outcome(False, in_training)
         return found
 
-    again, seconds = reader.seeded(len(digests))
+    again: list[Digest] = []
+
+    def read_again() -> None:
+        again[:], seconds[:] = reader.seeded(len(digests))
+
+    writes.judge.observe(read_again)
     found.warm_seconds = median(seconds[1:] or seconds or [found.cold_seconds])
     pairs = list(zip(digests, again, strict=False))
-    is_untouched = not changes.changed() and _handles() == handles
+    writes.read_elsewhere(messages)
+    found.effects = writes.outcome(found.second_read_is_cached, in_training)
+    is_untouched = writes.judge.only_overwrites and _handles() == handles
     found.steady_parts = {p for p in digests[0] if all(a.get(p) == b.get(p) for a, b in pairs)}
 
     samples = reader.from_start(skip=len(digests) if plan else 0)
@@ -163,12 +184,8 @@ def _bounds_a_cache(loader: DataLoader, plan: IndexPlan) -> bool:
 
 
 def _holds_shared_memory(holder: object) -> bool:
-    """Then workers see its changes, and so would the caller."""
-    for value in reachable(holder, depth=3):
-        if isinstance(value, torch.Tensor) and value.is_shared():
-            return True
-        if isinstance(value, sharedctypes.SynchronizedBase) or "multiprocessing" in str(
-            type(value)
-        ):
-            return True
-    return False
+    """Then workers see its changes."""
+    return any(
+        is_shared(value) or "multiprocessing" in str(type(value))
+        for value in reachable(holder, depth=3)
+    )

@@ -18,8 +18,11 @@ def epoch_hook(loader: DataLoader) -> MethodType | None:
     for holder in _holders(loader):
         for name in sorted(dir(type(holder)), key=lambda name: name != "set_epoch"):
             if "epoch" in name and name.startswith(_VERBS):
-                if inspect.ismethod(method := getattr(holder, name, None)):
-                    return method
+                if (
+                    type(function := inspect.getattr_static(type(holder), name, None))
+                    is FunctionType
+                ):
+                    return MethodType(function, holder)
     return None
 
 
@@ -48,7 +51,7 @@ def other_change(loader: DataLoader) -> str | None:
 def _holders(loader: DataLoader) -> Iterator[object]:
     skipped = (Sampler, DataLoader)
     for value in reachable(loader.dataset, loader.collate_fn, opaque=skipped, width=16):
-        if not isinstance(value, (type, *skipped)) and type(value).__module__ != "builtins":
+        if not issubclass(type(value), (type, *skipped)) and type(value).__module__ != "builtins":
             yield value
 
 

@@ -12,9 +12,9 @@ from typing import cast
 
 from torch.utils.data import ChainDataset
 
-from autotune.checks import same_samples, same_stream, worker_reads
+from autotune.checks import crossing, same_samples, same_stream, worker_reads
 from autotune.checks.clearance import Clearance
-from autotune.checks.dataset_profile import DatasetProfile, profile_dataset
+from autotune.checks.dataset_profile import CACHE_GAIN, DatasetProfile, profile_dataset
 from autotune.checks.worker_reads import SEED, WorkerReads
 from autotune.errors import TuneError
 from autotune.loaders.describe import length_of, start_method
@@ -31,8 +31,6 @@ log = logging.getLogger(__name__)
 
 STREAM_SECONDS = 0.6
 CHAIN_PARTS = 3
-CACHE_GAIN = 2  # a second read this many times faster was cached
-CACHE_SECONDS = 2e-4  # if it also saved this much
 HURRIED_SAMPLES, HURRIED_SECONDS = 6, 0.03  # while a training loop waits for its first batch
 EMPTY = (
     "The loader is empty: it gives no batch. Check the dataset's path and filters, and that"
@@ -71,9 +69,19 @@ class Preflight:
         return min(max(3.0, self.budget / 6), self.budget / 4, 60.0) + reading + starting
 
     def summary(self, clearance: Clearance | None = None, failure: Failure | None = None) -> Check:
-        for finding in clearance.findings if clearance else ():
+        """Adds what the last children did with the program's connections and pipes."""
+        used, given = self.supervisor.used, self.source.given
+        if failure is None and used - {"log"}:  # whatever they read then was not the data
+            failure = Failure(
+                "error", "a read needed a channel of the program's", cause="inherited"
+            )
+        found = crossing.judge_channels(used, given)
+        if failure:
+            found = crossing.judge_failure(failure, used, given)
+        found.add(clearance or Clearance())
+        for finding in found.findings:
             log.debug("%s: %s", finding.code, finding.message)
-        return Check(self.workload, clearance or Clearance(), failure)
+        return Check(self.workload, found, failure)
 
     def profile_without_workers(self) -> Check:
         """Draw the sampler's indices, and time a few samples without workers."""
@@ -81,7 +89,7 @@ class Preflight:
         if not self.source.stream:
             plan = self.supervisor.run(lambda messages: draw_plan(inner), self.budget)
             if isinstance(plan, Failure):
-                return self.summary(failure=plan)
+                return Check(self.workload, Clearance(), plan)
             self.adopt(plan)
         elif inner.batch_size is None:
             self.workload = replace(self.workload, batches=length_of(inner.dataset) or None)
@@ -112,7 +120,7 @@ class Preflight:
         """Profile the dataset, compare two workers and run `probe`, in parallel: a slow first read
         is then waited for once. Call `adopt` first."""
         asked, compare = self._comparison(HURRIED_SAMPLES, workers=2)
-        tasks = [self._profiling(HURRIED_SECONDS), compare, probe]
+        tasks = [self._profiling(HURRIED_SECONDS, in_training=True), compare, probe]
         outcomes = self.supervisor.run_together(tasks, self.budget / 6)
         if isinstance(outcomes, Failure):
             return self.summary(failure=outcomes), None
@@ -125,14 +133,25 @@ class Preflight:
             check = self._with_cache_state(check, elsewhere=profile.cold_seconds)
         return check, probed
 
-    def _profiling(self, phase: float = 0.08) -> Callable[[MessageFile], DatasetProfile]:
+    def _profiling(
+        self, phase: float = 0.08, in_training: bool = False
+    ) -> Callable[[MessageFile], DatasetProfile]:
         inner, slow = self.source.inner, self.budget / 60
-        return partial(profile_dataset, loader=inner, plan=self.plan, slow=slow, phase=phase)
+        return partial(
+            profile_dataset,
+            loader=inner,
+            plan=self.plan,
+            slow=slow,
+            phase=phase,
+            in_training=in_training,
+        )
 
     def _adopt_profile(self, profile: DatasetProfile) -> Clearance:
         log.debug("a sample takes %s to read", format_seconds(profile.cold_seconds))
         self.profile, self.workload = profile, replace(self.workload, growth=profile.growth)
-        return same_samples.judge_epoch_hook(profile, self.source.given)
+        clearance = crossing.judge_profile(profile, self.source.given)
+        clearance.add(same_samples.judge_epoch_hook(profile, self.source.given))
+        return clearance
 
     def _comparison(
         self, count: int, workers: int
@@ -161,12 +180,13 @@ class Preflight:
 
     def _judge_samples(self, reads: WorkerReads, asked: dict[int, list[int]]) -> Clearance:
         self.workload = reads.added_to(self.workload)
-        return same_samples.judge_samples(self.profile, reads, asked, self.source.given)
+        has_init = self.source.inner.worker_init_fn is not None
+        return same_samples.judge_samples(self.profile, reads, asked, self.source.given, has_init)
 
     def _with_cache_state(self, check: Check, elsewhere: float = 0.0) -> Check:
         """`elsewhere` is how long another process took for a sample that had been read."""
         cold, warm = self.profile.cold_seconds, self.profile.warm_seconds
-        if warm is None or cold < CACHE_GAIN * warm or cold - warm < CACHE_SECONDS:
+        if warm is None or not self.profile.second_read_is_cached:
             return check
         message = (
             f"A sample took {format_seconds(cold)} on its first read and {format_seconds(warm)} on"
@@ -228,7 +248,7 @@ class Preflight:
             return self.summary(failure=reads)
         given, inner = self.source.given, self.source.inner
         self.workload = reads.added_to(self.workload)
-        clearance = same_samples.judge_handles(reads)
+        clearance = same_samples.judge_workers(reads, given)
         clearance.add(same_stream.judge_stream_generators(reads))
         alone = []
         if reads.ended:
@@ -247,6 +267,7 @@ class Preflight:
             repeats = finite or (bool(alone) and same_stream.same_start(*alone))
             has_init = inner.worker_init_fn is not None
             clearance.add(same_stream.judge_stream_start(reads, repeats, given, has_init))
+            clearance.add(same_stream.judge_unfinished_stream(inner.drop_last, given))
         if not reads.ended and workers > 1:
             for part in self._later_parts():
                 with suppress(TuneError):  # an empty one

@@ -1,10 +1,14 @@
 """Whether workers give the samples that one process gives. Judges reads; makes none."""
 
+import os
+
 from autotune.checks.clearance import Clearance
+from autotune.checks.crossing import OVERRIDE, needs_workers
 from autotune.checks.dataset_profile import DatasetProfile
 from autotune.checks.worker_reads import WorkerReads
 from autotune.schema.records import Finding, Settings
 
+_BINDERS = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 RARE_AUGMENTATION = 0.15  # of samples: a few re-reads can miss an unseeded one this rare
 
 
@@ -20,26 +24,44 @@ def judge_epoch_hook(profile: DatasetProfile, given: Settings) -> Clearance:
     return clearance
 
 
-def judge_handles(reads: WorkerReads) -> Clearance:
-    if not reads.moved_a_file:
-        return Clearance()
-    return _fork_unsafe("Workers moved the position of a file that they share with each other")
+def judge_workers(reads: WorkerReads, given: Settings) -> Clearance:
+    """What they inherited: files, and the cores that they may use."""
+    clearance = Clearance()
+    if reads.moved_a_file:
+        clearance = _fork_unsafe("Workers moved the position of a file that they share", given)
+    cores = frozenset().union(*(own.cores for own in reads.workers.values()))
+    binders = [name for name in _BINDERS if os.environ.get(name, "false").lower() != "false"]
+    if len(cores) == 1 < len(reads.workers) and (binders or len(os.sched_getaffinity(0)) > 1):
+        cause = f"{binders[0]} binds it" if binders else "an OpenMP library or worker_init_fn does"
+        message = (
+            f"All workers may run on core {min(cores)} alone, so more of them add no CPU time:"
+            f" {cause}. Unset {binders[0] if binders else 'KMP_AFFINITY'}, or call"
+            " os.sched_setaffinity with the job's cores in worker_init_fn."
+        )
+        clearance.findings.append(Finding("worker-affinity", message))
+    return clearance
 
 
-def _fork_unsafe(evidence: str) -> Clearance:
+def _fork_unsafe(evidence: str, given: Settings) -> Clearance:
+    whose = " The workers that you have do this too." if given.num_workers > 1 else ""
     message = (
-        f"{evidence}, so none are used. That happens when a file or connection is opened before the"
+        f"{evidence}.{whose} That happens when a file or connection is opened before the"
         " workers start, as in __init__: open it on the first read in each process instead. It also"
         " happens when reading or collating keeps state, which each worker would have its own of."
+        " To use workers anyway, give the loader some and do not tune it."
     )
     return Clearance(findings=[Finding("fork-unsafe", message)], max_workers=0)
 
 
 def judge_samples(
-    profile: DatasetProfile, reads: WorkerReads, asked: dict[int, list[int]], given: Settings
+    profile: DatasetProfile,
+    reads: WorkerReads,
+    asked: dict[int, list[int]],
+    given: Settings,
+    has_init: bool,
 ) -> Clearance:
     """`asked` says which of the profile's samples each worker read, in order."""
-    clearance = judge_handles(reads)
+    clearance = judge_workers(reads, given)
     pairs = [
         (profile.digests[number], digest)
         for worker, own in reads.workers.items()
@@ -55,13 +77,18 @@ def judge_samples(
         p for p in profile.steady_parts if any(len({d.get(p) for d in r}) > 1 for r in readers)
     ]
     wrong = sum(any(a.get(part) != b.get(part) for part in parts) for a, b in pairs)
-    if wrong > RARE_AUGMENTATION * len(pairs):
+    unlike = sum(any(a.get(p) != b.get(p) for p in profile.steady_parts) for a, b in pairs)
+    is_set_up = (unlike if has_init else wrong) > RARE_AUGMENTATION * len(pairs)
+    if given.num_workers and is_set_up and _agree(reads, asked, parts):
+        clearance.add(needs_workers("The dataset gives other samples outside a worker"))
+    elif wrong > RARE_AUGMENTATION * len(pairs):
         evidence = (
             f"With equal seeds, {wrong} of {len(pairs)} samples differed when workers read them"
         )
-        clearance.add(_fork_unsafe(evidence))
-    elif _ignore_their_indices(reads, profile.steady_parts):
-        clearance.add(_fork_unsafe("Workers that were asked for different samples gave the same"))
+        clearance.add(_fork_unsafe(evidence, given))
+    if _ignore_their_indices(reads, profile.steady_parts):
+        evidence = "Workers that were asked for different samples gave the same"
+        clearance.add(_fork_unsafe(evidence, given))
     elif not pairs or not profile.steady_parts:
         why = (
             "reading one that way is too slow, or fails"
@@ -75,6 +102,15 @@ def judge_samples(
         trusted = set(range(given.num_workers + 1))
         clearance.add(repeated_augmentation(kind, " No workers were added.", trusted))
     return clearance
+
+
+def _agree(reads: WorkerReads, asked: dict[int, list[int]], parts: list[str]) -> bool:
+    """Whether all workers gave the same for each sample."""
+    given: dict[int, set[tuple[bytes | None, ...]]] = {}
+    for worker, own in reads.workers.items():
+        for number, digest in list(zip(asked[worker], own.digests, strict=False))[1:]:
+            given.setdefault(number, set()).add(tuple(map(digest.get, parts)))
+    return sum(len(seen) > 1 for seen in given.values()) <= RARE_AUGMENTATION * len(given)
 
 
 def _ignore_their_indices(reads: WorkerReads, steady_parts: set[str]) -> bool:
@@ -108,6 +144,6 @@ def repeated_augmentation(kind: str, outcome: str, trusted: set[int] | None) -> 
     message = (
         f"Loading draws from {kind}, and every worker starts with it in the same state,"
         f" so all repeat the same random numbers, every epoch.{outcome} Seed it in worker_init_fn"
-        " from get_worker_info().seed, then tune again."
+        f" from get_worker_info().seed, then tune again. {OVERRIDE if trusted else ''}"
     )
-    return Clearance(findings=[Finding("repeated-augmentation", message)], trusted=trusted)
+    return Clearance(findings=[Finding("repeated-augmentation", message.strip())], trusted=trusted)

@@ -91,6 +91,19 @@ def judge_stream_start(
     return unverified_stream(why or "it never asks how many workers there are", given, has_init)
 
 
+def judge_unfinished_stream(drop_last: bool, given: Settings) -> Clearance:
+    """Only a whole epoch shows how many samples `drop_last` costs with each count."""
+    if not drop_last:
+        return Clearance()
+    message = (
+        "With drop_last, each worker of a stream drops a partial batch of its own, so the worker"
+        " count can change the number of batches. It was not changed. Set drop_last=False; or, if"
+        " the stream is endless or that is acceptable, pin num_workers in the space."
+    )
+    trusted = {0, 1} if given.num_workers <= 1 else {given.num_workers}
+    return Clearance(findings=[Finding("changed-samples", message)], trusted=trusted)
+
+
 def unverified_stream(why: str, given: Settings, doubt_one: bool) -> Clearance:
     """`doubt_one`: even a single worker may do harm, as by running a worker_init_fn."""
     message = (

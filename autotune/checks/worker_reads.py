@@ -1,10 +1,8 @@
 """Reading the data through real workers, to see what they make of it. Runs in a child."""
 
-import hashlib
 import itertools
 import multiprocessing.synchronize
 import os
-import pickle
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -20,9 +18,10 @@ from autotune.loaders import rng, torch_internals
 from autotune.loaders.batches import Digest, digest
 from autotune.loaders.index_plan import Entry
 from autotune.loaders.reachable import reachable
-from autotune.process.isolation import keep_alive, keep_temporaries_in, read_positions
+from autotune.process.isolation import keep_alive, keep_temporaries_in
 from autotune.process.memory import TreeMemory
 from autotune.process.messages import MessageFile
+from autotune.process.open_files import open_files, positions_in
 from autotune.schema.records import Workload
 
 SEED = 7
@@ -34,8 +33,8 @@ class Draw(NamedTuple):
     """A generator's state around one read."""
 
     kind: str
-    before: bytes
-    after: bytes
+    before: int
+    after: int
 
 
 @dataclass
@@ -47,6 +46,7 @@ class OneWorkersReads:
     draws: list[list[Draw]] = field(default_factory=list)  # per batch, for each watched generator
     asked_worker_count: bool = False
     start_cpu: float = 0.0  # seconds, until it could read
+    cores: frozenset[int] = frozenset()  # that it may run on; empty where the system does not say
 
 
 @dataclass
@@ -77,7 +77,7 @@ class _Recorder:
         self.asked_worker_count = False
         self.owned: list[rng.Generator] = []
         self.watched: list[tuple[rng.Generator, str]] = []  # generators, and what to call them
-        self.states: list[bytes] = []
+        self.states: list[int] = []
         self.reads, self.since, self.start_cpu = 0, perf_counter(), 0.0
 
     def start(self, worker: int) -> None:
@@ -97,19 +97,19 @@ class _Recorder:
             self.watched += [(generator, seeded) for generator in rng.global_generators()]
         self.states, self.since = self._hashes(), perf_counter()
 
-    def _hashes(self) -> list[bytes]:
-        return [_hash(generator) for generator, _ in self.watched]
+    def _hashes(self) -> list[int]:
+        return [rng.state_hash(generator) for generator, _ in self.watched]
 
     def collate(self, samples: Any) -> tuple[int, OneWorkersReads]:
         seconds, self.reads = perf_counter() - self.since, self.reads + 1
-        own = OneWorkersReads([], [seconds], [], self.asked_worker_count, self.start_cpu)
+        own = OneWorkersReads([], [seconds], [], self.asked_worker_count, self.start_cpu, _cores())
         if self.stream:
             own.digests = list(map(digest, samples if self.batched else [samples]))
         if not self.stream or self.reads <= WATCHED_BATCHES:
             collated = digest_collated(samples, self.user_collate)
             own.digests = own.digests if self.stream else [collated]
             pairs = zip(self.watched, self.states, strict=True)
-            own.draws = [[Draw(kind, state, _hash(g)) for (g, kind), state in pairs]]
+            own.draws = [[Draw(kind, state, rng.state_hash(g)) for (g, kind), state in pairs]]
             if not self.stream:
                 rng.seed_globals(self.seed, self.owned)
             self.states = self._hashes()
@@ -140,10 +140,8 @@ def _notice_worker_count_reads(recorder: _Recorder) -> None:
     )
 
 
-def _hash(generator: rng.Generator) -> bytes:
-    state = rng.state_of(generator)
-    data = state.numpy().tobytes() if isinstance(state, torch.Tensor) else pickle.dumps(state)
-    return hashlib.sha1(data, usedforsecurity=False).digest()
+def _cores() -> frozenset[int]:
+    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ())
 
 
 def read_samples(
@@ -180,8 +178,8 @@ def _read_through_workers(
     seconds: float = float("inf"),
 ) -> WorkerReads:
     torch.set_num_threads(1)  # as in a worker, so that sums round alike
-    memory, positions = TreeMemory(psutil.Process().pid), read_positions()
-    sizes = {file: os.fstat(file).st_size for file in positions}
+    memory, positions = TreeMemory(psutil.Process().pid), positions_in(open_files())
+    sizes = {file: os.fstat(file.descriptor).st_size for file in positions}
     messages.send(memory.baseline)
     batches: Iterable[tuple[int, OneWorkersReads]] = DataLoader(
         loader.dataset,
@@ -198,7 +196,7 @@ def _read_through_workers(
     began, samples, ended = perf_counter(), 0, False
     for count, (worker, new) in zip(itertools.count(1), batches):
         messages.expect("batch")
-        own = seen.setdefault(worker, OneWorkersReads(start_cpu=new.start_cpu))
+        own = seen.setdefault(worker, OneWorkersReads(start_cpu=new.start_cpu, cores=new.cores))
         own.draws += new.draws
         own.digests += new.digests
         own.seconds += new.seconds
@@ -211,11 +209,11 @@ def _read_through_workers(
         ended = True
     moved = workers > 0 and any(
         # A file that grew is a log, which workers may share.
-        position != positions.get(file, position) and os.fstat(file).st_size == sizes[file]
-        for file, position in read_positions().items()
+        position != positions[file] and os.fstat(file.descriptor).st_size == sizes[file]
+        for file, position in positions_in(list(positions)).items()
     )
     locked = any(
-        isinstance(v, multiprocessing.synchronize.SemLock) for v in reachable(loader.dataset)
+        issubclass(type(v), multiprocessing.synchronize.SemLock) for v in reachable(loader.dataset)
     )
     per_worker = memory.read()[1] // max(1, workers)
     return WorkerReads(seen, ended, moved and not locked, per_worker, perf_counter() - began)

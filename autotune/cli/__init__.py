@@ -7,7 +7,6 @@ import typer
 from autotune.cli import check, export, report, run, tune
 from autotune.cli.output import FAILED, note
 from autotune.errors import TuneError
-from autotune.schema.wording import printable
 
 app = typer.Typer(
     help="Find the best PyTorch DataLoader settings by timing your real loader.",
@@ -29,5 +28,5 @@ def main() -> None:
     try:
         app(prog_name="autotune")
     except TuneError as error:
-        note(f"Error: {printable(str(error))}")
+        note(f"Error: {error}")
         sys.exit(FAILED)

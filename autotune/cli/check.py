@@ -11,6 +11,7 @@ from autotune.cli.targets import resolve
 from autotune.config import LoaderConfig, load
 from autotune.errors import TuneError
 from autotune.schema.units import format_rate
+from autotune.schema.wording import printable
 
 SLOWER = 0.8  # of the saved speed
 
@@ -36,11 +37,12 @@ def check(
         if measure:
             timing, is_fast = _measure(saved, source, resolve(step), step_time, ranks_per_node)
     if changed:
-        print(f"{file} was tuned for another job: {'; '.join(changed)}. Tune again.")
+        verdict = f"was tuned for another job: {'; '.join(changed)}. Tune again."
     elif saved.tuned_for:
-        print(f"{file} matches this machine{' and loader' if target else ''}.")
+        verdict = f"matches this machine{' and loader' if target else ''}."
     else:
-        print(f"{file} is valid, but does not say what it was tuned for.")
+        verdict = "is valid, but does not say what it was tuned for."
+    print(printable(f"{file} {verdict}"))
     if timing:
         print(timing if is_fast else f"{timing} Tune again.")
     raise typer.Exit(MISMATCH if changed or not is_fast else 0)

@@ -9,17 +9,39 @@ from pathlib import Path
 from autotune.errors import TuneError
 from autotune.schema import files
 from autotune.schema.records import Run
+from autotune.schema.wording import printable
 
 MISMATCH, FAILED, INTERRUPTED = 1, 2, 130  # exit codes
+_HTML, _HTML_TITLE = "html", b"<title>DataLoader tuning report</title>"
+_KINDS = {files.CONFIG_FORMAT: "a config", files.RUN_FORMAT: "a run", _HTML: "a report"}
 
 
-def check_outputs(*paths: Path | None, reading: Path | None = None) -> None:
+def check_outputs(
+    output: Path | None, html: Path | None, record: Path | None, reading: Path | None = None
+) -> None:
+    """Each may replace only a file of its own kind."""
     seen = {reading.resolve()} if reading else set()
-    for path in filter(None, paths):
+    for path, kind in ((output, files.CONFIG_FORMAT), (html, _HTML), (record, files.RUN_FORMAT)):
+        if path is None:
+            continue
         files.check_writable(path)
         if path.resolve() in seen:
             raise TuneError(f"{path} is named twice. Give each output a file of its own.")
         seen.add(path.resolve())
+        if (target := path.expanduser()).is_file() and _kind_of(target) not in (kind, None):
+            raise TuneError(
+                f"{path} exists and is not {_KINDS[kind]} of loader-autotune, so it was left as it"
+                " is. Choose another name, or delete it."
+            )
+
+
+def _kind_of(path: Path) -> str | None:
+    """None for an empty file, and for the file that stdout is redirected to."""
+    with contextlib.suppress(OSError, TuneError), path.open("rb") as file:
+        if not (start := file.read(1024)) or os.path.sameopenfile(file.fileno(), 1):
+            return None
+        return _HTML if _HTML_TITLE in start else files.read_json(path)[0]
+    return "another"
 
 
 def show(run: Run, json: bool = False, markdown: bool = False, stderr: bool = False) -> None:
@@ -38,6 +60,7 @@ def save(runs: dict[str, Run], output: Path | None, html: Path | None, record: P
     """The config holds every loader; the report and the record are the training loader's."""
     from autotune import config, result
 
+    check_outputs(output, html, record)  # the program may have made such a file meanwhile
     first = next(iter(runs.values()))
     if output:
         config.save_configs(output, {name: config.config_of(run) for name, run in runs.items()})
@@ -52,7 +75,7 @@ def save(runs: dict[str, Run], output: Path | None, html: Path | None, record: P
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ def report(
     """Show the report of a saved run."""
     from autotune.result import load_run
 
-    check_outputs(html, reading=file)
+    check_outputs(None, html, None, reading=file)
     saved = load_run(file)
     show(saved, json, markdown)
     save({"train": saved}, None, html, None)

@@ -53,6 +53,17 @@ def _passed_over_workers(run: Run) -> bool:
     return not best.settings.num_workers and any(q.settings.num_workers for q in faster)
 
 
+def about_persistence(run: Run, used: Sequence[str]) -> Iterator[Finding]:
+    if run.recommended.settings.persistent_workers and not run.given.persistent_workers:
+        which = ", ".join(used[:8]) + (", and more" if len(used) > 8 else "")
+        yield Finding(
+            "stale-workers",
+            "Persistent workers keep the copy of the dataset that they start with. They would miss"
+            f" any later change to {which or 'it'}. If your loop makes one, keep"
+            " persistent_workers=False.",
+        )
+
+
 def about_state(unrestored: Sequence[str]) -> Iterator[Finding]:
     if unrestored:
         yield Finding(

@@ -21,6 +21,7 @@ class Evidence:
     reads: ReadProfile = field(default_factory=ReadProfile)
     copy_seconds: float = 0.0  # of a batch to the device
     epoch_hook: str | None = None
+    used_attributes: tuple[str, ...] = ()  # by reads
     stateful: bool = False
     unrestored: tuple[str, ...] = ()  # numbers that the step changed for good
     is_final: bool = True  # False: the search goes on
@@ -30,6 +31,7 @@ class Evidence:
 def diagnose(run: Run, seen: Evidence, over_limits: list[OverLimit]) -> tuple[Finding, ...]:
     return (
         *cautions.about_data(run, seen.data, seen.warmed, seen.stateful),
+        *cautions.about_persistence(run, seen.used_attributes),
         *cautions.about_state(seen.unrestored),
         *cautions.about_failures(run),
         *cautions.about_limits(run, over_limits),

@@ -6,7 +6,7 @@ from typing import TypeVar
 from torch.utils.data import DataLoader
 
 from autotune.cache import entry_in
-from autotune.live.epochs import iterate
+from autotune.live.dispatch import iterate
 from autotune.live.tuner import LiveTuner
 from autotune.loaders.rebuild import inner_loader, rebuild, settings_of
 from autotune.loaders.torch_internals import attributes_without_iterator

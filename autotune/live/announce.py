@@ -20,6 +20,11 @@ def publish(loader_id: int, report: LoaderReport) -> None:
         directory.write(f"{os.getpid()}-{loader_id}", report)
 
 
+def withdraw(loader_id: int) -> None:
+    if directory := RunDirectory.of_this_program():
+        directory.remove(f"{os.getpid()}-{loader_id}")
+
+
 def announce(in_use: PooledResult, urgent: Iterable[Finding]) -> None:
     """`urgent` are the findings that are worth a line in the log of a training."""
     if is_lead_rank() and not RunDirectory.of_this_program():

@@ -11,16 +11,19 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from autotune.config import LoaderConfig
-from autotune.live import epochs
+from autotune.live import dispatch
 from autotune.live.announce import say
-from autotune.live.run_directory import RunDirectory, RunOptions
+from autotune.live.run_directory import RunOptions
 from autotune.live.tuner import LiveTuner
 from autotune.loaders.describe import describe, is_shuffled, length_of
 from autotune.loaders.reachable import is_users
-from autotune.loaders.rebuild import rebuild, settings_of
+from autotune.loaders.rebuild import ORIGINAL, rebuild, settings_of
+from autotune.loaders.torch_internals import set_worker_context
 from autotune.machine.fingerprint import differences, take_fingerprint
 from autotune.machine.ranks import is_lead_rank
+from autotune.process import child
 from autotune.process.failures import failure_of
+from autotune.process.quiet_context import QuietContext
 from autotune.report.log import log_to_stderr
 from autotune.schema.wording import describe_settings
 from autotune.search.policy import SearchPolicy
@@ -34,8 +37,7 @@ _tuners: dict[tuple[object, ...], LiveTuner] = {}
 
 @functools.cache
 def _options() -> RunOptions:
-    directory = RunDirectory.of_this_program()
-    options = directory.options() if directory else RunOptions(None, {})
+    options = RunOptions.of_this_program()
     if options.verbose:
         log_to_stderr()
     return options
@@ -56,14 +58,14 @@ def built(loader: DataLoader) -> None:
         _say_once(f"a loader runs as given: {failure_of(error).reason}")
 
 
-def iterate(loader: DataLoader, plain: epochs.PlainIter, is_custom: bool) -> Iterator[object]:
+def iterate(loader: DataLoader, plain: dispatch.PlainIter, is_custom: bool) -> Iterator[object]:
     tuner = None
     try:
         if _options().configs is None and not hasattr(type(loader), "_autotune_base"):
             tuner = _tuner_for(loader)
     except Exception as error:
         _say_once(f"a loader runs as given: {failure_of(error).reason}")
-    return epochs.iterate(loader, tuner, plain, is_custom) if tuner else plain(loader)
+    return dispatch.iterate(loader, tuner, plain, is_custom) if tuner else plain(loader)
 
 
 def _site() -> tuple[str, int] | None:
@@ -111,7 +113,11 @@ def _configure(loader: DataLoader, configs: list[LoaderConfig]) -> None:
     if loader.batch_size is None or not is_its_own:
         knobs.pop("batch_size", None)
     settings = settings_of(loader).change(**knobs)
+    adds_workers = settings.num_workers and not loader.num_workers
     vars(loader).update(vars(rebuild(loader, settings)))
+    vars(loader).pop(ORIGINAL, None)
+    if adds_workers and child.FORKS:
+        set_worker_context(loader, QuietContext())
     if config.threads:
         torch.set_num_threads(config.threads)
     _say_once(f"{facts['dataset']} gets {describe_settings(settings)}")

@@ -8,19 +8,19 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import psutil
 
 from autotune.errors import TuneError
-from autotune.live.run_directory import VARIABLE, LoaderReport, RunDirectory, RunOptions
+from autotune.live.companion import Companion, relayed_signals
+from autotune.live.run_directory import OPTIONS, VARIABLE, LoaderReport, RunDirectory, RunOptions
 from autotune.schema.records import Run
 
 log = logging.getLogger(__name__)
 
-_FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 STOP_SECONDS = 5
 
 
@@ -30,41 +30,60 @@ def launch(command: Sequence[str], options: RunOptions) -> tuple[int, dict[str, 
         if not Path(command[0]).is_file():
             raise TuneError(f"There is no script {command[0]}.")
         command = [sys.executable, *command]
-    with tempfile.TemporaryDirectory(prefix="autotune-") as folder:
-        directory = RunDirectory(Path(folder))
-        directory.write("options", options)
+    with ExitStack() as stack:
+        relay = stack.enter_context(_Relay())
+        temporary = tempfile.TemporaryDirectory(prefix="autotune-", ignore_cleanup_errors=True)
+        directory = RunDirectory(Path(stack.enter_context(temporary)))
+        if sys.platform != "win32":
+            relay.companion = stack.enter_context(closing(Companion(command, directory.folder)))
         path = [str(Path(__file__).with_name("boot")), os.environ.get("PYTHONPATH")]
-        variables = {VARIABLE: folder, "PYTHONPATH": os.pathsep.join(filter(None, path))}
+        variables = {
+            VARIABLE: str(directory.folder),
+            OPTIONS: options.encoded(),
+            "PYTHONPATH": os.pathsep.join(filter(None, path)),
+        }
         began = time.monotonic()
         try:
             program = subprocess.Popen(command, env={**os.environ, **variables}, close_fds=False)
         except OSError as error:
             raise TuneError(f"Cannot run {command[0]}: {error.strerror}.") from None
         log.debug("started %s as process %d", command[0], program.pid)
-        _forward_signals(program)
+        relay.start(program)
         code = _stop_once_settled(program, directory) if options.is_disposable else program.wait()
         return code, _named(directory.reports(), time.monotonic() - began)
 
 
-def _forward_signals(program: subprocess.Popen[bytes]) -> None:
-    def forward(number: int, frame: object) -> None:
-        from_keyboard = signal.Signals(number).name in ("SIGINT", "SIGQUIT") and _in_foreground()
-        if not from_keyboard:  # which reaches the program by itself
+class _Relay:
+    """Passes each signal on to the program, unless the sender has reached it directly."""
+
+    def __init__(self) -> None:
+        self.companion: Companion | None = None
+        self._program: subprocess.Popen[bytes] | None = None
+        self._early: list[int] = []
+
+    def __enter__(self) -> "_Relay":
+        self._usual = {number: signal.signal(number, self._relay) for number in relayed_signals()}
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for number, handler in self._usual.items():
+            signal.signal(number, handler)
+
+    def start(self, program: subprocess.Popen[bytes]) -> None:
+        self._program = program
+        if self.companion:
+            self.companion.accompany(program.pid)
+        for number in self._early:
             program.send_signal(number)
 
-    for name in _FORWARDED:
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), forward)
-
-
-def _in_foreground() -> bool:
-    if sys.platform == "win32":
-        return True
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
+    def _relay(self, number: int, frame: object) -> None:
+        if self._program is None:
+            self._early.append(number)
+        elif self.companion:  # on Windows, the console tells every process
+            with suppress(OSError):
+                is_in_our_group = os.getpgid(self._program.pid) == os.getpgrp()
+                if not (self.companion.got_it_too(number) and is_in_our_group):
+                    os.kill(self._program.pid, number)
 
 
 def _stop_once_settled(program: subprocess.Popen[bytes], directory: RunDirectory) -> int:

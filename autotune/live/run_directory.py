@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import base64
 import os
 import pickle
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +13,7 @@ from typing import NamedTuple
 from autotune.config import LoaderConfig
 from autotune.schema.records import Run
 
-VARIABLE = "AUTOTUNE_RUN"
+VARIABLE, OPTIONS = "AUTOTUNE_RUN", "AUTOTUNE_RUN_OPTIONS"
 
 
 class Role(NamedTuple):
@@ -28,6 +30,15 @@ class RunOptions:
     configs: dict[str, LoaderConfig] | None  # to apply, in place of tuning
     verbose: bool = False
     is_disposable: bool = False  # the program ends with the tuning, which may take its time
+
+    def encoded(self) -> str:
+        """For the program's environment, which unlike a temporary folder cannot vanish."""
+        return base64.b64encode(pickle.dumps(self)).decode()
+
+    @staticmethod
+    def of_this_program() -> RunOptions:
+        encoded = os.environ.get(OPTIONS)
+        return pickle.loads(base64.b64decode(encoded)) if encoded else RunOptions(None, {})
 
 
 @dataclass(frozen=True)
@@ -46,17 +57,30 @@ class RunDirectory:
     @classmethod
     def of_this_program(cls) -> RunDirectory | None:
         folder = os.environ.get(VARIABLE)
-        return cls(Path(folder)) if folder and os.path.isdir(folder) else None
+        return cls(Path(folder)) if folder else None
 
-    def write(self, name: str, content: RunOptions | LoaderReport) -> None:
-        draft = self.folder / f".{name}"
-        draft.write_bytes(pickle.dumps(content))
-        draft.replace(self.folder / name)
+    def _is_ours(self) -> bool:
+        """A script or the system may have cleared the temporary folder, and another made one."""
+        with suppress(OSError):
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            return not hasattr(os, "getuid") or self.folder.lstat().st_uid == os.getuid()
+        return False
 
-    def options(self) -> RunOptions:
-        return pickle.loads((self.folder / "options").read_bytes())
+    def write(self, name: str, report: LoaderReport) -> None:
+        with suppress(OSError):  # a lost report must not end the training
+            if self._is_ours():
+                draft = self.folder / f".{name}"
+                draft.write_bytes(pickle.dumps(report))
+                draft.replace(self.folder / name)
+
+    def remove(self, name: str) -> None:
+        with suppress(OSError):
+            (self.folder / name).unlink()
 
     def reports(self) -> list[LoaderReport]:
         """The training loader's first."""
-        reports = [pickle.loads(file.read_bytes()) for file in self.folder.glob("[0-9]*")]
+        reports = []
+        for file in self.folder.glob("[0-9]*") if self._is_ours() else ():
+            with suppress(OSError):
+                reports.append(pickle.loads(file.read_bytes()))
         return sorted(reports, key=lambda report: report.role, reverse=True)

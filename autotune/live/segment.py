@@ -2,104 +2,176 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
-import weakref
+import multiprocessing
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import partial
-from pathlib import Path
+from dataclasses import dataclass
 from time import perf_counter
 
 import torch
 from torch.utils.data import DataLoader
 
-from autotune.loaders import rng, torch_internals
+from autotune.checks import crossing
+from autotune.live.audit import Auditor
+from autotune.live.order import END, EpochOrder
+from autotune.live.seeding import BatchSeeds
+from autotune.live.watch import Diverged, Watch
+from autotune.live.worker_side import Added, Delivery, Request, SharedKeys, WorkerSetup
+from autotune.loaders import torch_internals
 from autotune.loaders.index_plan import Entry
 from autotune.loaders.rebuild import rebuild, settings_of
-from autotune.measure.read_log import Read, ReadLog
+from autotune.machine.clock import SYSTEM_CLOCK
+from autotune.measure.read_log import Read, ReadLog, unnamed_log
+from autotune.process import child
+from autotune.process.deadlock import DEADLOCK, DeadlockDetector
+from autotune.process.quarantine import Quarantine
+from autotune.process.quiet_context import QuietContext
+from autotune.process.reader_slots import freeing_reader_slots
 from autotune.process.workers import stop_workers, worker_pids
 from autotune.schema.records import Settings
 
-PREFLIGHT_BATCHES = 4
 HANG_SECONDS = 600  # without a batch under our settings, the user's own take over
 
 
+@dataclass
+class Epoch:
+    """What the segments of one epoch share."""
+
+    loader: DataLoader  # a stock copy of the user's
+    order: EpochOrder
+    base_seeds: torch.Generator  # in the state from which the user's workers would be seeded
+    number: int  # among those of persistent workers
+    is_seeded: bool = False  # batch by batch; else it is loaded exactly as the user's loader does
+    harmless: tuple[str, ...] = ()  # paths that reads write
+    # Where the user has no workers:
+    seeds: BatchSeeds | None = None
+    reads_are_random: bool = False
+    watch: Watch | None = None
+
+
 class IndexFeed:
-    """The private loader's sampler: draws from the epoch's indices until it is closed."""
+    """The private loader's sampler: follows the epoch's order until it is closed."""
 
-    def __init__(self, indices: Iterator[Entry]) -> None:
-        self.recent: deque[Entry] = deque(maxlen=PREFLIGHT_BATCHES)  # delivered
-        self.open(indices)
+    def __init__(self, epoch: Epoch, position: int, as_requests: bool) -> None:
+        self._as_requests = as_requests
+        self.open(epoch, position)
 
-    def open(self, indices: Iterator[Entry]) -> None:
-        self._indices, self.is_open = indices, True
+    def open(self, epoch: Epoch, position: int) -> None:
+        self._order, self._number = epoch.order, epoch.number
+        self.position = position  # of the next batch to deliver
         self.pending: deque[Entry] = deque()  # requested, and not yet delivered
-        self._error: Exception | None = None
+        self.is_open, self.is_used_up = True, False
 
-    def close(self) -> None:
-        self.is_open = self._error is not None
+    @property
+    def end(self) -> int:
+        """The first position that it has not requested."""
+        return self.position + len(self.pending)
 
     def __iter__(self) -> IndexFeed:
         return self
 
     def __next__(self) -> Entry:
-        if not self.is_open or self._error:
+        if not self.is_open or self.is_used_up:
             raise StopIteration
-        try:
-            self.pending.append(next(self._indices))
-        except StopIteration:
-            raise
-        except Exception as error:  # the sampler's own: due after the batches before it
-            self._error = error
-            raise StopIteration from None
-        return self.pending[-1]
+        position = self.end
+        if (entry := self._order.expected(position)) is END:
+            self.is_used_up = True
+            raise StopIteration
+        self.pending.append(entry)
+        return Request(entry, self._number, position) if self._as_requests else entry
 
     def delivered(self) -> None:
         if self.pending:
-            self.recent.append(self.pending.popleft())
-
-    def raise_error(self) -> None:
-        if self._error:
-            raise self._error
+            self.pending.popleft()
+        self.position += 1
 
 
-class Segment:
-    def __init__(
-        self, template: DataLoader, settings: Settings, indices: Iterator[Entry], timed: bool
-    ) -> None:
-        self.settings, self.feed = settings, IndexFeed(indices)
-        self.is_users = settings == settings_of(template)
-        self._template, self._timed = template, timed
+class Segment(Iterator[object]):
+    def __init__(self, epoch: Epoch, settings: Settings, position: int, auditor: Auditor) -> None:
+        self.settings, self._epoch, self._auditor = settings, epoch, auditor
+        self.is_users = settings == settings_of(epoch.loader)
+        self.feed = IndexFeed(epoch, position, epoch.is_seeded and settings.num_workers > 0)
+        self._first = position
         self._read_log: ReadLog | None = None
+        self._quarantine: Quarantine | None = None
         self.batches: Iterator[object] = iter(())
 
-    def start(self, seeds: torch.Generator, mid_epoch: bool) -> None:
-        settings = self.settings
-        self._loader = loader = rebuild(self._template, settings)
+    def start(self, is_timed: bool) -> None:
+        settings, epoch = self.settings, self._epoch
+        self._loader = loader = rebuild(epoch.loader, settings)
         vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = self.feed
-        loader.generator = seeds
-        vars(loader)["check_worker_number_rationality"] = lambda: None  # the count is measured
-        if mid_epoch and loader.worker_init_fn:
-            loader.worker_init_fn = partial(_with_fresh_seeds, loader.worker_init_fn)
-        if self._timed and settings.num_workers:
-            descriptor, log = tempfile.mkstemp(prefix="autotune-")
-            os.close(descriptor)
-            weakref.finalize(self, _remove, Path(log), os.getpid())
-            loader.worker_init_fn = self._read_log = ReadLog(Path(log), loader.worker_init_fn)
-        if settings.num_workers and not self.is_users:
-            loader.timeout = loader.timeout or HANG_SECONDS
+        loader.generator = epoch.base_seeds.clone_state()
         self.started = perf_counter()
-        self.batches = torch_internals.stock_iterator(loader)
+        if epoch.is_seeded and settings.num_workers:
+            loader.worker_init_fn = self._setup = self._worker_setup(loader)
+        if is_timed and settings.num_workers and (log := unnamed_log(self)):
+            loader.worker_init_fn = self._read_log = ReadLog(log, loader.worker_init_fn)
+        if settings.num_workers:
+            on_wait = _nothing if self.is_users else _HangWatch(self._quarantine)
+            self.batches = torch_internals.WatchedIterator(loader, on_wait, _shut_down)
+        else:
+            self.batches = torch_internals.stock_iterator(loader)
         self.ready = perf_counter()
         if not self.is_users:
             torch_internals.ignore_worker_deaths(self.batches)
 
-    def restart(self, indices: Iterator[Entry]) -> None:
+    def _worker_setup(self, loader: DataLoader) -> WorkerSetup:
+        epoch, users_workers = self._epoch, self._epoch.loader.num_workers
+        if epoch.seeds is None:
+            keys = SharedKeys(loader.multiprocessing_context or multiprocessing)
+            return WorkerSetup(loader.worker_init_fn, keys, users_workers)
+        epoch.watch = epoch.watch or Watch(epoch.loader, epoch.harmless)
+        if child.FORKS:
+            self._quarantine = Quarantine(trains=True)
+            loader.multiprocessing_context = QuietContext(self._quarantine)
+        else:
+            epoch.watch.rows.tables.clear()  # their checksums hold in forks alone
+        files = self._quarantine.files if self._quarantine else ()
+        added = Added(epoch.seeds.keys, epoch.watch.rows, epoch.harmless, files)
+        return WorkerSetup(loader.worker_init_fn, added, users_workers)
+
+    def restart(self, epoch: Epoch) -> None:
         """Another epoch for persistent workers."""
-        self.feed.open(indices)
+        self._epoch = epoch
+        self.feed.open(epoch, 0)
         torch_internals.restart_iterator(self.batches, self._loader)
         self.started = self.ready = perf_counter()
+
+    def __next__(self) -> object:
+        epoch, feed = self._epoch, self.feed
+        if epoch.watch and (feed.is_open or feed.pending):
+            epoch.watch.check_loop()
+        if not self.settings.num_workers:
+            return self._read_here()
+        entry = feed.pending[0] if feed.pending else END
+        if (feed.is_open or feed.pending) and not epoch.order.confirms(feed.position, entry):
+            raise Diverged("the sampler's order depends on the loop, so it cannot be read ahead")
+        delivery = next(self.batches)
+        if not isinstance(delivery, Delivery):
+            return delivery
+        if epoch.seeds and epoch.watch:
+            _check_channels(self._quarantine)
+            epoch.watch.check_delivery(delivery, entry)
+            if child.FORKS and self._auditor.is_due():
+                workers, request = self.settings.num_workers, Request(entry, 0, feed.position)
+                seat = ((feed.position - self._first) % workers, workers)
+                self._auditor.start(epoch.loader, self._setup, request, seat, delivery.batch)
+            epoch.seeds.advance(delivery.drawn)
+        return delivery.batch
+
+    def _read_here(self) -> object:
+        epoch, read = self._epoch, self.batches.__next__
+        # Putting the generators back from another thread would undo the loop's own draws.
+        if not epoch.seeds or threading.current_thread() is not threading.main_thread():
+            batches = [read()]
+        elif epoch.reads_are_random or not (batches := epoch.seeds.read_unless_random(read)):
+            epoch.reads_are_random = True
+            self.feed.pending.clear()  # so that the same entry is read again
+            batches = [epoch.seeds.read_here(read, self.feed.position)]
+        if epoch.watch:
+            epoch.watch.forget_reads()
+        return batches[0]
 
     def reads(self) -> list[Read]:
         reads = self._read_log.reads() if self._read_log else []
@@ -110,15 +182,39 @@ class Segment:
         return worker_pids(self.batches)
 
     def stop(self, patience: float = 5.0) -> None:
+        """A worker that is killed in mid-read may leave a lock of the user's held."""
         stop_workers(self.batches, patience)
 
 
-def _with_fresh_seeds(user_init: Callable[[int], None], worker: int) -> None:
-    """Reseed after the user's function, or workers that start in mid-epoch could repeat draws."""
-    user_init(worker)
-    rng.seed_globals(torch_internals.worker_info().seed)
+class _HangWatch:
+    """Called while the loop waits for workers that the user did not ask for."""
+
+    def __init__(self, quarantine: Quarantine | None) -> None:
+        self._quarantine, self._deadlock = quarantine, DeadlockDetector(SYSTEM_CLOCK)
+        self._waited = 0.0
+
+    def __call__(self, pids: list[int], waited: float) -> None:
+        if waited <= self._waited:  # for another batch
+            self._deadlock.reset()
+        self._waited = waited
+        _check_channels(self._quarantine)
+        if self._deadlock.is_stuck(pids):
+            clearance = crossing.judge_failure(DEADLOCK, (), Settings())
+            raise Diverged(f"in a worker, {DEADLOCK.reason}", clearance, is_stuck=True)
+        if waited > HANG_SECONDS:
+            raise Diverged(f"no batch came for {HANG_SECONDS} s", is_stuck=True)
 
 
-def _remove(log: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        log.unlink(missing_ok=True)
+def _check_channels(quarantine: Quarantine | None) -> None:
+    if quarantine and (used := quarantine.stand_ins.used()):
+        why = "reads use a connection or a pipe that was opened before the workers"
+        raise Diverged(why, crossing.judge_channels(used, Settings()))
+
+
+def _nothing(pids: list[int], waited: float) -> None:
+    pass
+
+
+def _shut_down(pids: list[int], shut_down: Callable[[], None]) -> None:
+    with freeing_reader_slots(pids):
+        shut_down()

@@ -6,9 +6,9 @@ import atexit
 import logging
 import os
 import weakref
-from contextlib import closing
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,27 +16,27 @@ from torch.utils.data import DataLoader
 
 from autotune.cache import entry_in, read_entry, write_entry
 from autotune.checks.clearance import Clearance
-from autotune.checks.dataset_profile import DatasetProfile
-from autotune.checks.preflight import Preflight
+from autotune.checks.crossing import listed
 from autotune.diagnosis.conclusion import conclude
 from autotune.diagnosis.findings import Evidence
-from autotune.live.announce import announce, publish
+from autotune.live import growth
+from autotune.live.announce import announce, publish, withdraw
+from autotune.live.audit import Auditor
+from autotune.live.checks import LiveChecks
 from autotune.live.drift import DriftDetector
 from autotune.live.first_workers import first_workers
 from autotune.live.program_time import ProgramTime, lost_seconds
 from autotune.live.run_directory import LoaderReport, Role
 from autotune.loaders.describe import is_shuffled, length_of
 from autotune.loaders.index_plan import IndexPlan
+from autotune.loaders.read_state import ReadState
 from autotune.loaders.rebuild import settings_of
-from autotune.loaders.source import Source
 from autotune.machine import device as devices
 from autotune.machine.clock import SYSTEM_CLOCK, Clock
 from autotune.machine.fingerprint import take_fingerprint
 from autotune.machine.limits import read_limits
-from autotune.measure.child_tasks import TrialSetup, run_trial
+from autotune.model.memory import MemoryForecast
 from autotune.model.predictor import Predictor
-from autotune.process.isolation import open_files
-from autotune.process.supervisor import Supervisor
 from autotune.schema.files import PathLike
 from autotune.schema.records import (
     Effort,
@@ -57,7 +57,7 @@ from search_spaces import SearchSpace
 
 log = logging.getLogger(__name__)
 
-PROBE = Effort(min_seconds=0.0, max_seconds=0.1, precision=1.0, steps=3)
+GLANCES = 2  # epochs in a row that were left at once, after which the next is expected to be
 SUMMED_ERROR = 0.15  # of a speed that is added up from two measurements
 _tuners: weakref.WeakSet[LiveTuner] = weakref.WeakSet()
 
@@ -84,12 +84,17 @@ class LiveTuner:
         self._round: list[Settings] = []  # what is still to run of a confirmation round
         self._report: LoaderReport | None = None
         self._announced: Settings | None = None
-        self._clearance, self._profile = Clearance(), DatasetProfile()
-        self._probe: Trial | None = None  # of one worker, with no step
+        self.checks = LiveChecks(policy.live_preflight_seconds, clock)
+        self.auditor, self._growth = Auditor(policy, clock), growth.BatchGrowth()
+        self.is_seeded = True  # batch by batch; False where the loader is never given other workers
+        self.reads_are_random = False
+        self.epoch_lengths: deque[int] = deque(
+            maxlen=GLANCES + 1
+        )  # batches taken; the last is open
+        self._is_held_for_safety = False
         self._entry: Path | None = None
         self._since = self._retunes = 0
         self._gain = self._cost = 0.0  # of moving to `wanted`: a share of the time, and seconds
-        self._open_files: set[tuple[int, str]] | None = None  # at the last preflight
 
     def start(self, loader: DataLoader, workload: Workload, why_untuned: str | None) -> None:
         """At the first epoch."""
@@ -101,7 +106,7 @@ class LiveTuner:
         self._role = Role(
             torch.is_grad_enabled(), is_shuffled(loader), length_of(loader.dataset) or 0
         )
-        self.has_started = True
+        self.has_started, self.is_seeded = True, not why_untuned
         _tuners.add(self)
         if self._cache is not None and not why_untuned:
             identity = ("adaptive", self._fingerprint, self.given, self._memory_limit)
@@ -121,43 +126,84 @@ class LiveTuner:
         taken = sum(tuner.reserved for tuner in self._sharers())
         return replace(self._limits, memory=max(0, self._limits.memory - taken))
 
-    def needs_preflight(self) -> bool:
-        """At first, and if the process has opened a file since, which workers would share."""
-        if self.why_untuned or (self.wanted == self.given and self._open_files is not None):
-            return False
-        return self._open_files is None or not open_files() <= self._open_files
+    def begin_epoch(self) -> bool:
+        """True for a loop that takes a batch or two from each iterator: too few for workers."""
+        self.epoch_lengths.append(0)
+        *earlier, _ = self.epoch_lengths
+        is_brief = len(earlier) == GLANCES and max(earlier) <= self.policy.glance_batches
+        return is_brief and not self.given.persistent_workers
 
-    def run_preflight(self, loader: DataLoader, plan: IndexPlan) -> None:
-        is_first = self._open_files is None and not self.trials
-        source, began = Source(loader, {}), self.clock.now()
-        one = self.given.change(num_workers=1, prefetch_factor=1, pin_memory=False)
-        setup = TrialSetup(source, one.change(persistent_workers=True), self.workload, plan, 1)
-        budget = self.policy.live_preflight_seconds
-        with closing(Supervisor(self.limits, began + budget / 2, self.clock)) as supervisor:
-            preflight = Preflight(source, supervisor, budget)
-            preflight.adopt(plan)
-            check, probed = preflight.check_in_parallel(
-                partial(run_trial, setup, PROBE, None, None)
-            )
-        self.workload, self._clearance = check.workload, check.clearance
-        self._profile, self._open_files = preflight.profile, open_files()
-        self._probe = Trial(one, "probe", self.clock.now() - began, "none", failure=check.failure)
-        if probed:
-            self._probe = replace(self._probe, timing=probed.timing, footprint=probed.footprint)
+    def needs_preflight(self, state: ReadState) -> bool:
+        if self.why_untuned or (self.wanted == self.given and self.checks.probe):
+            return False
+        return not self.checks.cover(state, self.given.num_workers > 0)
+
+    def run_preflight(self, loader: DataLoader, plan: IndexPlan, state: ReadState) -> None:
+        is_first, given = self.checks.probe is None, self.given
+        self.is_seeded &= not is_first
+        check = self.checks.run(loader, plan, state, self.workload, self.limits)
+        self.workload, probe = check.workload, self.checks.probe
+        assert probe
+        others = (given.change(num_workers=count) for count in (1, given.num_workers + 1))
         if check.failure:
-            self.trials.append(self._probe)
-            self.stop_tuning(f"workers failed in a trial ({check.failure.reason})")
-        elif not self._permits(self.wanted) and self.wanted != self.given:
-            self.stop_tuning("workers would now change the data")
-        elif is_first and not self.given.num_workers:
-            self._choose_first_workers(self._probe)
+            self.trials.append(probe)
+            why = f"workers failed in a trial ({check.failure.reason})"
+            self.stop_tuning(why, for_safety=bool(check.clearance.findings))
+        elif not any(self._permits(other) for other in others if other != given):
+            self.stop_tuning("other workers could change what the program sees", for_safety=True)
+        elif given.persistent_workers and self.checks.profile.effects.lasting_writes:
+            self.stop_tuning("new workers would lose what reads have written", for_safety=True)
+        elif not self._permits(self.wanted) and self.wanted != given:
+            self.stop_tuning("workers would now change the data", for_safety=True)
+        elif is_first:
+            self.is_seeded = True
+            if not given.num_workers and not self.trials:
+                self._choose_first_workers(probe)
+
+    def note_stale_workers(self, paths: Sequence[str]) -> None:
+        message = (
+            f"The loop changes {listed(paths)}, and reads use that. But your persistent workers"
+            " keep the copy that they started with, and never see the change. Set"
+            " persistent_workers=False, or keep it in a multiprocessing.Value."
+        )
+        self.checks.clearance.add(Clearance(findings=[Finding("stale-workers", message)]))
+        if self.settled and self._report:
+            self._publish(self._run(self._ranking(), self._report.run.recommended), again=True)
+
+    def may_have_outgrown_memory(self, state: ReadState) -> bool:
+        """As an epoch begins: whether the dataset has changed, and larger batches might not fit."""
+        if self.wanted == self.given or self.given.persistent_workers:
+            return False
+        larger = growth.scaled(self._sized_trials(), lambda batch: growth.POSSIBLE)
+        is_tight = larger is not None and not self._fits(larger)(self.wanted)
+        return is_tight and self._growth.dataset_has_changed(state)
+
+    def shrinks_for(self, batch_bytes: int) -> bool:
+        """Moves `wanted` to settings that fit, if batches of this size make that necessary."""
+        regrown = self._growth.regrown(self._sized_trials(), batch_bytes)
+        if regrown is None or (fits := self._fits(regrown))(self.wanted):
+            return False
+        wanted, self.checks.probe = self.wanted, regrown
+        self.start_over()
+        smaller = [s for s in self._candidates() if s.num_workers <= wanted.num_workers and fits(s)]
+        modest = [s for s in smaller if s.queued <= 2 * s.num_workers]
+        self.wanted = max(modest, key=lambda s: (s.num_workers, s.queued), default=self.given)
+        self._cost, self.may_overlap = 0.0, False
+        return True
+
+    def _sized_trials(self) -> list[Trial]:
+        return [*filter(None, [self.checks.probe]), *self.trials[self._since :]]
+
+    def _fits(self, trial: Trial) -> Callable[[Settings], bool]:
+        forecast = MemoryForecast([trial], self.workload, self.limits)
+        return lambda settings: forecast.exceeded(settings) is None
 
     def _choose_first_workers(self, probe: Trial) -> None:
         predictor = self._ranking().predictor
         inline = self._inline_seconds(self.workload.cached_seconds)
         most = first_workers(probe, inline, self.workload, self.limits.cores, self.policy)
         self._adds_workers = most > 0
-        if self._profile.leaves_no_trace:
+        if self.checks.profile.leaves_no_trace:
             return  # the loader as given runs first, which measures it
         modest = [
             s
@@ -170,33 +216,42 @@ class LiveTuner:
 
     def _inline_seconds(self, per_sample: float | None = None) -> float:
         """To load a batch without workers."""
-        timing = self._probe.timing if self._probe else None
-        per_sample = per_sample or sum(part.seconds for part in self._profile.reads.parts)
+        timing = self.checks.probe.timing if self.checks.probe else None
+        per_sample = per_sample or sum(part.seconds for part in self.checks.profile.reads.parts)
         return per_sample * timing.samples_per_batch if timing else 0.0
 
-    def stop_tuning(self, why: str) -> None:
+    def stop_tuning(self, why: str, for_safety: bool = False) -> None:
         """From now on, the loader as it was given."""
         log.debug("keeping the loader's own settings: %s", why)
         self.why_untuned, self.wanted, self.drift = why, self.given, None
         self._challenger, self._round = None, []
         self._since, self.settled = len(self.trials), False
+        self._is_held_for_safety, self._announced = for_safety, None
+        self.auditor.cancel()
+        if self._report:  # it must not go on recommending what has just been ruled out
+            self._report = None
+            withdraw(id(self))
+        if self._entry:
+            self._entry.unlink(missing_ok=True)
 
     def _permits(self, settings: Settings) -> bool:
-        return self._clearance.permits(settings, self.given, self.given)
+        return self.checks.clearance.permits(settings, self.given, self.given)
+
+    def _candidates(self) -> list[Settings]:
+        space = SearchSpace(pin_memory="keep" if devices.device_in_use().why_no_pinning else "auto")
+        grid = lay_out(space, self.given, {}, self.workload, self.limits)
+        return [s for s in grid.settings() if s.num_workers and self._permits(s)]
 
     def _ranking(self) -> Ranking:
         # The probe had no step, so only its memory counts.
-        trials = [replace(self._probe, timing=None)] if self._probe else []
+        trials = [replace(self.checks.probe, timing=None)] if self.checks.probe else []
         trials += self.trials[self._since :]
-        space = SearchSpace(pin_memory="keep" if devices.device_in_use().why_no_pinning else "auto")
-        limits = self.limits
-        grid = lay_out(space, self.given, {}, self.workload, limits)
-        candidates = [s for s in grid.settings() if s.num_workers and self._permits(s)]
+        limits, candidates = self.limits, self._candidates()
         # A read in this process may open a handle that breaks later workers.
         has_read_here = any(t.timing and not t.settings.num_workers for t in self.trials)
         if (
             has_read_here
-            and self._profile.leaves_no_trace
+            and self.checks.profile.leaves_no_trace
             and self._adds_workers
             and not self.why_untuned
         ):
@@ -330,7 +385,7 @@ class LiveTuner:
             trials=tuple(self.trials),
             others=tuple(r for r in ranking.standings()[1:] if r.settings != given),
         )
-        found, profile = self._urgent_findings(best), self._profile
+        found, profile = self._urgent_findings(best), self.checks.profile
         return conclude(
             run,
             ranking,
@@ -341,20 +396,20 @@ class LiveTuner:
 
     def _urgent_findings(self, best: PooledResult) -> tuple[Finding, ...]:
         if not self.why_untuned:
-            return tuple(self._clearance.findings)
+            return tuple(self.checks.clearance.findings)
         message = (
             f"This loader keeps its settings: {self.why_untuned}. The loop waits for it"
             f" {best.waiting:.0%} of the time."
         )
-        if best.waiting > self.policy.idle_waiting:
+        if best.waiting > self.policy.idle_waiting and not self._is_held_for_safety:
             message += " Find better settings before training, with autotune.tune."
-        return Finding("not-adapted", message), *self._clearance.findings
+        return Finding("not-adapted", message), *self.checks.clearance.findings
 
-    def _publish(self, run: Run) -> None:
+    def _publish(self, run: Run, again: bool = False) -> None:
         is_final = self.settled and self._challenger is None
         self._report = LoaderReport(self._role, is_final, run)
         self.update_report()
-        if self.settled and self._announced != self.wanted:
+        if self.settled and (again or self._announced != self.wanted):
             self._announced = self.wanted
             in_use = next(
                 (r for r in (run.recommended, *run.others) if r.settings == self.wanted),

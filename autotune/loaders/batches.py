@@ -3,44 +3,64 @@
 import hashlib
 import pickle
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections import UserDict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
+from autotune.loaders.reachable import attributes_of, container_base
 from autotune.loaders.torch_internals import sparse_values
 
 Digest = dict[str, bytes]
+MAX_DEPTH = 8
 _SCALARS = (str, bytes, int, float, type(None), np.generic)
 
 
-def leaves(value: object, path: str = "", depth: int = 8) -> Iterator[tuple[str, object]]:
+def leaves(batch: object) -> Iterator[tuple[str, object]]:
     """Each tensor, array or plain value, with the path that leads to it."""
-    members: Iterable[tuple[object, object]] | None
-    if isinstance(value, (torch.Tensor, np.ndarray, *_SCALARS)) or depth == 0:
-        members = None
-    elif isinstance(value, Mapping):
-        members = value.items()
-    elif isinstance(value, list) and len(value) > 16 and isinstance(value[0], _SCALARS):
-        members = None  # token ids and the like are one value
-    elif isinstance(value, list) and len(value) > 1 and all(type(v) is str for v in value):
-        members = None
-    elif isinstance(value, list | tuple):
-        members = enumerate(value)
-    elif hasattr(value, "tobytes") or callable(value):
-        members = None
-    else:
-        members = getattr(value, "__dict__", {}).items() or None
-    if members is None:
-        yield path, value
-        return
-    for key, member in members:
-        yield from leaves(member, f"{path}/{key}", depth - 1)
+    entered: set[int] = set()  # parts may refer to each other
+
+    def walk(value: object, path: str, depth: int) -> Iterator[tuple[str, object]]:
+        members = _members(value) if depth else None
+        if members is None:
+            yield path, value
+        elif id(value) not in entered:
+            entered.add(id(value))
+            for key, member in members:
+                name = key if type(key) in (str, int) else type(key).__name__
+                yield from walk(member, f"{path}/{name}", depth - 1)
+
+    return walk(batch, "", MAX_DEPTH)
+
+
+def _members(value: Any) -> Iterable[tuple[object, object]] | None:
+    """None for a leaf. Runs none of the value's own code."""
+    kind = type(value)
+    if issubclass(kind, (torch.Tensor, np.ndarray, *_SCALARS)):
+        return None
+    base = container_base(value)
+    if base is dict:
+        return dict.items(value)
+    if issubclass(kind, UserDict):
+        return _members(attributes_of(value).get("data"))
+    if kind is list and len(value) > 16 and issubclass(type(value[0]), _SCALARS):
+        return None  # token ids and the like are one value
+    if kind is list and len(value) > 1 and all(type(member) is str for member in value):
+        return None
+    if base in (list, tuple):
+        return enumerate(base.__iter__(value))
+    if hasattr(kind, "tobytes") or callable(value):
+        return None
+    return attributes_of(value).items() or None
 
 
 def tensors_in(batch: object) -> list[torch.Tensor]:
-    return [leaf for _, leaf in leaves(batch) if isinstance(leaf, torch.Tensor)]
+    found: list[Any] = [leaf for _, leaf in leaves(batch)]
+    return [leaf for leaf in found if issubclass(type(leaf), torch.Tensor)]
 
 
 @dataclass(frozen=True)
@@ -55,24 +75,39 @@ def size_of(batch: object) -> BatchSize:
     tensor_bytes = other_bytes = tensors = 0
     lengths = set()
     for _, leaf in leaves(batch):
-        if isinstance(leaf, torch.Tensor):
-            tensors += 1
-            dense = leaf.layout == torch.strided
-            tensor_bytes += leaf.nbytes if dense else sparse_values(leaf).nbytes * 3
-        elif isinstance(leaf, np.ndarray):
-            other_bytes += leaf.nbytes
-        elif isinstance(leaf, list):
-            other_bytes += len(leaf) * (8 + sys.getsizeof(leaf[0] if leaf else 0))
-        else:
-            other_bytes += sys.getsizeof(leaf)
-        if isinstance(leaf, torch.Tensor | np.ndarray) and not getattr(leaf, "is_nested", False):
-            lengths.add(len(leaf) if leaf.ndim else 1)
-        elif isinstance(leaf, list) and leaf and isinstance(leaf[0], str):
-            lengths.add(len(leaf))
-        elif isinstance(leaf, int | float):
-            lengths.add(1)
+        with suppress(Exception):  # a tensor of an unusual kind may have no size
+            if issubclass(type(leaf), torch.Tensor):
+                tensors += 1
+                tensor_bytes += _bytes_of(leaf)
+            else:
+                other_bytes += _bytes_of(leaf)
+            if (length := _length_of(leaf)) is not None:
+                lengths.add(length)
     samples = max(1, lengths.pop()) if len(lengths) == 1 else 1
     return BatchSize(tensor_bytes + other_bytes, tensor_bytes, tensors, samples)
+
+
+def _bytes_of(leaf: Any) -> int:
+    kind = type(leaf)
+    if issubclass(kind, torch.Tensor):
+        if leaf.is_nested or leaf.layout == torch.strided:
+            return leaf.numel() * leaf.element_size()
+        return sparse_values(leaf).nbytes * 3
+    if issubclass(kind, np.ndarray):
+        return leaf.nbytes
+    if kind is list:
+        return len(leaf) * (8 + sys.getsizeof(leaf[0] if leaf else 0))
+    return sys.getsizeof(leaf)
+
+
+def _length_of(leaf: Any) -> int | None:
+    """How many samples it seems to hold."""
+    kind = type(leaf)
+    if issubclass(kind, torch.Tensor | np.ndarray):
+        return None if getattr(leaf, "is_nested", False) else len(leaf) if leaf.ndim else 1
+    if kind is list and leaf and type(leaf[0]) is str:
+        return len(leaf)
+    return 1 if issubclass(kind, int | float) else None
 
 
 def digest(sample: object) -> Digest:
@@ -86,7 +121,8 @@ def digest(sample: object) -> Digest:
 def _content(leaf: object) -> bytes | memoryview:
     try:
         if isinstance(leaf, torch.Tensor):
-            flat = leaf.detach().cpu().to_dense().resolve_conj().reshape(-1).contiguous()
+            # A copy: NumPy's view of the user's own tensor would forbid resizing it.
+            flat = leaf.detach().cpu().to_dense().resolve_conj().reshape(-1).clone()
             return flat.view(torch.uint8).numpy().data
         if isinstance(leaf, np.ndarray) and leaf.dtype.hasobject:
             leaf = leaf.tolist()

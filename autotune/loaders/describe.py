@@ -2,18 +2,17 @@
 
 import multiprocessing
 from collections.abc import Callable, Iterator
-from itertools import chain, islice, zip_longest
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler, Subset
 
-from autotune.loaders.reachable import reachable
+from autotune.loaders.reachable import attributes_of, reachable
 from autotune.loaders.rebuild import inner_loader
 from autotune.loaders.torch_internals import stages_of
 from autotune.schema.records import Fingerprint
 
-_PLAIN = (int, float, str)
 Slot = tuple[object, Callable[[object], None]]  # a transform, and how to put another in its place
 
 
@@ -42,31 +41,36 @@ def start_method(loader: DataLoader | None = None) -> str:
 def length_of(sized: Any) -> int | None:
     try:
         return len(sized)
-    except (TypeError, NotImplementedError, ValueError, OverflowError):
+    except Exception:  # a plain loop never asks, so any error may hide here
         return None
 
 
 def name_of(function: object) -> str:
-    function = getattr(function, "func", function)
-    return getattr(function, "__name__", type(function).__name__)
+    with suppress(Exception):  # a proxy may answer to any name, or raise
+        inner = getattr(function, "func", function)
+        if type(name := getattr(inner, "__name__", type(inner).__name__)) is str:
+            return name
+    return type(function).__name__
 
 
-def datasets_in(dataset: object, depth: int = 6) -> Iterator[object]:
+def datasets_in(dataset: object, depth: int = 6, seen: set[int] | None = None) -> Iterator[object]:
     """The dataset and those that it wraps, as Subset and ConcatDataset do."""
+    seen = {id(dataset)} if seen is None else seen
     yield dataset
-    for name, value in getattr(dataset, "__dict__", {}).items() if depth else ():
-        for member in value[:64] if name == "datasets" and isinstance(value, list) else [value]:
+    for name, value in attributes_of(dataset).items() if depth else ():
+        for member in value[:64] if name == "datasets" and type(value) is list else [value]:
             kind = type(member)
             readable = hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
-            named = "dataset" in name or "Dataset" in str(kind.__mro__)
-            if readable and named and hasattr(member, "__dict__"):
-                yield from datasets_in(member, depth - 1)
+            named = "dataset" in str(name) or "Dataset" in str(kind.__mro__)
+            if readable and named and kind.__dictoffset__ and id(member) not in seen:
+                seen.add(id(member))
+                yield from datasets_in(member, depth - 1, seen)
 
 
 def transforms_of(dataset: object) -> Iterator[Slot]:
     """Each stage of each Compose-like pipeline, and each transform that stands alone."""
     for holder in datasets_in(dataset):
-        yield from _stages_in(getattr(holder, "__dict__", {}))
+        yield from _stages_in(attributes_of(holder))
 
 
 def all_transforms_of(dataset: object) -> list[Slot]:
@@ -74,7 +78,7 @@ def all_transforms_of(dataset: object) -> list[Slot]:
     closure or a global. Fingerprints keep to `transforms_of`, as saved ones do."""
     slots = list(transforms_of(dataset))
     for value in reachable(dataset, width=16):
-        if not isinstance(value, type) and (stages := _stages(value)) is not None:
+        if not issubclass(type(value), type) and (stages := _stages(value)) is not None:
             keys = list(stages) if isinstance(stages, dict) else range(len(stages))
             slots += (slot for key in keys for slot in _expand(stages, key, depth=4))
     return list({id(transform): (transform, put) for transform, put in slots[::-1]}.values())[::-1]
@@ -88,21 +92,21 @@ def reads_whole_batches(dataset: object) -> bool:
 
 def _stages_in(attributes: dict[str, object], depth: int = 4) -> Iterator[Slot]:
     for name, value in list(attributes.items()):
-        named = any(word in name for word in ("transform", "augment", "preprocess"))
+        named = any(word in str(name) for word in ("transform", "augment", "preprocess"))
         if _stages(value) is not None or (named and callable(value)):
             yield from _expand(attributes, name, depth)
-        elif named and isinstance(value, list) and all(map(callable, value[:64])):
+        elif named and type(value) is list and all(map(callable, value[:64])):
             for index in range(len(value)):
                 yield from _expand(value, index, depth)
 
 
-def _stages(pipeline: object) -> list | dict | None:
+def _stages(pipeline: Any) -> list | dict | None:
     """The list or dict that holds a pipeline's stages, or None for any other object."""
-    if isinstance(pipeline, nn.Sequential):
+    if issubclass(type(pipeline), nn.Sequential):
         return stages_of(pipeline)
-    attributes = getattr(pipeline, "__dict__", {}) if callable(pipeline) else {}
+    attributes = attributes_of(pipeline) if callable(pipeline) else {}
     for value in attributes.values():
-        if isinstance(value, list) and value and all(map(callable, value[:64])):
+        if type(value) is list and value and all(map(callable, value[:64])):
             return value
     return None
 
@@ -121,29 +125,8 @@ def is_shuffled(loader: DataLoader) -> bool:
     """By its samplers, which frameworks wrap in their own."""
     for sampler in reachable(loader.sampler, loader.batch_sampler, opaque=(Dataset, type), depth=3):
         named = "Random" in type(sampler).__name__ and hasattr(type(sampler), "__iter__")
-        if named or (isinstance(sampler, Sampler) and getattr(sampler, "shuffle", None) is True):
+        if named or (
+            issubclass(type(sampler), Sampler) and attributes_of(sampler).get("shuffle") is True
+        ):
             return True
     return False
-
-
-class DatasetChangeDetector:
-    """Which objects the dataset, its transforms and the collate_fn hold. Quick to compare."""
-
-    def __init__(self, loader: DataLoader) -> None:
-        transforms = (transform for transform, _ in transforms_of(loader.dataset))
-        holders = [
-            loader.collate_fn,
-            *islice(datasets_in(loader.dataset), 4),
-            *islice(transforms, 12),
-        ]
-        self._dicts = [
-            own for holder in holders if type(own := getattr(holder, "__dict__", None)) is dict
-        ]
-        self._values = self._read()
-
-    def _read(self) -> list[object]:
-        return list(chain.from_iterable(map(dict.values, self._dicts)))
-
-    def changed(self) -> bool:
-        pairs = zip_longest(self._values, self._read())
-        return any(a is not b and not (type(a) is type(b) in _PLAIN and a == b) for a, b in pairs)

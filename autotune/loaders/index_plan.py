@@ -64,7 +64,7 @@ def epoch_samples(loader: DataLoader) -> int | None:
 def draw_plan(loader: DataLoader) -> IndexPlan:
     """Advances the sampler and the global RNG: for a child process."""
     sampler, batched = index_sampler(loader), loader.batch_sampler is not None
-    batches = length_of(sampler)
+    batches = length_of(sampler) or length_of(loader)
     entries: list[Entry] = []
     count, started = 0, time.perf_counter()
     first = last = started
@@ -111,6 +111,9 @@ class PlanSampler:
         if name.startswith("__") or name == "original":
             raise AttributeError(name)
         return getattr(self.original, name)
+
+    def __bool__(self) -> bool:
+        return True  # also where it has no length
 
     def __len__(self) -> int:
         if self.batches is None:

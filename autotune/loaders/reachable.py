@@ -15,6 +15,7 @@ import torch
 
 MAX_OBJECTS = 100_000
 _ATOMS = (str, bytes, int, float, complex, type(None), torch.Tensor, np.ndarray)
+_CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 
 
@@ -49,17 +50,41 @@ def _members(value: Any, width: int) -> Iterable[object]:
         return ()
     if issubclass(kind, type):
         return [*vars(value).values(), *value.__bases__] if is_users(value.__module__) else ()
-    members: list[object] = [kind]
+    members: list[object] = [kind, *attributes_of(value).values()]
     if issubclass(kind, dict):
         members += itertools.islice(dict.values(value), width)
-    elif issubclass(kind, list | tuple | set | frozenset | deque):
-        members += itertools.islice(value, width)
-    with suppress(AttributeError):  # not getattr: proxies answer to any name
-        members += object.__getattribute__(value, "__dict__").values()
-    for slot in getattr(kind, "__slots__", ()):
-        with suppress(AttributeError):
-            members.append(object.__getattribute__(value, slot))
+    elif base := container_base(value):
+        members += itertools.islice(base.__iter__(value), width)
+    for slot in slots_of(kind).values():
+        with suppress(AttributeError):  # not yet assigned
+            members.append(slot.__get__(value))
     return members
+
+
+def container_base(value: object) -> Any:
+    """The built-in container that it derives from, whose methods run none of the user's code."""
+    return next((base for base in _CONTAINERS if issubclass(type(value), base)), None)
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """Its `__dict__`. `getattr` could run the user's code: proxies answer to any name."""
+    for base in type(value).__mro__:
+        getter = vars(base).get("__dict__")
+        if isinstance(getter, types.GetSetDescriptorType | types.MemberDescriptorType):
+            with suppress(Exception):
+                own = getter.__get__(value)
+                return own if type(own) is dict else dict(own)
+    return {}
+
+
+def slots_of(kind: type) -> dict[str, types.MemberDescriptorType]:
+    return {
+        name: member
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if type(member) is types.MemberDescriptorType
+    }
 
 
 def _function_members(function: types.FunctionType) -> list[object]:
@@ -85,10 +110,9 @@ def names_in(code: types.CodeType) -> Iterator[str]:
 
 
 def is_users(module: str | None) -> bool:
-    if module == "__main__" or module not in sys.modules:
+    if module == "__main__" or not isinstance(module, str) or module not in sys.modules:
         return True
-    file = getattr(sys.modules[module], "__file__", None)
-    return is_users_file(str(file or ""))
+    return is_users_file(str(attributes_of(sys.modules[module]).get("__file__") or ""))
 
 
 def is_users_file(file: str) -> bool:

@@ -7,16 +7,17 @@ never stored, or have side effects such as reseeding.
 import copy
 import functools
 import inspect
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
 from autotune.errors import TuneError
 from autotune.loaders import torch_internals
+from autotune.loaders.reachable import attributes_of
 from search_spaces.knobs import KNOBS, LOADER_KNOBS, Settings
 
 Loader = TypeVar("Loader")
+ORIGINAL = "_autotune_original"
 _KNOB_WORDS = {"batch_size": "batch", "num_workers": "worker", "prefetch_factor": "prefetch"}
 
 
@@ -27,7 +28,7 @@ def is_dataloader(value: object) -> bool:
 
 def _members(holder: object) -> Any:
     """What is indexed to get at a wrapper's attributes, or at the stages of its pipeline."""
-    return holder if type(holder) is list else getattr(holder, "__dict__", {})
+    return holder if type(holder) is list else attributes_of(holder)
 
 
 def _path_to_inner(loader: Any, depth: int = 3) -> list[int | str] | None:
@@ -36,7 +37,7 @@ def _path_to_inner(loader: Any, depth: int = 3) -> list[int | str] | None:
     paths = [
         [key, *rest]
         for key, value in (enumerate(members[:16]) if members is loader else members.items())
-        if depth and hasattr(type(value), "__iter__")
+        if depth and hasattr(type(value), "__iter__") and key != ORIGINAL
         if not (is_dataloader(loader) and key in _stock_attributes())
         if (rest := _path_to_inner(value, depth - 1)) is not None
     ]
@@ -105,16 +106,34 @@ def _copy(loader: object, old: Settings, changed: list[str]) -> Any:
     for name, value in vars(loader).items():
         if name in stock:
             continue
-        if isinstance(value, Iterator):
+        if hasattr(type(value), "__next__"):
             raise refusal(loader, f"it keeps a running iterator in `{name}`")
         for knob in changed if type(value) is int else ():
             same_size = knob == "batch_size" and value == old.batch_size and value > 1
             if same_size or (_KNOB_WORDS[knob] in name and value == getattr(old, knob) != 0):
                 raise refusal(loader, f"its `{name}` seems to repeat {knob}")
-    twin = object.__new__(type(loader))
+    kind: type = type(loader)
+    twin: Any = object.__new__(_without_finaliser(kind))
+    if hasattr(kind, "__del__"):
+        vars(twin)[ORIGINAL] = (loader,)  # finalised once, when the last copy is gone
     for name, value in vars(loader).items():
         is_own_method = inspect.ismethod(value) and value.__self__ is loader
         vars(twin)[name] = value.__func__.__get__(twin) if is_own_method else value
+    return twin
+
+
+@functools.cache
+def _without_finaliser(kind: type) -> type:
+    if not hasattr(kind, "__del__"):
+        return kind
+    return type(kind.__name__, (kind,), {"__del__": lambda self: None})
+
+
+def stock_copy(loader: DataLoader) -> DataLoader:
+    """A plain DataLoader over the same data, with nothing that a subclass has added."""
+    twin = object.__new__(DataLoader)
+    vars(twin).update({name: getattr(loader, name) for name in _stock_attributes()})
+    torch_internals.set_persistent_iterator(twin, None)
     return twin
 
 
@@ -127,6 +146,13 @@ def refusal(loader: object, reason: str) -> TuneError:
         "                      prefetch_factor=prefetch_factor, pin_memory=pin_memory)\n\n"
         "    autotune.tune(make_loader, step)"
     )
+
+
+def keeps_an_iterator(loader: object) -> bool:
+    """Whether it made its iterator as it was built, to keep the workers for all epochs."""
+    inner = inner_loader(loader)
+    own = (value for name, value in vars(inner).items() if name not in _stock_attributes())
+    return any(hasattr(type(value), "__next__") for value in own)
 
 
 def is_stateful(loader: object) -> bool:

@@ -1,5 +1,6 @@
 """The global random generators, and those that objects own."""
 
+import hashlib
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ State = Any  # whatever a generator of the user's gives as its state
 
 
 def is_generator(value: object) -> TypeGuard[Generator]:
-    return issubclass(type(value), Generator) and not isinstance(value, random.SystemRandom)
+    return issubclass(type(value), Generator) and not issubclass(type(value), random.SystemRandom)
 
 
 def global_generators() -> list[Generator]:
@@ -44,14 +45,42 @@ def owned_generators(*owners: object, depth: int = 8) -> list[Generator]:
     return [generator for generator in found if not any(generator is other for other in shared)]
 
 
-def seed_globals(seed: int, owned: Iterable[Generator] = ()) -> None:
+def is_in_state(generator: Generator, state: State) -> bool:
+    now = state_of(generator)
+    if isinstance(generator, torch.Generator):
+        return torch.equal(now, state)
+    return now == state if isinstance(generator, random.Random) else _bytes(now) == _bytes(state)
+
+
+def state_hash(generator: Generator) -> int:
+    """64 bits, equal in any process for equal states."""
+    return int.from_bytes(hashlib.sha256(_bytes(state_of(generator))).digest()[:8], "little")
+
+
+def _bytes(state: State) -> bytes:
+    if isinstance(state, torch.Tensor):
+        return state.numpy().tobytes()
+    if isinstance(state, dict):
+        return b"".join(map(_bytes, state.values()))
+    if isinstance(state, tuple) and isinstance(state[1], np.ndarray):
+        return state[1].tobytes() + repr(state[2:]).encode()
+    return state.tobytes() if isinstance(state, np.ndarray) else repr(state).encode()
+
+
+def seed(generator: Generator, value: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        set_state(generator, type(generator.bit_generator)(value).state)
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(value)
+    elif isinstance(generator, random.Random):
+        generator.seed(value)
+    else:
+        generator.seed(divmod(value % 2**64, 2**32))  # one word would repeat within a long training
+
+
+def seed_globals(value: int, owned: Iterable[Generator] = ()) -> None:
     for generator in (*global_generators(), *owned):
-        if isinstance(generator, np.random.Generator):
-            set_state(generator, type(generator.bit_generator)(seed).state)
-        elif isinstance(generator, torch.Generator):
-            generator.manual_seed(seed)
-        else:
-            generator.seed(seed % 2**32)
+        seed(generator, value)
 
 
 @contextmanager

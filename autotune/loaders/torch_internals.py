@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils import _pytree
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, dataloader
 from torch.utils.data._utils import fetch, pin_memory, signal_handling, worker
 
 Fetch = Callable[[object, object], object]  # a fetcher and indices in, a batch out
@@ -35,6 +37,11 @@ def attributes_without_iterator(loader: DataLoader) -> dict[str, object]:
     return {**vars(loader), "_iterator": None}
 
 
+def set_worker_context(loader: DataLoader, context: object) -> None:
+    """Also on a loader that has no workers yet."""
+    vars(loader)["_DataLoader__multiprocessing_context"] = context
+
+
 def drop_worker_options(loader: DataLoader) -> None:
     """torch refuses these two without workers."""
     vars(loader).update(timeout=0, _DataLoader__multiprocessing_context=None)
@@ -45,8 +52,41 @@ def stock_iterator(loader: DataLoader) -> Iterator[Any]:
     return DataLoader._get_iterator(loader)
 
 
+class WatchedIterator(dataloader._MultiProcessingDataLoaderIter):
+    """torch's iterator over workers. It calls `on_wait` with the seconds that it has waited for a
+    batch, and `around_shutdown` with the workers' ids and the function that ends them."""
+
+    POLL_SECONDS = 0.25
+
+    def __init__(
+        self,
+        loader: DataLoader,
+        on_wait: Callable[[list[int], float], None],
+        around_shutdown: Callable[[list[int], Callable[[], None]], None],
+    ) -> None:
+        self.on_wait, self.around_shutdown = on_wait, around_shutdown
+        super().__init__(loader)
+
+    def _get_data(self) -> object:
+        waited = 0.0
+        while not (outcome := self._try_get_data(self.POLL_SECONDS))[0]:
+            waited += self.POLL_SECONDS
+            if self._pin_memory and not self._pin_memory_thread.is_alive():
+                raise RuntimeError("Pin memory thread exited unexpectedly")
+            if 0 < self._timeout <= waited:
+                raise RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
+            self.on_wait([w.pid for w in self._workers if w.pid], waited)
+        return outcome[1]
+
+    def _shutdown_workers(self) -> None:
+        if not getattr(self, "_shutdown", True) and not sys.is_finalizing():
+            pids = [w.pid for w in self._workers if w.pid]
+            self.around_shutdown(pids, super()._shutdown_workers)
+
+
 def has_stock_iterator(loader: DataLoader) -> bool:
-    return type(loader)._get_iterator is DataLoader._get_iterator
+    names = ("_get_iterator", "_index_sampler", "_auto_collation")
+    return all(getattr(type(loader), name) is getattr(DataLoader, name) for name in names)
 
 
 def bypasses_stock_iteration(kind: type) -> bool:
@@ -60,6 +100,19 @@ def intercept_iterators(
     """`make` is called for each new iterator, with the function that would have made it."""
     usual = loader._get_iterator
     vars(loader)["_get_iterator"] = lambda: make(usual)
+
+
+@contextmanager
+def intercepting_all_iterators(
+    make: Callable[[DataLoader, Callable[[], Iterator[Any]]], Iterator[Any]],
+) -> Iterator[None]:
+    """The same for every loader, for one that makes its iterator while it is being built."""
+    usual = DataLoader._get_iterator
+    DataLoader._get_iterator = lambda self: make(self, lambda: usual(self))  # type: ignore[method-assign, assignment, return-value]
+    try:
+        yield
+    finally:
+        DataLoader._get_iterator = usual  # type: ignore[method-assign]
 
 
 def is_intercepted(loader: DataLoader) -> bool:
@@ -106,6 +159,12 @@ def uncollated_reader(dataset: Dataset, batched: bool) -> Callable[[Any], Any]:
     return fetch._MapDatasetFetcher(dataset, batched, lambda data: data, False).fetch
 
 
+def batch_reader(loader: DataLoader) -> Callable[[Any], Any]:
+    """Reads and collates what the sampler yields, as a worker does."""
+    batched = loader.batch_sampler is not None
+    return fetch._MapDatasetFetcher(loader.dataset, batched, loader.collate_fn, False).fetch
+
+
 def wrap_fetches(wrap: Callable[[Fetch], Fetch]) -> None:
     """For every loader of this process, which must be a worker."""
     for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
@@ -120,6 +179,20 @@ def worker_info() -> worker.WorkerInfo:
 
 def set_worker_info(info: worker.WorkerInfo) -> None:
     worker._worker_info = info
+
+
+def pose_as_worker(number: int, workers: int, seed: int, dataset: Dataset) -> None:
+    set_worker_info(worker.WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset))
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """Counts the in-place operations on it and its views."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def module_namespaces(attributes: dict[str, Any]) -> list[dict[str, Any]]:
+    """Where a module with this `__dict__` keeps what its attribute names refer to."""
+    return [attributes[n] for n in ("_modules", "_parameters", "_buffers") if n in attributes]
 
 
 def own_tensors(module: nn.Module) -> list[torch.Tensor | None]:

@@ -13,9 +13,10 @@ import torch
 from autotune.errors import TuneError
 from autotune.loaders.batches import size_of
 from autotune.loaders.index_plan import IndexPlan, PlanSampler
-from autotune.loaders.rebuild import inner_loader, rebuild, settings_of
+from autotune.loaders.rebuild import inner_loader, keeps_an_iterator, rebuild, settings_of
 from autotune.loaders.source import Source
 from autotune.loaders.torch_internals import map_leaves
+from autotune.measure.step_writes import WatchedStep
 from autotune.measure.trial_loop import Consumer, TrialLoop, instrument
 from autotune.process.failures import EmptyLoader
 from autotune.process.isolation import keep_alive
@@ -46,6 +47,8 @@ class TrialSetup:
             with suppress(TuneError):  # a factory may hand out an object that the user holds
                 loader = rebuild(loader, settings_of(loader))
             inner_loader(loader).pin_memory &= pin
+            if keeps_an_iterator(loader):  # which is drawing from the user's sampler already
+                return loader, None
         size = settings.batch_size
         if self.plan is None or (
             self.plan.batch_size is None and size != self.source.given.batch_size
@@ -58,6 +61,7 @@ class Measured(NamedTuple):
     timing: Timing
     footprint: Footprint
     entries_used: int  # of the plan
+    step_writes: tuple[str, ...] = ()  # to what reads use
 
 
 def run_trial(
@@ -75,12 +79,13 @@ def run_trial(
         consumer = replace(consumer, step=replay, synchronize=replay.synchronize)
     elif step and rewind:
         consumer = replace(consumer, step=step, before_epoch=rewind)
-    loader, sampler = setup.build()
-    keep_alive(loader)
     measurement = TrialLoop(
-        loader, setup.settings, setup.workload, sampler, effort, consumer, messages.scratch
+        setup.build, setup.settings, setup.workload, effort, consumer, messages.scratch
     )
-    return Measured(*measurement.run(), sampler.entries_used if sampler else 0)
+    keep_alive(measurement.loader)
+    timing, footprint = measurement.run()
+    writes = step.writes if isinstance(step, WatchedStep) else ()
+    return Measured(timing, footprint, measurement.entries_used, writes)
 
 
 def _open(setup: TrialSetup) -> tuple[Any, PlanSampler | None]:

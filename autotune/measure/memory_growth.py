@@ -66,8 +66,8 @@ def python_objects(dataset: object) -> tuple[int, float]:
     """The bytes of Python objects in the dataset's long containers, and those of a typical one."""
     total, count = 0.0, 0
     for value in reachable(dataset, width=8, depth=5):
-        array = isinstance(value, np.ndarray) and value.dtype == object and value.ndim > 0
-        if (array or isinstance(value, list | tuple | dict)) and len(value) >= LONG_CONTAINER:
+        array = issubclass(type(value), np.ndarray) and value.dtype == object and value.ndim > 0
+        if (array or type(value) in (list, tuple, dict)) and len(value) >= LONG_CONTAINER:
             items = list(itertools.islice(_items(value), _PROBED_ITEMS))
             members = value.size if array else len(value)
             total += members * _deep_size(items) / len(items)

@@ -2,14 +2,18 @@
 
 import os
 import struct
+import sys
+import tempfile
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import perf_counter, process_time
 from typing import NamedTuple
 
 from autotune.loaders.torch_internals import Fetch, wrap_fetches
-from autotune.process.isolation import keep_temporaries_in
+from autotune.process.isolation import exit_if_a_batch_cannot_be_sent, keep_temporaries_in
 
 
 class Read(NamedTuple):
@@ -38,6 +42,7 @@ class ReadLog:
     def __call__(self, worker: int) -> None:
         if self.scratch:
             keep_temporaries_in(self.scratch)
+            exit_if_a_batch_cannot_be_sent()
         if self.user_init:
             self.user_init(worker)
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
@@ -71,6 +76,25 @@ class ReadLog:
         data = self.log.read_bytes() if self.log.exists() else b""
         whole = len(data) - len(data) % _RECORD.size
         return [Read(*values) for values in _RECORD.iter_unpack(data[:whole])]
+
+
+def unnamed_log(owner: object) -> Path | None:
+    """A file for a `ReadLog` that goes with `owner`. On Linux, not even a kill leaves it behind."""
+    try:
+        if sys.platform == "linux":
+            descriptor = os.memfd_create("reads")
+            path, remove = (
+                Path(f"/proc/{os.getpid()}/fd/{descriptor}"),
+                partial(os.close, descriptor),
+            )
+        else:
+            descriptor, name = tempfile.mkstemp(prefix="autotune-")
+            os.close(descriptor)
+            path, remove = Path(name), partial(Path(name).unlink, missing_ok=True)
+    except OSError:
+        return None
+    weakref.finalize(owner, lambda pid: pid == os.getpid() and remove(), os.getpid())
+    return path
 
 
 def run_queue_clock() -> Callable[[], float]:

@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader
 from autotune.loaders.batches import BatchSize, size_of
 from autotune.loaders.describe import start_method
 from autotune.loaders.index_plan import PlanSampler
-from autotune.loaders.rebuild import inner_loader
-from autotune.loaders.torch_internals import intercept_iterators
+from autotune.loaders.rebuild import inner_loader, keeps_an_iterator
+from autotune.loaders.torch_internals import intercept_iterators, intercepting_all_iterators
 from autotune.machine.clock import SYSTEM_CLOCK, Clock
 from autotune.measure.estimate import (
     WARM_UP_STEPS,
@@ -62,20 +62,19 @@ class Consumer:
 
 
 class TrialLoop:
-    """Changes `loader`, which must be the trial's own."""
+    """`build` gives the trial's own loader, which is changed, and the sampler to put in it."""
 
     def __init__(
         self,
-        loader: Any,
+        build: Callable[[], tuple[Any, PlanSampler | None]],
         settings: Settings,
         workload: Workload,
-        sampler: PlanSampler | None,
         effort: Effort,
         consumer: Consumer,
         scratch: Path,
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
-        self.loader, self.settings, self.workload = loader, settings, workload
+        self.settings, self.workload = settings, workload
         self.effort, self.consumer, self._clock = effort, consumer, clock
         self.steps = 0
         self._passes: list[Meter] = []
@@ -86,16 +85,36 @@ class TrialLoop:
         self._held = (0, 0, 0)
         self._iterators: list[object] = []
 
-        inner = inner_loader(loader)
-        self._read_log = ReadLog(scratch / secrets.token_hex(4), inner.worker_init_fn, scratch)
-        instrument(inner, sampler, self._read_log, self._adopt)
+        self._read_log = ReadLog(scratch / secrets.token_hex(4), None, scratch)
+        self._memory = TreeMemory(os.getpid())
+
+        def made_while_building(
+            inner: DataLoader, usual: Callable[[], Iterator[object]]
+        ) -> Iterator[object]:
+            own = inner.worker_init_fn
+            inner.worker_init_fn = replace(self._read_log, user_init=own)
+            self._adopt(iterator := usual())
+            inner.worker_init_fn = own
+            return iterator
+
+        with intercepting_all_iterators(made_while_building):
+            self.loader, self._sampler = build()
+        inner = inner_loader(self.loader)
+        if not keeps_an_iterator(inner):
+            self._iterators, self._memory = [], TreeMemory(os.getpid())
+        logged = replace(self._read_log, user_init=inner.worker_init_fn)
+        instrument(inner, self._sampler, logged, self._adopt)
+
+    @property
+    def entries_used(self) -> int:
+        """Of the plan."""
+        return self._sampler.entries_used if self._sampler else 0
 
     def _adopt(self, iterator: object) -> None:
         self._iterators = [iterator]
         self.consumer.tell(WorkersStarted(worker_pids(iterator)))
 
     def run(self) -> tuple[Timing, Footprint]:
-        self._memory = TreeMemory(os.getpid())
         self.consumer.tell(self._memory.baseline)
         if self.settings.num_workers and start_method(inner_loader(self.loader)) == "forkserver":
             _wait_for_fork_server()

@@ -27,10 +27,11 @@ import torch
 from autotune.loaders.describe import start_method
 from autotune.loaders.torch_internals import raise_on_worker_deaths
 from autotune.process.failures import failure_of
+from autotune.process.forking import FORKS, forget_garbage, quiet_fork
 from autotune.process.isolation import isolate, leave_parent
 from autotune.process.messages import Finished, Message, MessageFile
+from autotune.process.quarantine import Quarantine
 
-FORKS = sys.platform == "linux"
 _OMP_PAUSE_SOFT = 1
 OUTPUT_BYTES = 4000  # of what a failed child printed, kept for its report
 
@@ -43,15 +44,19 @@ class Child:
         self.messages.path.touch()
         self.log = self.messages.path.with_suffix(".log")
         self._exit_code: int | None = None
+        self.quarantine = Quarantine()
         self._interpreter = None if FORKS else _start_interpreter(task, self.messages)
-        self.pid = self._interpreter.pid if self._interpreter else _fork(task, self.messages)
-
-    def exit_code(self) -> int | None:
         if self._interpreter:
-            return self._interpreter.poll()
+            self.pid = self._interpreter.pid
+        else:
+            self.pid = _fork(task, self.messages, self.quarantine)
+
+    def exit_code(self, wait: bool = False) -> int | None:
+        if self._interpreter:
+            return self._interpreter.wait() if wait else self._interpreter.poll()
         if self._exit_code is None:
             try:
-                pid, status = os.waitpid(self.pid, os.WNOHANG)
+                pid, status = os.waitpid(self.pid, 0 if wait else os.WNOHANG)
                 self._exit_code = os.waitstatus_to_exitcode(status) if pid else None
             except ChildProcessError:  # the job ignores SIGCHLD, or reaps for itself
                 self._exit_code = 0
@@ -70,23 +75,18 @@ class Child:
                 file.unlink()
 
 
-def _fork(task: Task, messages: MessageFile) -> int:
+def _fork(task: Task, messages: MessageFile, quarantine: Quarantine) -> int:
     needs_thread = not _release_openmp_pool()
-    # Held back until the child has left the terminal's process group.
-    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
-    pid = None
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # forking with threads
-            pid = os.fork()
-    finally:
-        if pid != 0:  # also where the system refused the fork
-            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+    with quiet_fork() as mask:
+        pid = os.fork()
     if pid:
         return pid
     try:
+        forget_garbage()
+        quarantine.enter()
         isolate(messages.scratch, messages.path.with_suffix(".log"))
         leave_parent()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask | {signal.SIGINT})
         _serve(partial(_on_a_new_thread, task) if needs_thread else task, messages)
     finally:
         os._exit(1)

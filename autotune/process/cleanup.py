@@ -40,7 +40,7 @@ def end_family(pid: int, seen: Iterable[int] = ()) -> None:
     pids, deadline = {pid, *seen}, time.monotonic() + 5
     patience = time.monotonic() + 0.3
     _remove_half_made_semaphores(pid)
-    while (alive := [p for p in family_of(pid) if _is_alive(p)]) and time.monotonic() < deadline:
+    while (alive := [p for p in family_of(pid) if is_alive(p)]) and time.monotonic() < deadline:
         for process in alive:
             pids.add(process.pid)
             with suppress(psutil.Error):
@@ -72,7 +72,7 @@ def remove_shared_files(pids: Iterable[int]) -> None:
                 file.unlink()
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     try:
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
@@ -130,7 +130,7 @@ def _stand_by(scratch: Path, tuner_pid: int) -> None:
     threading.Thread(target=listen, daemon=True).start()
     with suppress(psutil.Error):
         tuner = psutil.Process(tuner_pid)
-        while _is_alive(tuner):
+        while is_alive(tuner):
             time.sleep(0.1)
     time.sleep(0.05)
     for pid in watched:

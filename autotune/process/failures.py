@@ -23,6 +23,7 @@ _CAUSES: tuple[tuple[Cause, str], ...] = (
     ("fork", r"(?i)fork"),
     ("pinning", r"\bpin(ned|ning|[ _]memory)|cannot pin"),
 )
+_ONLY_IN_FORKS = ("device-in-fork", "deadlock", "inherited")
 MAX_REASON, MAX_TRACEBACK = 300, 4000  # characters
 
 
@@ -81,4 +82,4 @@ def explained_by_output(failure: Failure, output: str) -> Failure:
 
 def needs_caller(failure: Failure) -> bool:
     """Whether the loader failed because it was moved to a child process at all."""
-    return failure.state == "unpicklable" or failure.cause == "device-in-fork"
+    return failure.state == "unpicklable" or failure.cause in _ONLY_IN_FORKS

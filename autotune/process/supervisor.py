@@ -4,7 +4,7 @@ import logging
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar, cast
 
 import psutil
@@ -13,8 +13,10 @@ from autotune.machine.clock import Clock
 from autotune.machine.limits import free_memory
 from autotune.process import child as children
 from autotune.process.child import Child
-from autotune.process.cleanup import Cleanup, end_family
+from autotune.process.cleanup import Cleanup, end_family, family_of, is_alive
+from autotune.process.deadlock import DEADLOCK, DeadlockDetector
 from autotune.process.failures import explained_by_output, failure_of
+from autotune.process.interrupts import noting_interrupts
 from autotune.process.memory import Baseline, TreeMemory
 from autotune.process.messages import (
     Alive,
@@ -24,6 +26,8 @@ from autotune.process.messages import (
     StepMemory,
     WorkersStarted,
 )
+from autotune.process.reader_slots import freeing_reader_slots
+from autotune.process.stand_ins import Use
 from autotune.schema.records import Failure, Limits
 from autotune.schema.units import GIB, MIB, format_bytes, format_seconds
 
@@ -33,6 +37,7 @@ INTERPRETER_SECONDS = 30.0  # extra patience wherever a new one must import torc
 RESERVE = 128 * MIB  # below this much free memory, the kernel is about to act
 FASTEST_GROWTH = 32 * GIB  # a second, with which many workers could fill memory
 OUT_OF_TIME = Failure("out-of-time", "the time budget ran out")
+SILENCE_SECONDS = 0.5  # between looks for a deadlock in a child that says nothing
 FIRST_STEP_SHARE = 0.8  # of the time left: a first step may compile for minutes
 
 Outcome = TypeVar("Outcome")
@@ -42,6 +47,8 @@ Outcome = TypeVar("Outcome")
 class _Watched:
     child: Child
     due: float
+    deadlock: DeadlockDetector
+    next_look: float
     waits_for: Awaited = "batch"
     outcome: Finished | None = None
     memory: TreeMemory | None = None
@@ -56,6 +63,7 @@ class Supervisor:
         """`tick` is called a few times a second while children run. Close it after use."""
         self.limits, self.deadline, self.clock, self.tick = limits, deadline, clock, tick
         self.cleanup = Cleanup()
+        self.used: set[Use] = set()  # what the last children tried of the program's own channels
 
     def close(self) -> None:
         self.cleanup.close()
@@ -75,24 +83,31 @@ class Supervisor:
         if self.remaining() <= 0:
             return OUT_OF_TIME
         watched: list[_Watched] = []
+        self.used = set()
         try:
             for task in tasks:
                 try:
-                    child = Child(task, self.cleanup.scratch)
+                    with noting_interrupts([], defer=True):  # or nobody would end the child
+                        watched.append(self._start(task, patience))
                 except Exception as error:
                     failure = failure_of(error)
                     if not isinstance(error, OSError):
                         failure = Failure("unpicklable", failure.reason)
                     return failure
-                start_up = 0 if children.FORKS else INTERPRETER_SECONDS
-                watched.append(_Watched(child, self.clock.now() + patience + start_up))
                 self.cleanup.watch(one.child.pid for one in watched)
             if failed := self._watch(watched, patience):
+                if self.used - {"log"}:
+                    failed = replace(failed, cause="inherited")
                 log.debug("a child failed (%s): %s", failed.state, failed.reason)
                 return failed
             return [cast(Outcome, one.outcome.result) for one in watched if one.outcome]
         finally:
             self._end(watched)
+
+    def _start(self, task: Callable[[MessageFile], object], patience: float) -> _Watched:
+        child, now = Child(task, self.cleanup.scratch), self.clock.now()
+        due = now + patience + (0 if children.FORKS else INTERPRETER_SECONDS)
+        return _Watched(child, due, DeadlockDetector(self.clock), now + SILENCE_SECONDS)
 
     def _watch(self, watched: list[_Watched], patience: float) -> Failure | None:
         free_before, began = free_memory()[0], self.clock.now()
@@ -124,7 +139,11 @@ class Supervisor:
 
     def _poll(self, one: _Watched, patience: float) -> Failure | None:
         code = one.child.exit_code()
-        for message in one.child.messages.receive():
+        messages = one.child.messages.receive()
+        self.used |= one.child.quarantine.stand_ins.used()
+        for message in messages:
+            one.next_look = self.clock.now() + SILENCE_SECONDS
+            one.deadlock.reset()
             match message:
                 case Failure():
                     return explained_by_output(message, one.child.output())
@@ -144,6 +163,10 @@ class Supervisor:
             return None
         if code is not None:
             return explained_by_output(Failure("crashed", _death(code)), one.child.output())
+        if self.clock.now() > one.next_look and one.waits_for == "batch":
+            one.next_look = self.clock.now() + SILENCE_SECONDS
+            if one.deadlock.is_stuck(process.pid for process in family_of(one.child.pid)):
+                return DEADLOCK
         if self.clock.now() > one.due:
             reason = f"no {one.waits_for} was finished within {format_seconds(patience)}"
             return explained_by_output(Failure("timeout", reason), one.child.output())
@@ -160,15 +183,15 @@ class Supervisor:
         return None
 
     def _end(self, watched: list[_Watched]) -> None:
-        for one in watched:
-            try:
-                end_family(one.child.pid, one.workers)
-            except KeyboardInterrupt:
-                self._end(watched)
-                raise
-            one.child.exit_code()
-            one.child.discard_files()
-        self.cleanup.watch(())
+        with noting_interrupts([], defer=True):
+            for one in watched:
+                pid = one.child.pid
+                with freeing_reader_slots(process.pid for process in family_of(pid)):
+                    end_family(pid, one.workers)
+                # One that is stuck in the kernel is not waited for.
+                one.child.exit_code(wait=not any(map(is_alive, family_of(pid))))
+                one.child.discard_files()
+            self.cleanup.watch(())
 
 
 def over_limit(used: int, limits: Limits) -> Failure:

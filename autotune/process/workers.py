@@ -4,6 +4,7 @@ import threading
 from contextlib import suppress
 
 from autotune.loaders import torch_internals
+from autotune.process.reader_slots import freeing_reader_slots
 
 
 def worker_pids(iterator: object) -> list[int]:
@@ -25,8 +26,9 @@ def stop_workers(iterator: object, patience: float) -> None:
     # Never at once: a worker killed while it holds the shutdown event's lock would block torch.
     timer = threading.Timer(max(patience, 0.01), kill)
     timer.start()
-    try:
-        torch_internals.shut_down_workers(iterator)
-    finally:
-        timer.cancel()
-        kill()
+    with freeing_reader_slots(worker_pids(iterator)):
+        try:
+            torch_internals.shut_down_workers(iterator)
+        finally:
+            timer.cancel()
+            kill()

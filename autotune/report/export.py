@@ -1,8 +1,12 @@
 """A config in the vocabulary of the job that will use it."""
 
 import json
+import re
+import shlex
 
 from autotune.config import LoaderConfig
+from autotune.errors import TuneError
+from autotune.schema.wording import printable
 from search_spaces.knobs import KNOBS
 
 
@@ -20,8 +24,15 @@ def export(config: LoaderConfig, style: str, prefix: str | None) -> tuple[str, l
     elif style == "hydra":
         group = "data" if prefix is None else prefix.rstrip(".")
         keys = {name: f"{group}.{name}".lstrip(".") for name in arguments}
-        words = {name: f"++{key}={json.dumps(arguments[name])}" for name, key in keys.items()}
+        words = {
+            name: shlex.quote(printable(f"++{key}={json.dumps(arguments[name])}"))
+            for name, key in keys.items()
+        }
     else:
+        if prefix and not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", prefix):
+            raise TuneError(
+                f"--prefix {prefix!r} cannot start a variable's name. Use letters, digits and _."
+            )
         keys = {name: KNOBS[name].variable or f"{prefix or ''}{name.upper()}" for name in given}
         words = {name: f"export {key}={json.dumps(given[name])}" for name, key in keys.items()}
     text = ("\n" if style == "env" else " ").join(words.values())

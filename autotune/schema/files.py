@@ -2,18 +2,19 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
 from autotune.errors import TuneError
-from search_spaces.text import MAX_BYTES, read_document
+from search_spaces.text import read_document
 
 CONFIG_FORMAT = "loader-autotune/config"
 RUN_FORMAT = "loader-autotune/run"
 VERSIONS = {CONFIG_FORMAT: 1, RUN_FORMAT: 1}
-MAX_RUN_BYTES = 16 * MAX_BYTES
+MAX_RUN_BYTES = 16 * 2**20
 
 PathLike = str | os.PathLike[str]
 
@@ -80,7 +81,7 @@ def read_json(path: PathLike) -> tuple[str, dict[str, object]]:
         raise TuneError(f'{path} is not a file of loader-autotune: no "format": "{CONFIG_FORMAT}".')
     kind = body.pop("format")
     version = str(body.pop("version", "")).strip().removesuffix(".0")
-    if not version.isdecimal() or int(version) < 1:
+    if not re.fullmatch(r"[0-9]{1,9}", version) or int(version) < 1:
         raise TuneError(f'{path} has no valid "version"; this release writes {VERSIONS[kind]}.')
     if int(version) > VERSIONS[kind]:
         raise TuneError(

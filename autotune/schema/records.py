@@ -32,6 +32,8 @@ Cause = Literal[
     "device-in-fork",  # a forked process cannot use the accelerator
     "fork",  # the error blames forking in some other way
     "pinning",
+    "deadlock",  # every thread of a fork waited for another
+    "inherited",  # a fork needed a connection or a pipe of the program's
 ]
 Basis = Literal["measured", "estimated", "absent"]
 WHOLE_MACHINE = "the machine"  # as the source of a limit

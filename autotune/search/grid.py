@@ -30,6 +30,9 @@ class Grid:
     def pinned(self) -> Settings:
         """The loader as given, with the knobs that the space pins."""
         pins: dict = {knob: values[0] for knob, values in self.values.items() if len(values) == 1}
+        counts = self.of("num_workers")
+        if all(bool(count) != bool(self.given.num_workers) for count in counts):
+            pins["num_workers"] = counts[0]  # the space itself asks for workers, or for none
         return replace(self.given, **pins)
 
     def is_legal(self, settings: Settings) -> bool:

@@ -1,9 +1,10 @@
 """Finds the training state that a step can change."""
 
 import inspect
+from argparse import Namespace
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import torch
@@ -11,12 +12,13 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from autotune.loaders import rng
-from autotune.loaders.reachable import is_users, reachable
+from autotune.loaders.reachable import attributes_of, is_users, reachable
 from autotune.loaders.torch_internals import map_leaves, own_tensors
 from autotune.schema.units import MIB
 
 Kind = TypeVar("Kind")
 LOOSE_TENSOR_BYTES = 64 * MIB  # larger tensors outside a module are taken for data
+MAX_COUNTERS = 256  # in one dict or list
 _WHOLE = (nn.Module, torch.optim.Optimizer, Dataset, DataLoader)
 
 
@@ -42,8 +44,8 @@ class TrainingState:
         self.holders = _unique(
             item
             for item in found
-            if not isinstance(item, (type, Sampler, *known)) and has_state_dict(type(item))
-            if hasattr(item, "__dict__")
+            if not issubclass(type(item), (type, Sampler, *known)) and has_state_dict(type(item))
+            if type(item).__dictoffset__
         )
         self._found = found
         loose = _of_kind(found, torch.Tensor)
@@ -69,9 +71,13 @@ class TrainingState:
                 with suppress(ValueError):  # a variable that is not yet assigned
                     variables = inspect.getclosurevars(value)
                     numbers.update({**variables.globals, **variables.nonlocals})
-            elif is_users(type(value).__module__) and not issubclass(type(value), (type, *_WHOLE)):
-                members = getattr(value, "__dict__", {}).items()
+            elif _holds_counters(type(value)):
+                members: Iterable[tuple[object, object]] = attributes_of(value).items()
                 numbers.update({f"{type(value).__name__}.{k}": v for k, v in members})
+        for name, value in list(numbers.items()):
+            if issubclass(type(value), dict | list) and len(value) <= MAX_COUNTERS:
+                members = dict.items(value) if isinstance(value, dict) else enumerate(value)
+                numbers.update({f"{name}[{k!r}]": v for k, v in members if type(k) in (str, int)})
         return {name: v for name, v in numbers.items() if type(v) in (int, float) and v == v}
 
     def rewinder(self) -> Callable[[], None]:
@@ -83,6 +89,11 @@ class TrainingState:
                 vars(scheduler).update(_copy_containers(attributes))
 
         return rewind
+
+
+def _holds_counters(kind: type) -> bool:
+    is_own = is_users(kind.__module__) or issubclass(kind, SimpleNamespace | Namespace)
+    return is_own and not issubclass(kind, (type, *_WHOLE))
 
 
 def has_state_dict(item: object) -> bool:

@@ -1,18 +1,27 @@
 """Runs one rank's trials: in children, or in the caller where the step must run there."""
 
+import threading
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
+from autotune.checks.clearance import Clearance
 from autotune.checks.preflight import Check, Preflight
+from autotune.errors import TuneError
+from autotune.loaders.describe import start_method
 from autotune.loaders.index_plan import draw_plan_from_copy
 from autotune.loaders.rebuild import inner_loader
 from autotune.loaders.source import Source
 from autotune.measure import child_tasks
 from autotune.measure.trial_loop import Consumer, TrialLoop
+from autotune.process import child as children
 from autotune.process.cleanup import remove_shared_files
 from autotune.process.failures import failure_of
 from autotune.process.messages import Message, WorkersStarted
+from autotune.process.quarantine import Quarantine
+from autotune.process.quiet_context import QuietContext
+from autotune.process.stand_ins import Use
 from autotune.process.supervisor import OUT_OF_TIME, Supervisor, over_limit
 from autotune.schema.records import Card, Effort, Failure, Footprint, Settings, StepKind, Timing
 from autotune.schema.units import format_bytes
@@ -31,6 +40,7 @@ class Outcome:
     timing: Timing | None = None
     footprint: Footprint = Footprint()  # noqa: RUF009  (frozen)
     failure: Failure | None = None
+    step_writes: tuple[str, ...] = ()  # to what reads use
 
 
 class TrialExecutor:
@@ -61,12 +71,30 @@ class TrialExecutor:
     def check_workers(self, workers: int) -> Check:
         return self.preflight.check_workers(workers)
 
-    def stay_in_caller(self) -> Check:
+    def stay_in_caller(self, failure: Failure) -> Check:
         """For a loader that works nowhere else. Its sampler is drawn from a copy."""
-        self.caller_only = True
-        if not self.source.stream and self.preflight.plan is None:
-            self.preflight.adopt(draw_plan_from_copy(self.source.inner))
-        return self.preflight.summary()
+        preflight, stream = self.preflight, self.source.stream
+        if not stream and preflight.plan is None:
+            preflight.adopt(draw_plan_from_copy(self.source.inner))
+        if failure.cause == "inherited":
+            _refuse_unless_requests(self.supervisor.used, self.source)
+        placement = self.placement.in_caller()
+        if placement is None or (failure.cause == "deadlock" and self._hangs_here_too()):
+            return Check(preflight.workload, Clearance(), failure)
+        self.placement, self.caller_only = placement, True
+        return Check(preflight.workload, Clearance())
+
+    def _hangs_here_too(self) -> bool:
+        inner, plan = self.source.inner, self.preflight.plan
+
+        def read() -> None:
+            with suppress(Exception):  # as from a handle that is bound to its thread
+                inner.dataset[next(plan.indices())] if plan else next(iter(inner.dataset))
+
+        reader = threading.Thread(target=read, daemon=True)
+        reader.start()
+        reader.join(self.preflight.patience(0))
+        return reader.is_alive()
 
     def plan_is_used_up(self) -> bool:
         plan = self.preflight.plan
@@ -91,9 +119,23 @@ class TrialExecutor:
     def trial(self, settings: Settings, effort: Effort, real: bool, expected: float) -> Outcome:
         """`real` asks for the step itself rather than its replay, where that is possible.
         `expected` is the longest that a batch has taken so far."""
-        caller = self.placement.caller
-        if caller is None:
-            return self._in_children(settings, effort, self._step_for_children(settings), expected)
+        if self.placement.caller is None:
+            step = self._step_for_children(settings)
+            outcome = self._in_children(settings, effort, step, expected)
+            needs_channel = outcome.failure and outcome.failure.cause == "inherited"
+            if not (
+                needs_channel and self.placement.forked and (here := self.placement.in_caller())
+            ):
+                return outcome
+            self.placement = here
+        assert self.placement.caller
+        outcome = self._with_step_here(self.placement.caller, settings, effort, real, expected)
+        watched = self.placement.watched
+        return replace(outcome, step_writes=watched.writes if watched else ())
+
+    def _with_step_here(
+        self, caller: CallerStep, settings: Settings, effort: Effort, real: bool, expected: float
+    ) -> Outcome:
         if self.caller_only:
             return self._in_caller(caller, settings, effort, expected)
         calibration = self._calibrated(caller, settings, expected)
@@ -140,7 +182,7 @@ class TrialExecutor:
             return Outcome(kind, failure=results)
         self._cursor += max(result.entries_used for result in results)
         return self._held_to_limit(
-            slowest([Outcome(kind, t, f) for t, f, _ in results], self.copies)
+            slowest([Outcome(kind, t, f, None, writes) for t, f, _, writes in results], self.copies)
         )
 
     def _held_to_limit(self, outcome: Outcome) -> Outcome:
@@ -214,22 +256,25 @@ class TrialExecutor:
         consumer = Consumer(step, sync, caller.rewind, tell=tell)
         try:
             setup = self._setup(settings)
-            loader, sampler = setup.build(pin=True)
-            patience = self._patience(settings, expected)
-            if settings.num_workers:
-                inner_loader(loader).timeout = max(0.1, min(patience, self.supervisor.remaining()))
             measurement = TrialLoop(
-                loader,
+                partial(setup.build, pin=True),
                 settings,
                 setup.workload,
-                sampler,
                 effort,
                 consumer,
                 cleanup.scratch,
                 self.supervisor.clock,
             )
+            if settings.num_workers:
+                inner, patience = (
+                    inner_loader(measurement.loader),
+                    self._patience(settings, expected),
+                )
+                inner.timeout = max(0.1, min(patience, self.supervisor.remaining()))
+                if children.FORKS and start_method(inner) == "fork":
+                    inner.multiprocessing_context = QuietContext(Quarantine())
             timing, footprint = measurement.run()
-            self._cursor += sampler.entries_used if sampler else 0
+            self._cursor += measurement.entries_used
             return Outcome("real", timing, replace(footprint, device=caller.device.peak_bytes()))
         except Exception as error:
             failure = failure_of(error)
@@ -242,6 +287,16 @@ class TrialExecutor:
                 caller.run_remaining_steps(settings, batches[0], left)
         ran_out = failure.state == "timeout" and self.supervisor.remaining() <= 0
         return Outcome("real", failure=OUT_OF_TIME if ran_out else failure)
+
+
+def _refuse_unless_requests(used: set[Use], source: Source) -> None:
+    """Asking for a sample by its index uses nothing up, if the whole reply is read."""
+    if "pipe" in used or source.stream or source.given.num_workers == 1:
+        raise TuneError(
+            "This loader reads from a pipe or a connection that is already open, so trials would"
+            " use up its data or leave a reply half read. Nothing was read. Keep its settings, or"
+            " open it on the first read in each process."
+        )
 
 
 def slowest(outcomes: list[Outcome], on_node: int) -> Outcome:

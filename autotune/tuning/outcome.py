@@ -82,6 +82,7 @@ def _evidence(
         write_cost=allocator.write_cost() if heap_matters else None,
         reads=executor.preflight.profile.reads,
         epoch_hook=executor.preflight.profile.epoch_hook,
+        used_attributes=tuple(executor.preflight.profile.effects.used_attributes),
         stateful=is_stateful(request.source.loader),
         unrestored=tuple(n for n, v in request.state.counters().items() if v != counters.get(n, v)),
         warmed=runner.warmed,

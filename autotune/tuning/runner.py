@@ -8,6 +8,7 @@ from functools import partial
 from typing import TypeVar, cast
 
 from autotune.checks.clearance import Clearance
+from autotune.checks.crossing import loop_writes
 from autotune.checks.preflight import EMPTY, Check
 from autotune.checks.same_stream import unverified_stream
 from autotune.errors import TuneError
@@ -89,8 +90,8 @@ class RankRunner:
         """Before the space is laid out: how long an epoch is, and where the loader can run."""
         failed = self._check(0, TrialExecutor.profile_without_workers)
         if failed and (failure := failed[0].failure):
-            if needs_caller(failure) and self.executor.placement.caller:
-                failed = self._stay_in_caller(failure)
+            if needs_caller(failure) and not self._stay_in_caller(failure):
+                failed = []
             elif failure.cause == "empty" and not self.given.num_workers:
                 raise TuneError(EMPTY)
             elif failure.state == "out-of-time":
@@ -109,14 +110,18 @@ class RankRunner:
         return failed
 
     def _stay_in_caller(self, failure: Failure) -> list[Trial]:
+        if failed := self._check(0, partial(TrialExecutor.stay_in_caller, failure=failure)):
+            return failed
         message = (
             f"This loader does not work in a child process ({failure.reason}), so it was timed"
-            " in yours, with the workers that it has. Keep the dataset and collate_fn on the"
+            " in yours, and gets no more workers. Keep the dataset and collate_fn on the"
             " CPU and picklable to let workers be searched."
         )
-        found = [Finding("caller-only", message)]
-        self.clearance.add(Clearance(trusted={self.given.num_workers}, findings=found))
-        return self._check(0, TrialExecutor.stay_in_caller)
+        self.clearance.add(Clearance(findings=[Finding("caller-only", message)]))
+        self.clearance.trusted = {self.given.num_workers}
+        if failure.cause == "inherited":  # workers that share a connection are known to do harm
+            self.clearance.trusted, self.clearance.max_workers = None, 0
+        return []
 
     def check_first_workers(self, counts: Sequence[int]) -> list[Trial]:
         """Check the data under one of these counts. A stream gets more, to show its shards."""
@@ -153,6 +158,9 @@ class RankRunner:
         outcomes = self._everywhere(partial(command, real=stage == "confirm", expected=expected))
         outcome = slowest(outcomes, self.executor.supervisor.limits.ranks)
         timing, failure = outcome.timing, outcome.failure
+        writes = [path for one in outcomes for path in one.step_writes]
+        if writes and not self.given.num_workers:
+            self.clearance.add(loop_writes(writes))
         if failure and self.group.size > 1:
             rank = outcomes.index(outcome)
             failure = replace(failure, reason=f"{failure.reason} (rank {rank})")

@@ -33,7 +33,7 @@ def run_session(request: Request, group: RankGroup, limits: Limits, progress: bo
     with ExitStack() as stack:
         for context in request.contexts:
             stack.enter_context(context)
-        placement = place_step(request, group, stack)
+        placement = place_step(request, group)
         shown = progress is not False and not group.rank
         bar = stack.enter_context(
             show_progress(shown, lambda: request.clock.now() - started, budget)

@@ -3,21 +3,19 @@
 import logging
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 
 from autotune.errors import TuneError
 from autotune.machine import device as devices
 from autotune.machine.device import Device
-from autotune.machine.limits import free_memory
 from autotune.machine.rank_group import RankGroup
 from autotune.machine.ranks import process_group
+from autotune.measure.step_writes import WatchedStep
 from autotune.process import child
 from autotune.schema.records import Settings
 from autotune.step.calibration import Step
 from autotune.step.in_caller import CallerStep, copy_to
-from autotune.step.snapshot import Snapshot
 from autotune.tuning.request import Request
 
 log = logging.getLogger(__name__)
@@ -32,17 +30,26 @@ class StepPlacement:
     forked: Step | None = None
     rewind: Callable[[], None] | None = None
     seconds: float | None = None  # at the loader's own batch size
+    watched: WatchedStep | None = None
+    to_caller: Callable[[], CallerStep] | None = None  # for when children turn out not to work
+
+    def in_caller(self) -> "StepPlacement | None":
+        """None where the user has asked for children."""
+        if self.caller or not self.to_caller:
+            return self if self.caller else None
+        log.debug("the step now runs in this process")
+        return StepPlacement(self.no_pinning, self.to_caller(), watched=self.watched)
 
 
-def place_step(request: Request, group: RankGroup, stack: ExitStack) -> StepPlacement:
-    """`stack` gets what must be undone after the trials."""
-    step, state, device = request.step, request.state, _device_for(request)
-    placed = partial(StepPlacement, device.why_no_pinning)
-    in_caller = partial(CallerStep, state=state, device=device, group=group, clock=request.clock)
-    if step is None and not device.asynchronous:
-        return placed(seconds=request.step_time)
+def place_step(request: Request, group: RankGroup) -> StepPlacement:
+    state, device = request.state, _device_for(request)
+    step = None if request.step is None else WatchedStep(request.step, request.source.inner)
+    step_for = partial(_stand_in, request, device) if step is None else lambda settings: step
+    in_caller = partial(CallerStep, step_for, state, device, group, request.clock)
+    movable = in_caller if request.run_step != "child" else None
+    placed = partial(StepPlacement, device.why_no_pinning, watched=step, to_caller=movable)
     if step is None:
-        return placed(in_caller(partial(_stand_in, request, device)))
+        return placed(in_caller()) if device.asynchronous else placed(seconds=request.step_time)
     can_fork = child.FORKS and not process_group()
     if request.run_step == "child" and not can_fork:
         why = "a process group does not survive it" if child.FORKS else "only Linux has it"
@@ -52,10 +59,8 @@ def place_step(request: Request, group: RankGroup, stack: ExitStack) -> StepPlac
         and (not can_fork or device.asynchronous or devices.accelerator_visible())
     ):
         log.debug("the step runs in this process")
-        return placed(in_caller(lambda settings: step))
+        return placed(in_caller())
     log.debug("the step runs in each forked trial")
-    if any(tensor.is_shared() for tensor in state.tensors):  # forks write to these too
-        stack.callback(Snapshot(state, free_memory()[0]).restore)
     return placed(forked=step, rewind=state.rewinder())
 
 

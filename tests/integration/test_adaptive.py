@@ -13,7 +13,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, get_worker_info
 
 import autotune
-from autotune.live import epochs
+from autotune.live import dispatch
 from autotune.live.tuner import LiveTuner
 from autotune.search.policy import SearchPolicy
 from kit import FailsInWorkers, Slow, Stream, slow_loader
@@ -22,7 +22,7 @@ from kit import FailsInWorkers, Slow, Stream, slow_loader
 class Scripted(LiveTuner):
     """Stands in for the search: the test says when to switch."""
 
-    def needs_preflight(self):
+    def needs_preflight(self, state):
         return False
 
     def effort_for(self, settings):
@@ -71,7 +71,7 @@ def test_batches_and_random_state_match_whenever_it_switches(
         tuner.may_overlap = overlap
         for epoch in range(3):
             getattr(loader.sampler, "set_epoch", int)(epoch)
-            batches = epochs.iterate(loader, tuner, iter, False) if is_adaptive else iter(loader)
+            batches = dispatch.iterate(loader, tuner, iter, False) if is_adaptive else iter(loader)
             for batch in itertools.islice(batches, 1 if epoch == 1 else None):
                 seen.append((batch, torch.rand(1).item()))
                 if is_adaptive and len(seen) in switches:
@@ -260,7 +260,7 @@ def test_fixed_worker_seeds_do_not_start_over_at_a_switch():
 
     tuner = Scripted(None, None)
     loader = DataLoader(Noise(40), None, num_workers=1, worker_init_fn=torch.manual_seed)
-    batches = epochs.iterate(loader, tuner, iter, False)
+    batches = dispatch.iterate(loader, tuner, iter, False)
     first = list(itertools.islice(batches, 10))
     tuner.wanted = tuner.given.change(num_workers=2)
     batches._switch()

@@ -1,0 +1,100 @@
+"""Whether reads may move from the training process into workers, or back. Judges; reads nothing."""
+
+from collections.abc import Collection, Sequence
+
+from autotune.checks.clearance import Clearance
+from autotune.checks.dataset_profile import DatasetProfile
+from autotune.process.stand_ins import Use
+from autotune.schema.records import Failure, Finding, Settings
+from autotune.schema.units import plural
+
+OVERRIDE = (
+    "To use workers anyway, pin num_workers in the space, or give the loader workers yourself under"
+    " `adaptive` and `autotune run`."
+)
+_OPEN_LATER = "Open it on the first read in each process, as when os.getpid() has changed."
+_USES = {"connection": "a connection", "pipe": "a pipe", "log": "a pipe"}
+
+
+def listed(paths: Sequence[str]) -> str:
+    return ", ".join(paths[:4]) + (f" and {len(paths) - 4} more" if len(paths) > 4 else "")
+
+
+def judge_profile(profile: DatasetProfile, given: Settings) -> Clearance:
+    clearance, effects = Clearance(), profile.effects
+    if effects.inherited_handles:
+        clearance.add(shared_handle(f"Reads use {listed(effects.inherited_handles)}", given))
+    if effects.lasting_writes:
+        clearance.add(lasting_writes(effects.lasting_writes, given))
+    if effects.batches_are_views and given.num_workers:
+        clearance.add(
+            needs_workers("Batches share memory with the dataset, so a step could write into it")
+        )
+    if profile.fork_warning:
+        message = (
+            f'A library warns at each fork: "{profile.fork_warning[:160]}"'
+            " Workers lose its threads, and may repeat the warning. For tokenizers, set"
+            " TOKENIZERS_PARALLELISM=false; or do not use the library before the workers start."
+        )
+        clearance.add(Clearance(findings=[Finding("lost-threads", message)]))
+    return clearance
+
+
+def shared_handle(evidence: str, given: Settings) -> Clearance:
+    message = f"{evidence}, which was opened before any worker and which all would share."
+    if given.num_workers > 1:
+        message += f" Your {plural(given.num_workers, 'worker')} do, and may mix up samples."
+    finding = Finding("fork-unsafe", f"{message} {_OPEN_LATER} {OVERRIDE}")
+    return Clearance(findings=[finding], trusted=set(range(given.num_workers + 1)))
+
+
+def lasting_writes(paths: Sequence[str], given: Settings) -> Clearance:
+    if given.num_workers:
+        clearance = needs_workers(f"Reads write to {listed(paths)}")
+    else:
+        message = (
+            f"Reads write to {listed(paths)}. Each worker would write to a copy, which the program"
+            " never sees. Return such values with the sample, keep them in a multiprocessing.Value,"
+            f" or copy what is changed in place. {OVERRIDE}"
+        )
+        clearance = Clearance(findings=[Finding("fork-unsafe", message)], keeps_side=True)
+    clearance.may_turn_on_persistence = False  # the writes would pile up over the epochs
+    return clearance
+
+
+def needs_workers(evidence: str) -> Clearance:
+    message = (
+        f"{evidence}. Your workers each hold a copy, and with none that would change. So the loader"
+        " keeps at least one. To go without anyway, pin num_workers to 0 in the space."
+    )
+    return Clearance(findings=[Finding("needs-workers", message)], keeps_side=True)
+
+
+def loop_writes(paths: Sequence[str]) -> Clearance:
+    message = (
+        f"The loop changes {listed(paths)} in mid-epoch, and reads use that. Workers would hold an"
+        f" older copy, and read ahead. Make the change between epochs. {OVERRIDE}"
+    )
+    return Clearance(findings=[Finding("changed-in-loop", message)], keeps_side=True)
+
+
+def judge_channels(used: Collection[Use], given: Settings) -> Clearance:
+    """`used` is what a child's reads tried of the program's sockets and pipes."""
+    if not used:
+        return Clearance()
+    clearance = shared_handle(f"Reads use {_USES[min(used)]} of the program's", given)
+    if set(used) == {"log"}:  # any number of workers may write to it
+        return Clearance() if given.num_workers else clearance
+    clearance.trusted = {given.num_workers}
+    return clearance
+
+
+def judge_failure(failure: Failure, used: Collection[Use], given: Settings) -> Clearance:
+    if failure.cause != "deadlock":
+        return judge_channels(used, given)
+    message = (
+        f"In a fork, {failure.reason}, and so hung. Start thread pools on the first read in each"
+        " process, as when os.getpid() has changed. To use workers anyway, give the loader some"
+        ' with multiprocessing_context="spawn".'
+    )
+    return Clearance(findings=[Finding("fork-unsafe", message)], trusted={0, given.num_workers})

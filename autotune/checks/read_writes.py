@@ -1,0 +1,129 @@
+"""Judges what reads write to the state that they use: workers would write to copies of it.
+
+A write is harmless if reading the same samples again repeats it, as with a handle that is opened
+on first use, a cache, or a transform's last parameters. Counters and records are not.
+"""
+
+import dis
+import itertools
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+from autotune.loaders.contents import is_plain
+from autotune.loaders.reachable import container_base, is_users
+from autotune.loaders.read_state import QUICK, ReadState, is_within
+from autotune.loaders.read_walk import Reach, Reads
+
+_CACHE_WORDS = ("cache", "memo")
+_ABSENT = object()
+
+
+class WriteJudge:
+    """Make it before the first read, and call `observe` after each group of reads."""
+
+    def __init__(
+        self, loader: Reads, rows: Mapping[int, Sequence[int]] | None = None, reach: Reach = QUICK
+    ) -> None:
+        self._look = lambda: ReadState(loader, rows=rows, reach=reach)
+        self.first = self.last = self._look()
+        self._lengths = _lengths(self.last)
+        self._values = self.last.summaries(only_users=True)
+        self._written: Counter[str] = Counter()  # in how many groups
+        self._grown: Counter[str] = Counter()
+        self._repeated: set[str] = set()  # written differently by the same reads
+        self.paths: set[str] = set()  # all that was written, inside libraries too
+
+    def observe(self, read_again: Callable[[], object]) -> None:
+        """`read_again` repeats those reads, under the same seeds."""
+        self.paths.update(self.last.changes())
+        once = self._look()
+        values, lengths = once.summaries(only_users=True), _lengths(once)
+        self._written.update(_differing(self._values, values))
+        self._grown.update(
+            path
+            for path, length in lengths.items()
+            if length > self._lengths.get(path, length) and path in values
+            if _is_record(path, once.walk.containers[path])
+        )
+        read_again()
+        self.paths.update(once.changes())
+        self.last = self._look()
+        self._values, self._lengths = self.last.summaries(only_users=True), _lengths(self.last)
+        self._repeated.update(_differing(values, self._values))
+        self.paths.update(self._written, self._repeated)
+
+    def lasting(self, is_a_cache: bool = False) -> list[str]:
+        """What the program would miss if workers did the reads. The outermost paths only."""
+        records = [path for path, groups in self._grown.items() if groups > 1 and not is_a_cache]
+        return outermost([*self._repeated, *records])
+
+    @property
+    def only_overwrites(self) -> bool:
+        """Whether reads left nothing but values that the next read replaces."""
+        return all(
+            groups > 1 and is_plain(self._values.get(path, _ABSENT))
+            for path, groups in self._written.items()
+        )
+
+    def used_by_the_script(self, also_set_once: bool) -> list[str]:
+        """Attributes that reads set to a plain value, and that the running script looks at."""
+        plain = {
+            path: path.rpartition(".")[2]
+            for path, groups in self._written.items()
+            if groups > 1 or also_set_once
+            if is_plain(value := self._values.get(path, _ABSENT)) and value != os.getpid()
+        }
+        named = set(_attributes_in_the_script(self.last.walk.codes)) if plain else set()
+        return [path for path, name in plain.items() if name in named and "." in path]
+
+
+def outermost(paths: Sequence[str] | set[str]) -> list[str]:
+    kept: list[str] = []
+    for path in sorted(set(paths)):
+        kept += [] if is_within(path, kept[-4:]) else [path]
+    return kept
+
+
+def _lengths(state: ReadState) -> dict[str, int]:
+    return {path: container_base(c).__len__(c) for path, c in state.walk.containers.items()}
+
+
+def _differing(one: Mapping[str, object], other: Mapping[str, object]) -> list[str]:
+    return [p for p in one.keys() | other.keys() if one.get(p, _ABSENT) != other.get(p, _ABSENT)]
+
+
+def _is_record(path: str, container: Any) -> bool:
+    """Whether it holds notes on samples, where a cache would hold samples or handles."""
+    if any(word in path.lower() for word in _CACHE_WORDS):
+        return False
+    if container_base(container) is not dict:
+        return all(
+            map(is_plain, itertools.islice(container_base(container).__iter__(container), 4))
+        )
+    newest = next(reversed(dict.values(container)))
+    members = newest if type(newest) is tuple else (newest,)
+    return all(is_plain(member) and not isinstance(member, str | bytes) for member in members)
+
+
+def _attributes_in_the_script(reading: set[CodeType]) -> Iterator[str]:
+    """Those that the user's running code loads from any object but `self`."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith("autotune.") and is_users(module):
+            yield from _loaded_by(frame.f_code, reading)
+        frame = frame.f_back
+
+
+def _loaded_by(code: CodeType, reading: set[CodeType]) -> Iterator[str]:
+    if code not in reading:
+        for before, step in itertools.pairwise(dis.get_instructions(code)):
+            if step.opname == "LOAD_ATTR" and before.argval != "self":
+                yield step.argval
+        for inner in code.co_consts:
+            if isinstance(inner, CodeType):
+                yield from _loaded_by(inner, reading)

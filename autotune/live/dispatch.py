@@ -1,0 +1,110 @@
+"""Chooses the iterator for a loader's next epoch: a tuned one, a measured one, or its own."""
+
+import multiprocessing
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from autotune.live.announce import say
+from autotune.live.epochs import Epochs
+from autotune.live.forwarding import Forwarding, guarded
+from autotune.live.loop_meter import LoopMeter
+from autotune.live.tuner import LiveTuner
+from autotune.loaders import torch_internals
+from autotune.loaders.describe import length_of
+from autotune.loaders.index_plan import epoch_samples
+from autotune.loaders.rebuild import is_stateful, settings_of, stock_copy
+from autotune.loaders.torch_internals import index_sampler
+from autotune.process import child
+from autotune.process.failures import failure_of
+from autotune.schema.records import Workload
+
+PlainIter = Callable[[DataLoader], Iterator[object]]
+MIN_BATCHES = 4  # in an epoch that is worth tuning
+
+
+def iterate(
+    loader: DataLoader, tuner: LiveTuner, plain: PlainIter, is_custom: bool
+) -> Iterator[object]:
+    """In place of `plain(loader)`, the loader's own `__iter__`."""
+    # A trial's loader, or one inside a dataset.
+    if torch_internals.is_intercepted(loader) or get_worker_info():
+        return plain(loader)
+    if isinstance(kept := torch_internals.persistent_iterator(loader), Epochs):
+        kept.restart(loader)
+        return kept
+    try:
+        why_untuned = _why_untunable(loader, is_custom)
+        settings = settings_of(loader if why_untuned else stock_copy(loader))
+        if not tuner.has_started:
+            tuner.start(loader, _workload(loader), why_untuned)
+    except Exception as error:
+        say(f"cannot tune this loader, so it runs as given: {failure_of(error).reason}")
+        return plain(loader)
+    if why_untuned or (tuner.why_untuned and not tuner.is_seeded) or settings != tuner.given:
+        batches = plain(loader)
+        return batches if tuner.settled or not tuner.why_untuned else MeasuredOnce(batches, tuner)
+    epochs = Epochs(loader, tuner)
+    if loader.persistent_workers:
+        torch_internals.set_persistent_iterator(loader, epochs)
+    return epochs
+
+
+def _why_untunable(loader: DataLoader, is_custom: bool) -> str | None:
+    samplers = (loader.sampler, loader.batch_sampler)
+    if isinstance(loader.dataset, IterableDataset):
+        return "a stream's workers hold its position"
+    if is_stateful(loader) or any(hasattr(type(sampler), "state_dict") for sampler in samplers):
+        return "its checkpoints depend on its workers"
+    if is_custom or not torch_internals.has_stock_iterator(loader):
+        return "it iterates in a way of its own"
+    if not loader.in_order:
+        return "its batches come out of order"
+    if multiprocessing.current_process().daemon:
+        return "a daemonic process cannot start workers"
+    if not (child.FORKS or loader.num_workers or _script_is_guarded()):
+        return 'workers would run the script again, as it has no `if __name__ == "__main__":`'
+    batches = length_of(index_sampler(loader))
+    return "an epoch has too few batches" if batches is not None and batches < MIN_BATCHES else None
+
+
+def _script_is_guarded() -> bool:
+    file = getattr(sys.modules["__main__"], "__file__", None)
+    return file is None or b"__main__" in Path(file).read_bytes()
+
+
+def _workload(loader: DataLoader) -> Workload:
+    if isinstance(loader.dataset, IterableDataset):
+        return Workload(stream=True)
+    batches = length_of(index_sampler(loader))
+    return Workload(epoch_samples(loader), batches, loader.drop_last)
+
+
+class MeasuredOnce(Forwarding):
+    """For a loader that cannot be switched: measures it once."""
+
+    def __init__(self, batches: Iterator[object], tuner: LiveTuner) -> None:
+        self._batches, self._tuner = batches, tuner
+        self._meter: LoopMeter | None = LoopMeter(
+            tuner.given, tuner.workload, None, True, tuner.policy.live, tuner.clock
+        )
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __next__(self) -> object:
+        if self._meter and self._meter.is_done():
+            self._report(epoch_ended=False)
+        try:
+            return self._meter.take(self._batches) if self._meter else next(self._batches)
+        except StopIteration:
+            self._report(epoch_ended=True)
+            raise
+
+    def _report(self, epoch_ended: bool) -> None:
+        meter, self._meter = self._meter, None
+        with guarded(self._tuner):
+            if meter and (trial := meter.trial(epoch_ended)):
+                self._tuner.learn(trial)

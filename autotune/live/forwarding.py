@@ -1,0 +1,42 @@
+"""What the iterators of a tuned loader have in common."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from autotune.live.announce import say
+from autotune.live.tuner import LiveTuner
+from autotune.live.watch import Diverged
+from autotune.process.failures import failure_of
+
+
+class Forwarding(Iterator[object]):
+    """Frameworks look into a loader's iterator."""
+
+    _batches: Any  # torch's, or whatever the user's loader returns
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__") or name == "_batches":
+            raise AttributeError(name)
+        return getattr(self._batches, name)
+
+
+@contextmanager
+def guarded(tuner: LiveTuner) -> Iterator[None]:
+    """A fault of ours must not end the training."""
+    try:
+        with tuner.time.tuning():
+            yield
+    except Exception as error:
+        give_up(tuner, error)
+        tuner.settled = True
+
+
+def give_up(tuner: LiveTuner, error: Exception) -> None:
+    reason = str(error) if isinstance(error, Diverged) else failure_of(error).reason
+    say(f"going back to your loader's own settings: {reason}")
+    if isinstance(error, Diverged):
+        tuner.checks.clearance.add(error.clearance)
+        tuner.stop_tuning(reason, for_safety=True)
+    else:
+        tuner.stop_tuning(f"tuning was given up ({reason})")

@@ -1,0 +1,68 @@
+"""Randomness follows the batch, so that what the tuner picks changes no number.
+
+Each generator that reads can draw from has a key: a hash of the state in which the untuned script
+would have it as an epoch begins. Before a batch is read, it is seeded from that and the position.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from autotune.loaders import rng
+
+MAX_GENERATORS = 63
+
+
+def generators_of(owned: Sequence[rng.Generator]) -> list[rng.Generator]:
+    return [*rng.global_generators(), *owned][:MAX_GENERATORS]
+
+
+class BatchSeeds:
+    def __init__(self, generators: list[rng.Generator], keys: Sequence[int] | None = None) -> None:
+        """Without `keys`, the present states give them."""
+        self.keys = tuple(map(rng.state_hash, generators) if keys is None else keys)
+        self._generators = generators[: len(self.keys)]
+        self._advanced = 0
+
+    def seed(self, epoch: int, position: int) -> None:
+        for generator, key in zip(self._generators, self.keys, strict=False):
+            rng.seed(generator, hash((key, epoch, position)) % 2**63)
+
+    def states(self) -> list[rng.State]:
+        return list(map(rng.state_of, self._generators))
+
+    def drawn_since(self, states: list[rng.State]) -> int:
+        """A bit for each generator that has moved."""
+        same = map(rng.is_in_state, self._generators, states)
+        return sum(1 << bit for bit, is_same in enumerate(same) if not is_same)
+
+    def advance(self, drawn: int) -> None:
+        """In the training process, once an epoch for each generator that reads drew from.
+        Otherwise the next epoch would get the same key."""
+        if new := drawn & ~self._advanced:
+            self._advanced |= new
+            for bit, generator in enumerate(self._generators):
+                if new >> bit & 1 and isinstance(generator, torch.Generator):
+                    torch.rand((), generator=generator, device=generator.device)
+                elif new >> bit & 1:
+                    generator.random()  # type: ignore[union-attr]
+
+    def read_here(self, read: Callable[[], object], position: int) -> object:
+        """As a worker would, leaving the loop's own random numbers alone."""
+        with rng.keeping_states(self._generators):
+            self.seed(0, position)
+            seeded = self.states()
+            batch = read()
+            drawn = self.drawn_since(seeded)
+        self.advance(drawn)
+        return batch
+
+    def read_unless_random(self, read: Callable[[], object]) -> list[object]:
+        """A quarter of the cost, for reads that draw nothing. Empty if this one did."""
+        states = self.states()
+        batch = read()
+        if not self.drawn_since(states):
+            return [batch]
+        for generator, state in zip(self._generators, states, strict=True):
+            rng.set_state(generator, state)
+        return []

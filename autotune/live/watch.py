@@ -1,0 +1,60 @@
+"""Checks, before each batch of an added worker is handed over, that the training process would
+have read the same."""
+
+from collections.abc import Sequence
+
+from torch.utils.data import DataLoader
+
+from autotune.checks import crossing
+from autotune.checks.clearance import Clearance
+from autotune.live.worker_side import Delivery
+from autotune.loaders.index_plan import Entry
+from autotune.loaders.read_state import ReadState, is_within
+from autotune.loaders.sample_rows import SampleRows
+from autotune.schema.records import Settings
+
+
+class Diverged(Exception):
+    """Tuned settings would give other batches than the user's own. None of those was delivered."""
+
+    def __init__(
+        self, why: str, clearance: Clearance | None = None, is_stuck: bool = False
+    ) -> None:
+        super().__init__(why)
+        self.clearance, self.is_stuck = clearance or Clearance(), is_stuck
+
+
+def changed_by_loop(paths: Sequence[str]) -> Diverged:
+    why = f"the loop changes {crossing.listed(paths)} in mid-epoch, which workers would not see"
+    return Diverged(why, crossing.loop_writes(paths))
+
+
+class Watch:
+    """Make it before the workers fork. `harmless` are the paths that reads themselves write."""
+
+    def __init__(self, loader: DataLoader, harmless: Sequence[str]) -> None:
+        self._state = ReadState(loader, harmless, with_shared=True)
+        tables = self._state.walk.tables
+        self.rows = SampleRows(
+            loader, {path: table for path, table in tables.items() if not is_within(path, harmless)}
+        )
+
+    def check_loop(self) -> None:
+        if paths := self._state.changes():
+            raise changed_by_loop(paths)
+
+    def forget_reads(self) -> None:
+        """After a read in this process."""
+        self._state.changes()
+
+    def check_delivery(self, delivery: Delivery, entry: Entry) -> None:
+        if paths := delivery.lasting_writes:
+            why = f"reads write to {crossing.listed(paths)}, which workers have copies of"
+            raise Diverged(why, crossing.lasting_writes(paths, Settings()))
+        if paths := delivery.moved_files:
+            evidence = f"Reads use {crossing.listed(paths)}"
+            why = "reads use a file that was opened before the workers"
+            raise Diverged(why, crossing.shared_handle(evidence, Settings()))
+        sums = zip(self.rows.tables, delivery.rows, self.rows.checksums(entry), strict=True)
+        if paths := [path for path, theirs, ours in sums if theirs != ours]:
+            raise changed_by_loop(paths)

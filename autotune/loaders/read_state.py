@@ -1,0 +1,86 @@
+"""The state that reads use, as it is now: to notice any later write to it, in constant time."""
+
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+
+from autotune.loaders.contents import is_plain, summary_of
+from autotune.loaders.read_walk import Probe, Reach, Reads, ReadWalk
+
+QUICK = Reach(probes=600, width=32)  # at most some 50 microseconds a look
+THOROUGH = Reach(probes=4000, width=256)
+
+
+class ReadState:
+    """Paths that start with one of `ignored` are left out. So is memory that processes share,
+    unless `with_shared`."""
+
+    def __init__(
+        self,
+        loader: Reads,
+        ignored: Collection[str] = (),
+        with_shared: bool = False,
+        rows: Mapping[int, Sequence[int]] | None = None,
+        reach: Reach = QUICK,
+    ) -> None:
+        self.walk, self._ignored = ReadWalk(loader, reach, rows or {}), ignored
+        probes = [
+            probe
+            for probe in self.walk.probes
+            if with_shared or not probe.is_shared
+            if probe.kind == "attributes" or not is_within(probe.place.path, ignored)
+        ]
+        self._probes = sorted(probes, key=lambda probe: probe.kind != "reference")
+        self._references = sum(probe.kind == "reference" for probe in probes)
+        self._reads = [probe.read for probe in self._probes]
+        self._values = self._read()
+
+    def _read(self) -> list[object]:
+        try:
+            return [read() for read in self._reads]
+        except Exception:  # a list has shrunk, or a buffer was closed
+            return list(map(_or_nothing, self._reads))
+
+    def changes(self, only_users: bool = False) -> list[str]:
+        """The paths that were written since the last call."""
+        before, count = self._values, self._references
+        self._values = now = self._read()
+        if all(map(operator.is_, before[:count], now)) and before[count:] == now[count:]:
+            return []
+        return [
+            path
+            for probe, old, new in zip(self._probes, before, now, strict=True)
+            if probe.place.is_users or not only_users
+            for path in _differences(probe, old, new)
+            if not is_within(path, self._ignored)
+        ]
+
+    def summaries(self, only_users: bool = False) -> dict[str, object]:
+        """By path, as of the last look. They compare with those of a later `ReadState`."""
+        found: dict[str, object] = {}
+        for probe, value in zip(self._probes, self._values, strict=True):
+            if probe.kind != "attributes" and (probe.place.is_users or not only_users):
+                path = probe.place.path
+                new = summary_of(value) if probe.kind == "reference" else value
+                found[path] = (found[path], new) if path in found else new
+        return found
+
+
+def is_within(path: str, others: Collection[str]) -> bool:
+    return any(
+        path.startswith(other) and path[len(other) :][:1] in ("", ".", "[", "{") for other in others
+    )
+
+
+def _differences(probe: Probe, old: object, new: object) -> list[str]:
+    if probe.kind == "attributes" and isinstance(old, set) and isinstance(new, set):
+        return [probe.place.inner(f".{name}").path for name in sorted(old ^ new)]
+    if probe.kind == "reference" and not (type(old) is type(new) and is_plain(old)):
+        return [] if old is new else [probe.place.path]
+    return [] if old is new or old == new else [probe.place.path]
+
+
+def _or_nothing(read: Callable[[], object]) -> object:
+    with suppress(Exception):
+        return read()
+    return None

@@ -1,0 +1,64 @@
+"""Forking without side effects in the program."""
+
+import gc
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from autotune.process.isolation import handled_signals
+
+FORKS = sys.platform == "linux"
+# Unless this is set, Hugging Face's tokenizers warn in every fork that they lose their threads.
+TOKENIZERS = "TOKENIZERS_PARALLELISM"
+SILENCED = "AUTOTUNE_SET_TOKENIZERS_PARALLELISM"
+
+
+@contextmanager
+def quiet_fork() -> Iterator[set[int]]:
+    """Around a fork. Until the fork has dropped the program's handlers and garbage, it gets no
+    signal and collects nothing. Yields the signal mask that it must then set."""
+    parent, collects = os.getpid(), gc.isenabled()
+    silences = "tokenizers" in sys.modules and TOKENIZERS not in os.environ
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, handled_signals())
+    try:
+        gc.disable()
+        if silences:
+            os.environ.update({TOKENIZERS: "false", SILENCED: "1"})
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r".*\bfork")  # with threads
+            yield set(mask)
+    finally:
+        if os.getpid() == parent:
+            if silences:
+                del os.environ[TOKENIZERS], os.environ[SILENCED]
+            if collects:
+                gc.enable()
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def forget_garbage() -> None:
+    """In the fork: collecting the program's garbage would run its finalisers."""
+    gc.freeze()
+    gc.enable()
+
+
+def warning_at_fork() -> str:
+    """What a library says when this process forks. For a child, whose stderr is a file."""
+    if not FORKS:
+        return ""
+    silenced = os.environ.pop(TOKENIZERS) if SILENCED in os.environ else None
+    start = os.fstat(2).st_size
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")
+        if not (pid := os.fork()):
+            os._exit(0)
+    os.waitpid(pid, 0)
+    if silenced:
+        os.environ[TOKENIZERS] = silenced
+    with open("/proc/self/fd/2", errors="replace") as output:
+        output.seek(start)
+        return next((line.strip() for line in output if "fork" in line), "")

@@ -1,0 +1,60 @@
+"""The regular files that a fork inherits, whose positions it would share with its parent."""
+
+import os
+import stat
+from contextlib import suppress
+from typing import NamedTuple
+
+from autotune.process.stand_ins import open_descriptors, status_flags
+
+
+class OpenFile(NamedTuple):
+    descriptor: int
+    path: str  # a closed file's descriptor goes to the next
+    is_read: bool  # else it is a log
+
+
+def open_files() -> list[OpenFile]:
+    files = []
+    for descriptor in open_descriptors():
+        with suppress(OSError):
+            if stat.S_ISREG(os.fstat(descriptor).st_mode):
+                path, flags = os.readlink(f"/proc/self/fd/{descriptor}"), status_flags(descriptor)
+                is_read = flags & os.O_ACCMODE != os.O_WRONLY and not flags & os.O_APPEND
+                is_memory = path.startswith("/dev/shm/") and path.endswith("(deleted)")
+                if not (is_memory or path.startswith(("/proc/", "/memfd:"))):
+                    files.append(OpenFile(descriptor, path, is_read))
+    return files
+
+
+def positions_in(files: list[OpenFile]) -> dict[OpenFile, int]:
+    """Of those that are being read."""
+    positions = {}
+    for file in files:
+        with suppress(OSError):
+            if file.is_read:
+                positions[file] = os.lseek(file.descriptor, 0, os.SEEK_CUR)
+    return positions
+
+
+def take_own_positions(files: list[OpenFile]) -> None:
+    """In a fork: open each file that is being read again, at the same position."""
+    for file, position in positions_in(files).items():
+        with suppress(OSError):
+            flags = status_flags(file.descriptor) & ~(os.O_NOFOLLOW | os.O_TMPFILE)
+            own = os.open(f"/proc/self/fd/{file.descriptor}", flags)
+            os.lseek(own, position, os.SEEK_SET)
+            _move(own, file.descriptor)
+
+
+def discard_logs(files: list[OpenFile]) -> None:
+    """In a fork: what it writes to them goes nowhere."""
+    for file in files:
+        with suppress(OSError):
+            if status_flags(file.descriptor) & os.O_ACCMODE == os.O_WRONLY:
+                _move(os.memfd_create("log"), file.descriptor)
+
+
+def _move(new: int, descriptor: int) -> None:
+    os.dup2(new, descriptor, os.get_inheritable(descriptor))
+    os.close(new)

@@ -1,0 +1,23 @@
+"""Any program prints the same with `adaptive`. For many: PROGRAMS=1000 pytest -n 4 THIS_FILE"""
+
+import multiprocessing
+import os
+
+import pytest
+from generated import Program
+
+from kit import adaptive
+
+
+@pytest.fixture(autouse=True)
+def same_start_method_afterwards():
+    yield
+    multiprocessing.set_start_method("fork", force=True)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", 16))))
+def test_it_prints_the_same(seed):
+    program = Program.from_seed(seed)
+    printed, used_workers = program.run(adaptive, seconds=0.002)
+    assert printed == program.run()[0], program
+    assert used_workers or not program.is_harmless, program

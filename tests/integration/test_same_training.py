@@ -1,0 +1,310 @@
+"""Under `adaptive`, a program that works gives the same results. See docs/safety.md."""
+
+import gc
+import itertools
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, default_collate, get_worker_info
+
+from kit import QUICK_LIVE, Rows, adaptive, slow
+
+
+def train(loader, each=lambda number: None):
+    seen = []
+    for number, batch in enumerate(loader):
+        seen += batch.tolist() if torch.is_tensor(batch) else batch
+        each(number)
+        time.sleep(0.002)
+    return seen
+
+
+def workers(index=None):
+    info = get_worker_info()
+    return slow(info.num_workers if info else 0)
+
+
+@pytest.fixture
+def connection():
+    """To a server that numbers its replies, as TLS does."""
+    near, far = socket.socketpair()
+
+    def serve():
+        for number, request in enumerate(iter(lambda: far.recv(8), b"")):
+            far.sendall(request + number.to_bytes(8, "big"))
+
+    server = threading.Thread(target=serve)
+    server.start()
+    with near, far:
+        yield near
+        near.shutdown(socket.SHUT_WR)
+        server.join()
+
+
+def ask(connection, index):
+    connection.sendall(index.to_bytes(8, "big"))
+    reply = connection.recv(16)
+    return [int.from_bytes(half, "big") for half in (reply[:8], reply[8:])]
+
+
+@pytest.mark.parametrize("first", [0, 200], ids=["from the start", "by later samples"])
+def test_an_open_connection_is_never_used_by_a_fork(connection, first, capsys):
+    hidden = threading.local()  # out of the static check's sight
+    hidden.connection = connection
+
+    def read(index):
+        return slow(ask(hidden.connection, index)[1] + first if index >= first else index)
+
+    assert train(adaptive(DataLoader(Rows(240, read), 4))) == list(range(240))
+    assert "a connection" in capsys.readouterr().err
+
+
+def test_samples_from_a_pipe_are_all_there():
+    with subprocess.Popen(["seq", "100", "299"], stdout=subprocess.PIPE, bufsize=0) as feeder:
+        loader = DataLoader(Rows(200, lambda index: slow(int(feeder.stdout.read(4)))), 4)
+        assert train(adaptive(loader)) == list(range(100, 300))
+
+
+def test_a_file_that_only_later_samples_read_on_in(tmp_path):
+    (tmp_path / "data").write_bytes(bytes(range(150, 240)))
+    descriptor = os.open(tmp_path / "data", os.O_RDONLY)
+    data = Rows(240, lambda index: slow(index if index < 150 else os.read(descriptor, 1)[0]))
+    assert train(adaptive(DataLoader(data, 4))) == list(range(240))
+    os.close(descriptor)
+
+
+def test_the_report_names_the_cause_the_gain_the_fix_and_the_override(capsys):
+    sizes = []
+
+    def collate(rows):
+        sizes.append(len(rows))
+        return default_collate(rows)
+
+    train(adaptive(DataLoader(Rows(200), 4, collate_fn=collate)))
+    said = capsys.readouterr().err
+    assert sizes == [4] * 50
+    for part in ("Reads write to sizes", "x as fast (estimated)", "Return such", "workers anyway"):
+        assert part in said
+
+
+def test_an_attribute_that_the_script_looks_at_after_each_read():
+    class Remembering(Rows):
+        def __getitem__(self, index):
+            self.latest = index
+            return slow(index)
+
+    data, seen = Remembering(200), []
+    train(adaptive(DataLoader(data, 4)), lambda number: seen.append(data.latest))
+    assert seen == list(range(3, 200, 4))
+
+
+def test_a_collate_fn_that_fills_one_buffer():
+    buffer = np.zeros(4)
+
+    def collate(rows):
+        buffer[: len(rows)] = rows
+        return torch.from_numpy(buffer)
+
+    assert train(adaptive(DataLoader(Rows(200), 4, collate_fn=collate))) == list(range(200))
+
+
+def test_a_change_that_no_attribute_shows_is_found_by_a_fresh_read(capsys):
+    hidden = threading.local()
+    hidden.value = 0
+    data = Rows(100_000, lambda index: (hidden.value, workers()))
+    loader = adaptive(
+        DataLoader(data, 4), _policy=replace(QUICK_LIVE, audit_seconds=1, audit_cost=1)
+    )
+    batches = iter(loader)
+    assert any(counts[0] for _, counts in itertools.islice(batches, 100))
+    hidden.value = 1
+    assert any(slow(values[0]) and not counts[0] for values, counts in batches)
+    assert "fresh read" in capsys.readouterr().err
+
+
+def test_what_reads_do_not_use_may_change():
+    class Trainer:
+        def __init__(self):
+            self.steps, self.model, self.scale = 0, torch.nn.Linear(1, 1), 1
+
+        def collate(self, rows):
+            return torch.tensor(rows) * self.scale
+
+        def step(self, number):
+            self.steps += 1
+            torch.nn.init.ones_(self.model.weight)
+
+    trainer = Trainer()
+    loader = adaptive(DataLoader(Rows(240, workers), 4, collate_fn=trainer.collate))
+    assert train(loader, trainer.step)[-1] > 0
+
+
+def test_caches_and_scratch_values_keep_the_gain():
+    class Sharded(Rows):
+        def __init__(self):
+            super().__init__(240)
+            self.shard, self.rows, self.decoded = 0, list(range(40)), {}
+
+        def __getitem__(self, index):
+            if index // 40 != self.shard:
+                self.shard = index // 40
+                self.rows = list(range(40 * self.shard, 40 * self.shard + 40))
+            self.angle = random.random()
+            self.decoded.setdefault(index, torch.zeros(2))
+            return workers() + 0 * self.rows[index % 40]
+
+    assert train(adaptive(DataLoader(Sharded(), 4)))[-1] > 0
+
+
+def test_a_pool_that_the_script_starts_between_epochs(capsys):
+    with ThreadPoolExecutor(2) as pool:
+        data = Rows(160, lambda index: pool.submit(slow, index).result())
+        loader = adaptive(DataLoader(data, 4))
+        for _ in range(2):
+            assert train(loader) == list(range(160))
+            data[0], data[1]
+    assert "fork-unsafe" in capsys.readouterr().err
+
+
+def test_a_later_batch_that_cannot_be_sent():
+    data = Rows(200, lambda index: slow(index) if index != 150 else lambda: 150)
+    assert len(train(adaptive(DataLoader(data, 4, collate_fn=list)))) == 200
+
+
+def test_added_workers_are_invisible(tmp_path):
+    class Garbage:
+        def __del__(self):
+            (tmp_path / f"finalised {os.getpid()}").touch()
+
+    def read(index):
+        gc.collect(0)
+        return workers(), os.getpid()
+
+    gc.disable()
+    cycle = Garbage()
+    cycle.itself, cycle = cycle, None
+    usual = signal.signal(signal.SIGUSR1, lambda *_: (tmp_path / "handled").touch())
+    encoder = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+    children = multiprocessing.active_children()
+    try:
+        batches = iter(adaptive(DataLoader(Rows(4000, read), 4)))
+        worker = next(int(pids[0]) for counts, pids in batches if counts[0])
+        os.kill(worker, signal.SIGUSR1)
+        encoder.communicate(timeout=60)
+        assert multiprocessing.active_children() == children
+        assert all(counts[0] for counts, _ in itertools.islice(batches, 40))
+        assert {file.name for file in tmp_path.iterdir()} <= {f"finalised {os.getpid()}"}
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
+        gc.enable()
+
+
+def test_a_loaders_finaliser_runs_once_at_its_end():
+    finalised = []
+
+    class Closing(DataLoader):
+        def __del__(self):
+            finalised.append(True)
+
+    loader = adaptive(Closing(Rows(160), 4))
+    assert train(loader) == list(range(160)) and not finalised
+    del loader
+    assert finalised == [True]
+
+
+def test_an_iterator_for_each_step_starts_no_workers():
+    class Lazy(Rows):
+        def __getitem__(self, index):
+            self.handle = object()  # so that workers start before the first batch
+            return workers()
+
+    loader = adaptive(DataLoader(Lazy(400), 4))
+    assert [bool(next(iter(loader))[0]) for _ in range(6)] == [True] * 2 + [False] * 4
+    assert train(loader)[-1] > 0
+
+
+def noise(index):
+    rare = random.random() if index % 50 == 49 else 0
+    return index + torch.rand((), dtype=torch.float64) + np.random.rand() + rare
+
+
+def rarely_noisy(index):
+    return index + (random.random() if index % 50 == 10 else 0.0)
+
+
+def seed_by_count(worker):
+    np.random.seed(get_worker_info().num_workers + worker)
+
+
+@pytest.mark.parametrize(
+    ("read", "options"),
+    [
+        (noise, {}),
+        (rarely_noisy, {}),
+        (noise, {"num_workers": 1, "worker_init_fn": seed_by_count}),
+        (noise, {"num_workers": 1, "persistent_workers": True}),
+    ],
+)
+def test_a_seeded_program_repeats_whatever_is_picked(read, options):
+    def program(seconds):
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        data = Rows(240, lambda index: slow(read(index), seconds) if seconds else read(index))
+        loader = adaptive(DataLoader(data, 4, **options))
+        return [train(loader) for _ in range(2)], torch.rand(()), random.random()
+
+    first = program(0.0)
+    assert first == program(0.004) and first[0][0] != first[0][1]
+
+
+@pytest.mark.parametrize("given", [0, 1])
+def test_ranks_stay_apart_and_draws_keep_their_distribution(given):
+    def draws(rank):
+        def by_rank(worker):
+            torch.manual_seed(get_worker_info().seed + 1000 * rank)
+
+        torch.manual_seed(0 if given else rank)
+        data = Rows(600, lambda index: slow(torch.rand((), dtype=torch.float64)))
+        return train(adaptive(DataLoader(data, 4, num_workers=given, worker_init_fn=by_rank)))
+
+    both = draws(0) + draws(1)
+    assert len(set(both)) == 1200
+    assert np.abs(np.sort(both) - np.linspace(0, 1, 1200)).max() < 0.06
+
+
+def test_persistent_workers_that_miss_a_change_are_reported(capsys):
+    data = Rows(240)
+    loader = adaptive(DataLoader(data, 4, num_workers=1, persistent_workers=True))
+    train(loader)
+    data.read = abs
+    for _ in range(3):
+        train(loader)
+    assert "stale-workers: The loop changes dataset.read" in capsys.readouterr().err
+
+
+def test_batches_that_grow_get_a_shorter_queue():
+    class Resized(Rows):
+        size = 16
+
+        def __getitem__(self, index):
+            return torch.zeros(self.size, dtype=torch.uint8), slow(workers(), 0.01)
+
+    def queued(size):
+        data.size = size
+        batches = iter(loader)
+        return [batches._segments[0].settings.queued for _ in batches]
+
+    data = Resized(160)
+    loader = adaptive(DataLoader(data, 2), memory_limit="150MiB")
+    assert max(queued(2**20) + queued(2**20)) >= 6
+    assert max(queued(12 * 2**20)) * 24 < 150 - 24
