@@ -54,8 +54,8 @@ def lasting_writes(paths: Sequence[str], given: Settings) -> Clearance:
     else:
         message = (
             f"Reads write to {listed(paths)}. Each worker would write to a copy, which the program"
-            " never sees. Return such values with the sample, keep them in a multiprocessing.Value,"
-            f" or copy what is changed in place. {OVERRIDE}"
+            " never sees. Return such values with the sample, or copy what is changed in place."
+            f" {OVERRIDE}"
         )
         clearance = Clearance(findings=[Finding("fork-unsafe", message)], keeps_side=True)
     clearance.may_turn_on_persistence = False  # the writes would pile up over the epochs

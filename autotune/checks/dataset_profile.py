@@ -85,7 +85,7 @@ def profile_dataset(
     found.epoch_hook = hook.__qualname__ if hook else other_change(loader)
     if found.cold_seconds > slow:
         writes.judge.observe(lambda: None)
-        found.effects = writes.outcome(False, in_training)
+        found.effects = writes.outcome(is_a_cache=False, repeats=True, in_training=in_training)
         return found
 
     again: list[Digest] = []
@@ -97,7 +97,7 @@ def profile_dataset(
     found.warm_seconds = median(seconds[1:] or seconds or [found.cold_seconds])
     pairs = list(zip(digests, again, strict=False))
     writes.read_elsewhere(messages)
-    found.effects = writes.outcome(found.second_read_is_cached, in_training)
+    found.effects = writes.outcome(found.second_read_is_cached, digests == again, in_training)
     is_untouched = writes.judge.only_overwrites and _handles() == handles
     found.steady_parts = {p for p in digests[0] if all(a.get(p) == b.get(p) for a, b in pairs)}
 

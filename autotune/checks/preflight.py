@@ -180,6 +180,7 @@ class Preflight:
 
     def _judge_samples(self, reads: WorkerReads, asked: dict[int, list[int]]) -> Clearance:
         self.workload = reads.added_to(self.workload)
+        self.profile.effects.written += reads.shared_writes
         has_init = self.source.inner.worker_init_fn is not None
         return same_samples.judge_samples(self.profile, reads, asked, self.source.given, has_init)
 

@@ -18,7 +18,7 @@ from autotune.loaders import rng
 from autotune.loaders.batches import digest, leaves
 from autotune.loaders.index_plan import Entry, IndexPlan
 from autotune.loaders.reachable import container_base, reachable
-from autotune.loaders.read_state import THOROUGH
+from autotune.loaders.read_state import THOROUGH, SharedWrites
 from autotune.loaders.sample_rows import SampleRows
 from autotune.loaders.torch_internals import uncollated_reader
 from autotune.process.messages import MessageFile
@@ -50,6 +50,7 @@ class SideEffectCheck:
                 for length, positions in SampleRows(loader).positions(entry).items():
                     rows.setdefault(length, []).extend(positions)
         self.judge = WriteJudge(loader, rows, THOROUGH)
+        self._shared = SharedWrites(loader)
         self._positions = self._log_positions()
         self._reuses_a_buffer = self._are_views = False
 
@@ -74,13 +75,18 @@ class SideEffectCheck:
         if len(batches) == 4:
             self._are_views = bool(_addresses(batches[0]) & _addresses(batches[2]))
 
-    def outcome(self, is_a_cache: bool, in_training: bool) -> SideEffects:
-        """`is_a_cache`: a second read was much faster."""
+    def outcome(self, is_a_cache: bool, repeats: bool, in_training: bool) -> SideEffects:
+        """Of a second read: whether it was much faster, and whether it gave the same."""
         judge, found = self.judge, SideEffects()
         logs = [path for path, at in self._log_positions().items() if at != self._positions[path]]
         lasting = [*judge.lasting(is_a_cache), *judge.used_by_the_script(in_training), *logs]
+        shared = self._shared.paths()
+        lasting += [] if repeats else shared  # the samples may depend on the order of reads
         buffers = ["the buffer of an earlier batch"] if self._reuses_a_buffer else []
-        found.lasting_writes, found.written = outermost(lasting) or buffers, outermost(judge.paths)
+        found.lasting_writes, found.written = (
+            outermost(lasting) or buffers,
+            outermost([*judge.paths, *shared]),
+        )
         found.inherited_handles, found.batches_are_views = self._inherited(), self._are_views
         found.used_attributes = [
             path

@@ -18,6 +18,7 @@ from autotune.loaders import rng, torch_internals
 from autotune.loaders.batches import Digest, digest
 from autotune.loaders.index_plan import Entry
 from autotune.loaders.reachable import reachable
+from autotune.loaders.read_state import SharedWrites
 from autotune.process.isolation import keep_alive, keep_temporaries_in
 from autotune.process.memory import TreeMemory
 from autotune.process.messages import MessageFile
@@ -56,6 +57,7 @@ class WorkerReads:
     moved_a_file: bool  # workers moved the position of a file that they inherited
     worker_bytes: int
     seconds: float
+    shared_writes: list[str] = field(default_factory=list)  # paths in shared memory
 
     @property
     def digests(self) -> list[Digest]:
@@ -180,6 +182,7 @@ def _read_through_workers(
     torch.set_num_threads(1)  # as in a worker, so that sums round alike
     memory, positions = TreeMemory(psutil.Process().pid), positions_in(open_files())
     sizes = {file: os.fstat(file.descriptor).st_size for file in positions}
+    shared = SharedWrites(loader)
     messages.send(memory.baseline)
     batches: Iterable[tuple[int, OneWorkersReads]] = DataLoader(
         loader.dataset,
@@ -216,4 +219,6 @@ def _read_through_workers(
         issubclass(type(v), multiprocessing.synchronize.SemLock) for v in reachable(loader.dataset)
     )
     per_worker = memory.read()[1] // max(1, workers)
-    return WorkerReads(seen, ended, moved and not locked, per_worker, perf_counter() - began)
+    return WorkerReads(
+        seen, ended, moved and not locked, per_worker, perf_counter() - began, shared.paths()
+    )

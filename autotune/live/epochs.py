@@ -13,7 +13,7 @@ from autotune.live.order import EpochOrder
 from autotune.live.seeding import BatchSeeds, generators_of
 from autotune.live.segment import Epoch, Segment
 from autotune.live.tuner import LiveTuner
-from autotune.live.watch import Diverged, Watch
+from autotune.live.watch import Diverged, OrderDiverged, Watch, WorkersCopy
 from autotune.loaders.batches import size_of
 from autotune.loaders.index_plan import Entry, IndexPlan
 from autotune.loaders.read_state import ReadState
@@ -34,8 +34,7 @@ class Epochs(Forwarding, Restartable):
     def __init__(self, loader: DataLoader, tuner: LiveTuner) -> None:
         self._tuner, self._number = tuner, -1
         self._segments: deque[Segment] = deque()  # the first delivers; a second is starting
-        self._forked_from: ReadState | None = None  # the state that the user's workers would copy
-        self._has_moved_on = False  # the loop has changed that state since
+        self._workers_copy: WorkersCopy | None = None
         indices = iter(index_sampler(loader))
         self._base_seeds = (loader.generator or torch.default_generator).clone_state()
         torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
@@ -77,7 +76,8 @@ class Epochs(Forwarding, Restartable):
         may_have_grown = False
         with guarded(tuner):
             state = self._check(0)
-            self._forked_from = state if tuner.given.num_workers else None
+            if tuner.given.num_workers and tuner.is_seeded:
+                self._workers_copy = WorkersCopy(state, epoch.harmless)
             if tuner.is_seeded and not tuner.given.num_workers:
                 epoch.seeds = BatchSeeds(generators_of(state.walk.generators))
                 epoch.reads_are_random = tuner.reads_are_random or bool(tuner.why_untuned)
@@ -99,11 +99,10 @@ class Epochs(Forwarding, Restartable):
 
     def _dataset_has_moved_on(self) -> bool:
         """Then new workers would see another dataset than the user's own workers do."""
-        if not self._has_moved_on and self._forked_from and (paths := self._forked_from.changes()):
-            self._has_moved_on = True
-            if self._tuner.given.persistent_workers:
-                self._tuner.note_stale_workers(paths)
-        return self._has_moved_on
+        paths = self._workers_copy.changed() if self._workers_copy else []
+        if paths and self._tuner.given.persistent_workers:
+            self._tuner.note_stale_workers(paths)
+        return bool(paths)
 
     def _check(self, position: int) -> ReadState:
         """Runs the preflight if it is due, and returns the state that reads use."""
@@ -210,6 +209,9 @@ class Epochs(Forwarding, Restartable):
                 following = self._segments[0] if self._segments else self._start(self._tuner.wanted)
                 self._deliver_from(following)
             except Exception as error:
+                if isinstance(error, OrderDiverged) and self._dataset_has_moved_on():
+                    self._ask_the_same_workers_again(error)
+                    continue
                 if isinstance(error, Diverged) or not segment.is_users:
                     self._deliver_from(self._fall_back(error))
                     continue
@@ -218,6 +220,16 @@ class Epochs(Forwarding, Restartable):
             else:
                 self._count(segment)
                 return batch
+
+    def _ask_the_same_workers_again(self, error: Diverged) -> None:
+        """Only they still have the copy of the dataset that the user's own workers would have."""
+        if not self._tuner.why_untuned:
+            give_up(self._tuner, error)
+        while len(self._segments) > 1:
+            self._segments.pop().stop()
+        self._epoch.order.drop_forecast()
+        self._segments[0].restart(self._epoch, self._delivered)
+        self._meter = None
 
     def _count(self, segment: Segment) -> None:
         segment.feed.delivered()
@@ -255,6 +267,9 @@ class Epochs(Forwarding, Restartable):
             self._check(self._delivered)
         feed.is_open = False
         if tuner.may_overlap and tuner.wanted.num_workers:
+            self._start_following()
+        elif tuner.given.num_workers:  # at once, since the loop may be about to change the dataset
+            self._segments.pop().stop()
             self._start_following()
 
     def _start_following(self) -> None:

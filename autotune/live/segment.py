@@ -16,7 +16,7 @@ from autotune.checks import crossing
 from autotune.live.audit import Auditor
 from autotune.live.order import END, EpochOrder
 from autotune.live.seeding import BatchSeeds
-from autotune.live.watch import Diverged, Watch
+from autotune.live.watch import Diverged, OrderDiverged, Watch
 from autotune.live.worker_side import Added, Delivery, Request, SharedKeys, WorkerSetup
 from autotune.loaders import torch_internals
 from autotune.loaders.index_plan import Entry
@@ -131,10 +131,10 @@ class Segment(Iterator[object]):
         added = Added(epoch.seeds.keys, epoch.watch.rows, epoch.harmless, files)
         return WorkerSetup(loader.worker_init_fn, added, users_workers)
 
-    def restart(self, epoch: Epoch) -> None:
-        """Another epoch for persistent workers."""
+    def restart(self, epoch: Epoch, position: int = 0) -> None:
+        """The same workers drop what they have queued, and go on from there."""
         self._epoch = epoch
-        self.feed.open(epoch, 0)
+        self.feed.open(epoch, position)
         torch_internals.restart_iterator(self.batches, self._loader)
         self.started = self.ready = perf_counter()
 
@@ -146,7 +146,7 @@ class Segment(Iterator[object]):
             return self._read_here()
         entry = feed.pending[0] if feed.pending else END
         if (feed.is_open or feed.pending) and not epoch.order.confirms(feed.position, entry):
-            raise Diverged("the sampler's order depends on the loop, so it cannot be read ahead")
+            raise OrderDiverged
         delivery = next(self.batches)
         if not isinstance(delivery, Delivery):
             return delivery

@@ -161,6 +161,8 @@ class LiveTuner:
                 self._choose_first_workers(probe)
 
     def note_stale_workers(self, paths: Sequence[str]) -> None:
+        if any(finding.code == "stale-workers" for finding in self.checks.clearance.findings):
+            return
         message = (
             f"The loop changes {listed(paths)}, and reads use that. But your persistent workers"
             " keep the copy that they started with, and never see the change. Set"
@@ -415,7 +417,8 @@ class LiveTuner:
                 (r for r in (run.recommended, *run.others) if r.settings == self.wanted),
                 run.recommended,
             )
-            announce(in_use, self._urgent_findings(run.recommended))
+            urgent = {finding.code for finding in self._urgent_findings(run.recommended)}
+            announce(in_use, [finding for finding in run.findings if finding.code in urgent])
 
     def update_report(self) -> None:
         """For `autotune run`, with the time that the loop has taken by now."""

@@ -10,7 +10,7 @@ from autotune.checks.clearance import Clearance
 from autotune.live.worker_side import Delivery
 from autotune.loaders.index_plan import Entry
 from autotune.loaders.read_state import ReadState, is_within
-from autotune.loaders.sample_rows import SampleRows
+from autotune.loaders.sample_rows import SampleRows, whole_checksums
 from autotune.schema.records import Settings
 
 
@@ -24,9 +24,32 @@ class Diverged(Exception):
         self.clearance, self.is_stuck = clearance or Clearance(), is_stuck
 
 
+class OrderDiverged(Diverged):
+    def __init__(self) -> None:
+        super().__init__("the sampler's order depends on the loop, so it cannot be read ahead")
+
+
 def changed_by_loop(paths: Sequence[str]) -> Diverged:
     why = f"the loop changes {crossing.listed(paths)} in mid-epoch, which workers would not see"
     return Diverged(why, crossing.loop_writes(paths))
+
+
+class WorkersCopy:
+    """The state that the user's own workers copy as they start. Workers that start later would see
+    what the loop has changed since."""
+
+    def __init__(self, state: ReadState, harmless: Sequence[str]) -> None:
+        self._state, self._changed = state, list[str]()
+        self._tables = {p: t for p, t in state.walk.tables.items() if not is_within(p, harmless)}
+        self._sums = whole_checksums(self._tables)
+
+    def changed(self) -> list[str]:
+        """Once it has, for good."""
+        if not self._changed:
+            sums = whole_checksums(self._tables)
+            rewritten = [path for path in sums if sums[path] != self._sums.get(path)]
+            self._changed = self._state.changes() or rewritten
+        return self._changed
 
 
 class Watch:

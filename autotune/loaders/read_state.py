@@ -47,13 +47,13 @@ class ReadState:
         self._values = now = self._read()
         if all(map(operator.is_, before[:count], now)) and before[count:] == now[count:]:
             return []
-        return [
+        return sorted(
             path
             for probe, old, new in zip(self._probes, before, now, strict=True)
             if probe.place.is_users or not only_users
             for path in _differences(probe, old, new)
             if not is_within(path, self._ignored)
-        ]
+        )
 
     def summaries(self, only_users: bool = False) -> dict[str, object]:
         """By path, as of the last look. They compare with those of a later `ReadState`."""
@@ -64,6 +64,17 @@ class ReadState:
                 new = summary_of(value) if probe.kind == "reference" else value
                 found[path] = (found[path], new) if path in found else new
         return found
+
+
+class SharedWrites:
+    """Notices writes to memory that processes share, by whichever of them."""
+
+    def __init__(self, loader: Reads) -> None:
+        self._state = ReadState(loader, with_shared=True)
+
+    def paths(self) -> list[str]:
+        shared = {probe.place.path for probe in self._state.walk.probes if probe.is_shared}
+        return sorted(shared.intersection(self._state.changes()))
 
 
 def is_within(path: str, others: Collection[str]) -> bool:

@@ -21,6 +21,7 @@ from autotune.loaders.index_plan import Entry
 from autotune.loaders.reachable import attributes_of, container_base
 
 MAX_TABLES = 8
+MAX_WHOLE_ROWS, MAX_WHOLE_BYTES = 2**20, 2**25
 
 
 class SampleRows:
@@ -57,6 +58,20 @@ class SampleRows:
         """One for each table. Equal in a fork for as long as neither side writes to those rows."""
         positions = self.positions(entry) if self.tables else {}
         return tuple(_checksum(table, positions) for table in self.tables.values())
+
+
+def whole_checksums(tables: dict[str, Any]) -> dict[str, int]:
+    """Of all rows, for the tables that are small enough to read in some 50 ms."""
+    sums = {}
+    for path, table in itertools.islice(tables.items(), MAX_TABLES):
+        base = container_base(table)
+        with suppress(Exception):
+            if base is None and table.nbytes <= MAX_WHOLE_BYTES:
+                sums[path] = zlib.crc32(table.tobytes())
+            elif base and base.__len__(table) <= MAX_WHOLE_ROWS:
+                rows = dict.values(table) if base is dict else list.__iter__(table)
+                sums[path] = hash(tuple(map(id, rows)))
+    return sums
 
 
 def _checksum(table: Any, positions: dict[int, list[int]]) -> int:

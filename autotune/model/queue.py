@@ -128,7 +128,9 @@ def _replay_queue(
     made, taken = np.zeros((2, count + 1, len(queues), repeats), dtype=np.float32)
     step = max(costs.step, costs.device - costs.receive)
     steps = step * np.resize(costs.step_pattern or (1.0,), count + 1)
-    steps *= step / max(steps[2:].mean(), 1e-12) if count > 1 else 1
+    extends_by_periods = count < batches and 0 < len(costs.step_pattern) <= count // 2
+    if count > 1 and not extends_by_periods:  # a part of a period must not skew the mean
+        steps *= step / max(steps[2:].mean(), 1e-12)
     for i in range(1, count + 1):
         requested = taken[np.maximum(i - ahead, 0), rows] + REQUEST_SECONDS
         made[i] = (
@@ -140,7 +142,7 @@ def _replay_queue(
     if count == batches:
         return finished[count] + step
     span = np.minimum(count - 1, np.maximum(1, count // 2 // workers) * workers)
-    if 0 < len(costs.step_pattern) <= count // 2:  # whole periods of the step
+    if extends_by_periods:
         span[:] = count // 2 // len(costs.step_pattern) * len(costs.step_pattern)
     period = (finished[count] - finished[count - span, rows]) / span
     period = np.maximum(period, np.maximum(reads.mean() * stretch / workers, step + costs.receive))

@@ -51,7 +51,7 @@ def warning_at_fork() -> str:
         return ""
     silenced = os.environ.pop(TOKENIZERS) if SILENCED in os.environ else None
     start = os.fstat(2).st_size
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
         warnings.filterwarnings("ignore", "This process .* is multi-threaded")
         if not (pid := os.fork()):
@@ -61,4 +61,5 @@ def warning_at_fork() -> str:
         os.environ[TOKENIZERS] = silenced
     with open("/proc/self/fd/2", errors="replace") as output:
         output.seek(start)
-        return next((line.strip() for line in output if "fork" in line), "")
+        lines = [*(str(warning.message) for warning in warned), *output]
+    return next((" ".join(line.split()) for line in lines if "fork" in line), "")

@@ -1,6 +1,7 @@
 """Finds the training state that a step can change."""
 
 import inspect
+import itertools
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -75,8 +76,9 @@ class TrainingState:
                 members: Iterable[tuple[object, object]] = attributes_of(value).items()
                 numbers.update({f"{type(value).__name__}.{k}": v for k, v in members})
         for name, value in list(numbers.items()):
-            if issubclass(type(value), dict | list) and len(value) <= MAX_COUNTERS:
-                members = dict.items(value) if isinstance(value, dict) else enumerate(value)
+            if issubclass(type(value), dict) or type(value) is list:
+                members = enumerate(value) if type(value) is list else dict.items(value)
+                members = itertools.islice(members, MAX_COUNTERS)
                 numbers.update({f"{name}[{k!r}]": v for k, v in members if type(k) in (str, int)})
         return {name: v for name, v in numbers.items() if type(v) in (int, float) and v == v}
 

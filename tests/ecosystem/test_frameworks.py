@@ -35,6 +35,18 @@ def test_lightning(outcomes, devices, tmp_path):
     assert autotune.load(tmp_path / "loader.json").tuned_for.dataset == "Telling"
 
 
+@pytest.mark.parametrize("framework", ["lightning", "trainer"])
+def test_dropout_validation_and_a_resume_end_with_the_same_weights(framework, tmp_path):
+    def last_line(launch, *arguments):
+        return launch(*arguments, cwd=tmp_path).stdout.splitlines()[-1].split()
+
+    job = (Path(__file__).with_name("resuming_job.py"), framework)
+    weights, _ = last_line(python, *job, "fixed", 0)
+    assert last_line(cli, "run", *job, "fixed", 0.01) == [weights, "True"]
+    augmented, _ = last_line(cli, "run", *job, "random", 0)
+    assert last_line(cli, "run", *job, "random", 0.01) == [augmented, "True"] != [weights, "True"]
+
+
 def test_trainer(outcomes, tmp_path):
     [plain] = outcomes(python, TRAINER, "plain")
     with_workers = [{**plain, "workers": True}]

@@ -149,7 +149,7 @@ class Samples(data.Dataset):
     def collate(self, samples):
         if self.writer == "collate":
             self.home.add(samples[0][0])
-        return samples, data.get_worker_info() is not None
+        return samples
 
 
 class Batches:
@@ -185,6 +185,8 @@ class Program:
     def from_seed(cls, seed):
         draw = random.Random(seed)
         home, writer, sampler = map(draw.choice, (HOMES, WRITERS, SAMPLERS))
+        if home is InSharedMemory and writer == "one read":  # a limit that docs/safety.md states
+            writer = "reads"
         # With these, the untuned program itself depends on timing or on its number of workers.
         depends = home is InSharedMemory or sampler == "one list" or writer in WRITERS[4:]
         workers = 0 if depends else draw.choice([0, 0, 1])
@@ -228,10 +230,10 @@ class Program:
         )
 
     def run(self, wrap=lambda loader: loader, seconds=0.0):
-        """What it prints, and whether any batch came from a worker."""
+        """Returns what it prints."""
         multiprocessing.set_start_method(self.start_method, force=True)
         torch.manual_seed(0)
-        home, printed, used_workers = self.home(), [], False
+        home, printed = self.home(), []
         loader = wrap(self._loader(Samples(home, self.writer, seconds)))
         sampler = loader.batch_sampler
         for epoch in range(3):
@@ -239,8 +241,7 @@ class Program:
                 home.add(epoch)
             last = {"break": self.when, "near the end": 38}.get(self.ending) if epoch == 1 else None
             try:
-                for number, (samples, in_worker) in enumerate(itertools.islice(loader, last)):
-                    used_workers |= in_worker
+                for number, samples in enumerate(itertools.islice(loader, last)):
                     printed.append((samples, torch.rand(()).item() if self.dropout else None))
                     self._step(number, epoch, home, sampler, printed)
                     time.sleep(seconds)
@@ -248,7 +249,7 @@ class Program:
                 printed.append("caught")
             printed.append([home.get(index) for index in range(0, LENGTH, 7)])
         printed += [torch.rand(()).item(), multiprocessing.get_start_method(allow_none=True)]
-        return printed, used_workers
+        return printed
 
     def _step(self, number, epoch, home, sampler, printed):
         is_the_moment = (epoch, number) == (1, self.when - 1)

@@ -16,8 +16,7 @@ def same_start_method_afterwards():
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", 16))))
-def test_it_prints_the_same(seed):
+def test_it_prints_the_same(seed, capsys):
     program = Program.from_seed(seed)
-    printed, used_workers = program.run(adaptive, seconds=0.002)
-    assert printed == program.run()[0], program
-    assert used_workers or not program.is_harmless, program
+    assert program.run(adaptive, seconds=0.003) == program.run(), program
+    assert not (program.is_harmless and "not-adapted" in capsys.readouterr().err), program

@@ -1,14 +1,18 @@
 """`autotune run`, around programs that know nothing of it."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 
 import autotune
-from kit import cli, environment, python, torchrun, write
+from autotune.process.cleanup import is_alive
+from kit import cli, environment, python, torchrun, wait_for, write
 
 pytestmark = pytest.mark.programs
 
@@ -94,6 +98,105 @@ def test_signals_pass_through(tmp_path):
         assert program.stdout.readline() == "checkpoint\n"
         program.terminate()
         assert program.wait() == -signal.SIGTERM
+
+
+COUNTING = """
+    import os, signal, time
+    count = []
+    signal.signal(signal.SIGTERM, lambda *_: count.append(1))
+    signal.signal(signal.SIGUSR2, lambda *_: (print(len(count), flush=True), os._exit(0)))
+    print(os.getpid(), os.environ["AUTOTUNE_RUN"], flush=True)
+    for _ in range(2000):
+        time.sleep(0.05)
+"""
+
+
+def start(script, tmp_path, **variables):
+    command = [sys.executable, "-m", "autotune", "run", write(tmp_path / "job.py", script)]
+    options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    return subprocess.Popen(command, env=environment(**variables), **options)
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_signal_arrives_once(send, tmp_path):
+    with start(COUNTING, tmp_path) as launcher:
+        pid, _ = launcher.stdout.readline().split()
+        [companion] = (p for p in psutil.Process(launcher.pid).children() if p.pid != int(pid))
+        wait_for(lambda: companion.status() == psutil.STATUS_SLEEPING)
+        send(launcher.pid, signal.SIGTERM)
+        time.sleep(1)  # for a second copy to come
+        launcher.send_signal(signal.SIGUSR2)
+        assert launcher.stdout.readline() == "1\n"
+
+
+def test_killing_the_command_ends_the_training(tmp_path):
+    with start(COUNTING, tmp_path) as launcher:
+        pid, folder = launcher.stdout.readline().split()
+        program = psutil.Process(int(pid))
+        launcher.kill()
+    wait_for(lambda: not is_alive(program) and not os.path.exists(folder))
+
+
+@pytest.mark.parametrize("batches", [0, 1, 30], ids=["in the checks", "measuring", "with workers"])
+def test_ctrl_c_leaves_nothing(batches, tmp_path):
+    script = f"""
+        import os, signal, torch
+        from kit import Rows, slow
+
+        group, first = os.getpgrp(), os.getpid()
+
+        def read(index):
+            if {batches} == 0 and os.getpid() != first:
+                os.mkdir(__file__ + ".once")
+                os.killpg(group, signal.SIGINT)
+            return slow(index, 0.01)
+
+        for number, _ in enumerate(torch.utils.data.DataLoader(Rows(4000, read), 4), 1):
+            if number == {batches}:
+                os.killpg(group, signal.SIGINT)
+    """
+    (temporary := tmp_path / "temporary").mkdir()
+    with start(script, tmp_path, TMPDIR=str(temporary)) as launcher:
+        assert launcher.wait() == -signal.SIGINT
+    left = [p for p in psutil.process_iter(["cmdline"]) if str(tmp_path) in str(p.info["cmdline"])]
+    assert not left and not list(temporary.iterdir())
+
+
+def test_a_temporary_folder_that_vanishes(tmp_path):
+    script = """
+        import os, shutil, torch
+        from kit import Rows
+
+        for epoch in range(3):
+            total = 0
+            for batch in torch.utils.data.DataLoader(Rows(400), 4):
+                shutil.rmtree(os.environ["TMPDIR"], ignore_errors=True)
+                total += batch.sum().item()
+            print(total)
+    """
+    (temporary := tmp_path / "temporary").mkdir()
+    done = cli("run", write(tmp_path / "job.py", script), TMPDIR=str(temporary))
+    assert done.stdout == "79800\n" * 3 and "== train" in done.stderr
+
+
+def test_a_script_with_no_main_guard_runs_once_and_keeps_its_start_method_open(tmp_path):
+    script = """
+        import multiprocessing, torch
+        from kit import Rows, slow
+
+        def epoch():
+            read = lambda index: slow(torch.utils.data.get_worker_info() is not None, 0.008)
+            print(bool(list(torch.utils.data.DataLoader(Rows(240, read), 4))[-1][0]))
+
+        print("started", file=open("log", "a"))
+        epoch()
+        multiprocessing.set_start_method("spawn")
+        epoch()
+    """
+    write(tmp_path / "job.py", script)
+    for flags in (["-o", "loader.json"], ["--config", "loader.json"]):
+        assert cli("run", *flags, "job.py", cwd=tmp_path).stdout == "True\nTrue\n"
+    assert (tmp_path / "log").read_text() == "started\n" * 2
 
 
 def test_a_fault_in_the_hook_does_not_end_the_program(tmp_path):

@@ -32,7 +32,7 @@ def train(loader, each=lambda number: None):
 
 def workers(index=None):
     info = get_worker_info()
-    return slow(info.num_workers if info else 0)
+    return slow(info.num_workers if info else 0, 0.008)
 
 
 @pytest.fixture
@@ -165,6 +165,17 @@ def test_caches_and_scratch_values_keep_the_gain():
             return workers() + 0 * self.rows[index % 40]
 
     assert train(adaptive(DataLoader(Sharded(), 4)))[-1] > 0
+
+
+def test_a_shared_counter_that_no_sample_depends_on_keeps_the_gain():
+    counter = multiprocessing.Value("i", 0)
+
+    def read(index):
+        with counter.get_lock():
+            counter.value += 1
+        return workers()
+
+    assert train(adaptive(DataLoader(Rows(240, read), 4)))[-1] > 0 and counter.value == 240
 
 
 def test_a_pool_that_the_script_starts_between_epochs(capsys):

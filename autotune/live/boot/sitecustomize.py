@@ -6,6 +6,7 @@ Nothing heavy is imported until the program builds a DataLoader.
 from __future__ import annotations
 
 import functools
+import gc
 import importlib.machinery
 import importlib.util
 import os
@@ -24,12 +25,16 @@ def _hook() -> ModuleType | None:
 
 @functools.cache
 def _import_hook() -> ModuleType | None:
-    began = time.perf_counter()
+    began, collects = time.perf_counter(), gc.isenabled()
+    gc.disable()  # a full collection of torch's objects would take a quarter of this import
     try:
         from autotune.live import hook
     except Exception as error:
         print(f"autotune: {sys.executable} runs untuned: {error!r}", file=sys.stderr)
         return None
+    finally:
+        if collects:
+            gc.enable()
     hook.import_seconds = time.perf_counter() - began
     return hook
 

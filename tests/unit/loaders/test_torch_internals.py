@@ -13,12 +13,14 @@ INTERNALS = PACKAGE / "loaders" / "torch_internals.py"
 # By the module of torch that defines them.
 NAMES = {
     "utils.data.dataloader": "_index_sampler _iterator _get_iterator __multiprocessing_context"
-    " _reset _workers _shutdown_workers _worker_pids_set",
+    " _reset _workers _shutdown_workers _worker_pids_set _auto_collation _shutdown"
+    " _MultiProcessingDataLoaderIter _get_data _try_get_data _pin_memory _pin_memory_thread _timeout",
     "utils.data._utils.signal_handling": "_remove_worker_pids _SIGCHLD_handler_set"
     " _set_SIGCHLD_handler",
     "utils.data._utils.fetch": "_MapDatasetFetcher _IterableDatasetFetcher fetch",
     "utils.data._utils.worker": "_worker_info WorkerInfo",
     "utils.data._utils.pin_memory": "pin_memory",
+    "overrides": "_version",
     "_tensor_str": "_values",
     "utils._pytree": "tree_map",
     "nn.modules.module": "_parameters _buffers _modules",
@@ -28,7 +30,8 @@ LISTED = [(f"torch.{module}", name) for module, names in NAMES.items() for name 
 # Of Python's own library.
 NOT_TORCH = (
     "_exit _getframe _replace _config _children _finalizer_registry _run_after_forkers _inst _rand"
-    " _lru_cache_wrapper _inheriting _resource_tracker _forkserver _preload_modules"
+    " _lru_cache_wrapper _inheriting _resource_tracker _forkserver _preload_modules _abc _io"
+    " _fd _on_queue_feeder_error"
 )
 
 
@@ -63,7 +66,7 @@ def test_the_list_is_complete():
 def test_no_other_module_uses_any():
     files = set(PACKAGE.rglob("*.py")) - {INTERNALS}
     source = "".join(file.read_text() for file in files)
-    ours = set(re.findall(r"(?:self\.|def |class \w+\()(_\w+)", source)) - {
+    ours = set(re.findall(r"(?:self\.|def |class |class \w+\()(_\w+)", source)) - {
         name for _, name in LISTED
     }
     used = {name for file in files for name in private_names(file)}

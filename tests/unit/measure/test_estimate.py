@@ -28,7 +28,13 @@ def test_a_trials_own_work_is_not_counted_but_freeing_a_batch_is(length, tmp_pat
     consumer = Consumer(on_progress=lambda _: time.sleep(0.05))
     effort = Effort(min_seconds=0.8, max_seconds=0.8, precision=0.0)
     trial = TrialLoop(
-        loader, Settings(1), Workload(length), None, effort, consumer, tmp_path, time.clock
+        lambda: (loader, None),
+        Settings(1),
+        Workload(length),
+        effort,
+        consumer,
+        tmp_path,
+        time.clock,
     )
     timing, _ = trial.run()
     assert 1 / timing.samples_per_second == pytest.approx(0.01)
@@ -71,7 +77,9 @@ def timed(step_seconds, tmp_path):
     time, calls = FakeTime(), itertools.count()
     consumer = Consumer(lambda batch: time.sleep(step_seconds(next(calls))))
     loader, effort = DataLoader(range(10**6), 1, collate_fn=len), SearchPolicy().careful
-    loop = TrialLoop(loader, Settings(1), Workload(), None, effort, consumer, tmp_path, time.clock)
+    loop = TrialLoop(
+        lambda: (loader, None), Settings(1), Workload(), effort, consumer, tmp_path, time.clock
+    )
     return loop.run()[0]
 
 
