@@ -48,7 +48,7 @@ bench-gains: .venv-ecosystem/ready
 	$(ECOSYSTEM)/python benchmarks/gains.py
 
 bench-more: .venv/ready
-	for name in same_process simulated during_training idle_cost extremes faults; do \
+	for name in same_process simulated during_training watch_cost idle_cost extremes faults; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; done
 
 .venv/ready: pyproject.toml

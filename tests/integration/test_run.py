@@ -114,6 +114,8 @@ COUNTING = """
 def start(script, tmp_path, **variables):
     command = [sys.executable, "-m", "autotune", "run", write(tmp_path / "job.py", script)]
     options = {"stdout": subprocess.PIPE, "text": True, "start_new_session": True}
+    # A shell's background job starts with Ctrl-C ignored.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     return subprocess.Popen(command, env=environment(**variables), **options)
 
 

@@ -69,5 +69,5 @@ def test_huge_input_is_refused_with_a_message(tmp_path):
     for version in ("9" * 5000, f'"{"9" * 5000}"', '"²"'):
         text = json.dumps(CONFIG).replace('"version": 1', f'"version": {version}')
         (tmp_path / "loader.json").write_text(text, encoding="utf-8")
-        with pytest.raises(autotune.TuneError, match="loader.json"):
+        with pytest.raises(autotune.TuneError, match=r"loader\.json"):
             autotune.load(tmp_path / "loader.json")
