@@ -32,7 +32,7 @@ class Table(Dataset):
         return len(self.files)
 
     def __getitem__(self, index: int) -> tuple[float, int]:
-        time.sleep(0.0002)
+        time.sleep(0.0001)
         return self.transform(self.weights[index]), self.files[index][1]
 
 

@@ -32,7 +32,7 @@ def judge_profile(profile: DatasetProfile, given: Settings) -> Clearance:
         )
     if profile.fork_warning:
         message = (
-            f'A library warns at each fork: "{profile.fork_warning[:160]}"'
+            f'A library does not survive a fork whole: "{profile.fork_warning[:160]}"'
             " Workers lose its threads, and may repeat the warning. For tokenizers, set"
             " TOKENIZERS_PARALLELISM=false; or do not use the library before the workers start."
         )
@@ -76,6 +76,15 @@ def loop_writes(paths: Sequence[str]) -> Clearance:
         f" older copy, and read ahead. Make the change between epochs. {OVERRIDE}"
     )
     return Clearance(findings=[Finding("changed-in-loop", message)], keeps_side=True)
+
+
+def stale_workers(paths: Sequence[str]) -> Finding:
+    message = (
+        f"The loop changes {listed(paths)}, and reads use that. But your persistent workers"
+        " keep the copy that they started with, and never see the change. Set"
+        " persistent_workers=False, or keep it in a multiprocessing.Value."
+    )
+    return Finding("stale-workers", message)
 
 
 def judge_channels(used: Collection[Use], given: Settings) -> Clearance:

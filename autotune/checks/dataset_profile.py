@@ -74,7 +74,10 @@ def profile_dataset(
 ) -> DatasetProfile:
     """Each phase lasts about `phase` seconds. Most are left out where a sample takes `slow`."""
     torch.set_num_threads(1)
-    reader, found = _Reader(messages, loader, plan), DatasetProfile(fork_warning=warning_at_fork())
+    reader, found = _Reader(messages, loader, plan), DatasetProfile()
+    held = reachable(loader.dataset, loader.collate_fn, width=16)
+    modules = (str(type(value).__module__) for value in held if "tokenizers" in sys.modules)
+    found.fork_warning = warning_at_fork(any(name.startswith("tokenizers") for name in modules))
     writes, handles = SideEffectCheck(loader, plan, COMPARED_SAMPLES), _handles()
     digests, seconds = reader.seeded(COMPARED_SAMPLES, slow, phase)
     if not digests:

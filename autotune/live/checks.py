@@ -39,6 +39,12 @@ class LiveChecks:
     def cover(self, state: ReadState, has_workers: bool) -> bool:
         return self.probe is not None and _circumstances(state, has_workers) <= self._covered
 
+    def inline_seconds(self, per_sample: float | None = None) -> float:
+        """To load a batch without workers, by the profile's single reads. 0 if unknown."""
+        timing = self.probe.timing if self.probe else None
+        per_sample = per_sample or sum(part.seconds for part in self.profile.reads.parts)
+        return per_sample * timing.samples_per_batch if timing else 0.0
+
     def run(
         self,
         loader: DataLoader,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch.utils.data import DataLoader
 
+from autotune.checks.crossing import stale_workers
 from autotune.live.forwarding import Forwarding, give_up, guarded
 from autotune.live.loop_meter import LoopMeter
 from autotune.live.order import EpochOrder
@@ -24,7 +25,7 @@ from autotune.schema.wording import describe_settings
 
 log = logging.getLogger(__name__)
 
-SIZED_EVERY = 4  # batches, to notice that they have grown
+SIZED_EVERY = 8  # batches, to notice that they have grown
 STUCK_PATIENCE = 0.3  # seconds for workers to end, where one is known to hang
 
 
@@ -101,7 +102,7 @@ class Epochs(Forwarding, Restartable):
         """Then new workers would see another dataset than the user's own workers do."""
         paths = self._workers_copy.changed() if self._workers_copy else []
         if paths and self._tuner.given.persistent_workers:
-            self._tuner.note_stale_workers(paths)
+            self._tuner.add_finding(stale_workers(paths))
         return bool(paths)
 
     def _check(self, position: int) -> ReadState:
@@ -149,8 +150,9 @@ class Epochs(Forwarding, Restartable):
             )
         if epoch.seeds and not segment.settings.num_workers:
             # What the loop does while there are no workers says whether there may be some.
-            is_open = tuner.is_measuring and not tuner.why_untuned
-            epoch.watch = Watch(epoch.loader, epoch.harmless) if is_open else None
+            is_open, epoch.watch = tuner.is_measuring and not tuner.why_untuned, None
+            with guarded(tuner):
+                epoch.watch = Watch(epoch.loader, epoch.harmless) if is_open else None
 
     def __next__(self) -> object:
         tuner = self._tuner

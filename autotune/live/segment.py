@@ -125,8 +125,6 @@ class Segment(Iterator[object]):
         if child.FORKS:
             self._quarantine = Quarantine(trains=True)
             loader.multiprocessing_context = QuietContext(self._quarantine)
-        else:
-            epoch.watch.rows.tables.clear()  # their checksums hold in forks alone
         files = self._quarantine.files if self._quarantine else ()
         added = Added(epoch.seeds.keys, epoch.watch.rows, epoch.harmless, files)
         return WorkerSetup(loader.worker_init_fn, added, users_workers)

@@ -7,7 +7,8 @@ import logging
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,11 +16,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from autotune.cache import entry_in, read_entry, write_entry
-from autotune.checks.clearance import Clearance
-from autotune.checks.crossing import listed
-from autotune.diagnosis.conclusion import conclude
-from autotune.diagnosis.findings import Evidence
-from autotune.live import growth
+from autotune.live import growth, outcome
 from autotune.live.announce import announce, publish, withdraw
 from autotune.live.audit import Auditor
 from autotune.live.checks import LiveChecks
@@ -58,7 +55,6 @@ from search_spaces import SearchSpace
 log = logging.getLogger(__name__)
 
 GLANCES = 2  # epochs in a row that were left at once, after which the next is expected to be
-SUMMED_ERROR = 0.15  # of a speed that is added up from two measurements
 _tuners: weakref.WeakSet[LiveTuner] = weakref.WeakSet()
 
 
@@ -160,17 +156,14 @@ class LiveTuner:
             if not given.num_workers and not self.trials:
                 self._choose_first_workers(probe)
 
-    def note_stale_workers(self, paths: Sequence[str]) -> None:
-        if any(finding.code == "stale-workers" for finding in self.checks.clearance.findings):
-            return
-        message = (
-            f"The loop changes {listed(paths)}, and reads use that. But your persistent workers"
-            " keep the copy that they started with, and never see the change. Set"
-            " persistent_workers=False, or keep it in a multiprocessing.Value."
-        )
-        self.checks.clearance.add(Clearance(findings=[Finding("stale-workers", message)]))
-        if self.settled and self._report:
-            self._publish(self._run(self._ranking(), self._report.run.recommended), again=True)
+    def add_finding(self, finding: Finding) -> None:
+        """Once for each code."""
+        known = self.checks.clearance.findings
+        if all(other.code != finding.code for other in known):
+            known.append(finding)
+            if self.settled and self._report:
+                self._announced = None
+                self._publish(self._run(self._ranking(), self._report.run.recommended))
 
     def may_have_outgrown_memory(self, state: ReadState) -> bool:
         """As an epoch begins: whether the dataset has changed, and larger batches might not fit."""
@@ -202,7 +195,7 @@ class LiveTuner:
 
     def _choose_first_workers(self, probe: Trial) -> None:
         predictor = self._ranking().predictor
-        inline = self._inline_seconds(self.workload.cached_seconds)
+        inline = self.checks.inline_seconds(self.workload.cached_seconds)
         most = first_workers(probe, inline, self.workload, self.limits.cores, self.policy)
         self._adds_workers = most > 0
         if self.checks.profile.leaves_no_trace:
@@ -216,12 +209,6 @@ class LiveTuner:
         self.reserved = predictor.forecast.host_bytes(self.wanted)
         log.debug("starting with %s", describe_settings(self.wanted))
 
-    def _inline_seconds(self, per_sample: float | None = None) -> float:
-        """To load a batch without workers."""
-        timing = self.checks.probe.timing if self.checks.probe else None
-        per_sample = per_sample or sum(part.seconds for part in self.checks.profile.reads.parts)
-        return per_sample * timing.samples_per_batch if timing else 0.0
-
     def stop_tuning(self, why: str, for_safety: bool = False) -> None:
         """From now on, the loader as it was given."""
         log.debug("keeping the loader's own settings: %s", why)
@@ -234,7 +221,8 @@ class LiveTuner:
             self._report = None
             withdraw(id(self))
         if self._entry:
-            self._entry.unlink(missing_ok=True)
+            with suppress(OSError):
+                self._entry.unlink()
 
     def _permits(self, settings: Settings) -> bool:
         return self.checks.clearance.permits(settings, self.given, self.given)
@@ -359,59 +347,24 @@ class LiveTuner:
         self._challenger, self._round = None, []
 
     def _run(self, ranking: Ranking, best: PooledResult) -> Run:
-        predictor, given = ranking.predictor, self.given
-        chosen = best.settings
-        if chosen == given:  # it needs no proof
+        if best.settings == self.given:  # it needs no proof
             best = replace(best, confirmed=self.settled and self._challenger is None)
-        yours = None
-        if given in predictor.timings:
-            yours = best if chosen == given else predictor.pooled(given)
-        elif not given.num_workers and (inline := self._inline_seconds()):
-            timing = predictor.timings[chosen][-1]
-            period, memory = inline + timing.step, predictor.forecast.host_bytes(given)
-            speed = timing.samples_per_batch / period
-            yours = PooledResult(
-                given, speed, SUMMED_ERROR, inline / period, memory, 1, replayed=True
-            )
-        pinning = ("pin_memory",) if len({s.pin_memory for s in predictor.candidates}) > 1 else ()
-        run = Run(
-            given=given,
-            tuned=("num_workers", "prefetch_factor", *pinning),
-            recommended=best,
-            yours=yours,
-            limits=predictor.limits,
-            workload=self.workload,
-            fingerprint=self._fingerprint,
-            seconds=self.clock.now() - self._began,
-            step="live",
-            trials=tuple(self.trials),
-            others=tuple(r for r in ranking.standings()[1:] if r.settings != given),
-        )
-        found, profile = self._urgent_findings(best), self.checks.profile
-        return conclude(
-            run,
-            ranking,
-            Evidence(
-                found, reads=profile.reads, epoch_hook=profile.epoch_hook, is_final=self.settled
-            ),
-        )
+        seconds, trials = self.clock.now() - self._began, tuple(self.trials)
+        job = outcome.Job(self._fingerprint, seconds, trials, self.settled)
+        return outcome.run_of(ranking, best, self.checks, self._urgent_findings(best), job)
 
     def _urgent_findings(self, best: PooledResult) -> tuple[Finding, ...]:
+        found = tuple(self.checks.clearance.findings)
         if not self.why_untuned:
-            return tuple(self.checks.clearance.findings)
-        message = (
-            f"This loader keeps its settings: {self.why_untuned}. The loop waits for it"
-            f" {best.waiting:.0%} of the time."
-        )
-        if best.waiting > self.policy.idle_waiting and not self._is_held_for_safety:
-            message += " Find better settings before training, with autotune.tune."
-        return Finding("not-adapted", message), *self.checks.clearance.findings
+            return found
+        could_gain = best.waiting > self.policy.idle_waiting and not self._is_held_for_safety
+        return outcome.not_adapted(self.why_untuned, best.waiting, could_gain), *found
 
-    def _publish(self, run: Run, again: bool = False) -> None:
+    def _publish(self, run: Run) -> None:
         is_final = self.settled and self._challenger is None
         self._report = LoaderReport(self._role, is_final, run)
         self.update_report()
-        if self.settled and (again or self._announced != self.wanted):
+        if self.settled and self._announced != self.wanted:
             self._announced = self.wanted
             in_use = next(
                 (r for r in (run.recommended, *run.others) if r.settings == self.wanted),

@@ -11,6 +11,7 @@ from autotune.live.worker_side import Delivery
 from autotune.loaders.index_plan import Entry
 from autotune.loaders.read_state import ReadState, is_within
 from autotune.loaders.sample_rows import SampleRows, whole_checksums
+from autotune.process import child
 from autotune.schema.records import Settings
 
 
@@ -57,7 +58,7 @@ class Watch:
 
     def __init__(self, loader: DataLoader, harmless: Sequence[str]) -> None:
         self._state = ReadState(loader, harmless, with_shared=True)
-        tables = self._state.walk.tables
+        tables = self._state.walk.tables if child.FORKS else {}  # addresses hold in forks alone
         self.rows = SampleRows(
             loader, {path: table for path, table in tables.items() if not is_within(path, harmless)}
         )
@@ -78,6 +79,6 @@ class Watch:
             evidence = f"Reads use {crossing.listed(paths)}"
             why = "reads use a file that was opened before the workers"
             raise Diverged(why, crossing.shared_handle(evidence, Settings()))
-        sums = zip(self.rows.tables, delivery.rows, self.rows.checksums(entry), strict=True)
-        if paths := [path for path, theirs, ours in sums if theirs != ours]:
-            raise changed_by_loop(paths)
+        if (own := self.rows.checksums(entry)) != tuple(delivery.rows):
+            sums = zip(self.rows.tables, delivery.rows, own, strict=True)
+            raise changed_by_loop([path for path, theirs, ours in sums if theirs != ours])

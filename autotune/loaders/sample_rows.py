@@ -5,21 +5,25 @@ rows that are read.
 """
 
 import bisect
+import ctypes
 import itertools
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
-from autotune.loaders.contents import SPOTS, is_plain
+from autotune.loaders.contents import SPOTS
 from autotune.loaders.describe import length_of
 from autotune.loaders.index_plan import Entry
 from autotune.loaders.reachable import attributes_of, container_base
 
+_ITEMS_OFFSET = list.__basicsize__ - 2 * ctypes.sizeof(ctypes.c_void_p)  # in a PyListObject
 MAX_TABLES = 8
 MAX_WHOLE_ROWS, MAX_WHOLE_BYTES = 2**20, 2**25
 
@@ -29,21 +33,21 @@ class SampleRows:
         self._dataset, self._is_batched = loader.dataset, loader.batch_sampler is not None
         self._lengths: dict[int, int | None] = {}
         self.tables = dict(itertools.islice((tables or {}).items(), MAX_TABLES))
+        self._sums = [(_length(table), _checksum_for(table)) for table in self.tables.values()]
 
     def positions(self, entry: Entry) -> dict[int, list[int]]:
         """By the length of the dataset that they are positions in."""
-        found: dict[int, list[int]] = defaultdict(list)
+        found: dict[int, list[int]] = {}
         with suppress(Exception):  # keys that are no positions
-            self._descend(
-                self._dataset, list(map(int, entry if self._is_batched else [entry])), found
-            )
+            indices = list(map(int, entry)) if self._is_batched else [int(entry)]
+            self._descend(self._dataset, indices, found)
         return found
 
     def _descend(self, dataset: Any, indices: list[int], found: dict[int, list[int]]) -> None:
         if id(dataset) not in self._lengths:
             self._lengths[id(dataset)] = length_of(dataset)
         if length := self._lengths[id(dataset)]:
-            found[length] += indices
+            found[length] = found.get(length, []) + indices
         if issubclass(type(dataset), Subset):
             self._descend(dataset.dataset, [int(dataset.indices[i]) for i in indices], found)
         elif issubclass(type(dataset), ConcatDataset):
@@ -56,8 +60,13 @@ class SampleRows:
 
     def checksums(self, entry: Entry) -> tuple[int, ...]:
         """One for each table. Equal in a fork for as long as neither side writes to those rows."""
-        positions = self.positions(entry) if self.tables else {}
-        return tuple(_checksum(table, positions) for table in self.tables.values())
+        positions, sums = self.positions(entry) if self.tables else {}, []
+        for length, checksum in self._sums:
+            try:
+                sums.append(checksum(positions[length]) if length in positions else 0)
+            except (IndexError, TypeError):  # it has shrunk, or holds rows of another kind
+                sums.append(-1)
+        return tuple(sums)
 
 
 def whole_checksums(tables: dict[str, Any]) -> dict[str, int]:
@@ -69,21 +78,37 @@ def whole_checksums(tables: dict[str, Any]) -> dict[str, int]:
             if base is None and table.nbytes <= MAX_WHOLE_BYTES:
                 sums[path] = zlib.crc32(table.tobytes())
             elif base and base.__len__(table) <= MAX_WHOLE_ROWS:
-                rows = dict.values(table) if base is dict else list.__iter__(table)
-                sums[path] = hash(tuple(map(id, rows)))
+                ids = map(id, dict.values(table)) if base is dict else None
+                sums[path] = hash(tuple(ids) if ids else _addresses(table).tobytes())
     return sums
 
 
-def _checksum(table: Any, positions: dict[int, list[int]]) -> int:
-    with suppress(Exception):  # positions that the table does not have
-        base = container_base(table)
-        if not (rows := positions.get(base.__len__(table) if base else len(table))):
-            return 0
-        if base is None:
-            return zlib.crc32(_spots(table)[rows].tobytes())
-        get = dict.get if base is dict else list.__getitem__
-        return hash(tuple(map(_row, map(get, itertools.repeat(table), rows))))
-    return 0
+def _length(table: Any) -> int:
+    return (container_base(table) or np.ndarray).__len__(table)
+
+
+def _checksum_for(table: Any) -> Callable[[list[int]], int]:
+    base = container_base(table)
+    if base is None:
+        spots = _spots(table)
+        return lambda rows: zlib.crc32(spots[rows].tobytes())
+    get: Callable[[int], Any] = partial(dict.get if base is dict else list.__getitem__, table)
+    first = next(iter(dict.values(table)), None) if base is dict else get(0)
+    if type(first) is dict:
+        return lambda rows: hash(tuple(map(id, chain(*map(dict.values, map(get, rows))))))
+    if type(first) is list or attributes_of(first):
+        return lambda rows: hash(tuple(map(_members, map(get, rows))))
+    if base is dict:
+        return lambda rows: hash(tuple(map(id, map(get, rows))))
+    return lambda rows: zlib.crc32(_addresses(table)[rows].tobytes())
+
+
+def _addresses(table: list[object]) -> np.ndarray:
+    """The list's own array of pointers, for use at once. Taking a member would write to its
+    reference count, and so copy a page that this process shares with the workers."""
+    items = ctypes.c_void_p.from_address(id(table) + _ITEMS_OFFSET).value or 0
+    pointers: Any = (ctypes.c_size_t * list.__len__(table)).from_address(items)
+    return np.frombuffer(pointers, np.uintp)
 
 
 def _spots(array: np.ndarray) -> np.ndarray:
@@ -94,12 +119,6 @@ def _spots(array: np.ndarray) -> np.ndarray:
     return array[(slice(None), *(slice(None, None, -(-size // each)) for size in array.shape[1:]))]
 
 
-def _row(row: Any) -> object:
-    kind = type(row)
-    if kind is int or is_plain(row):
-        return row if row == row else None
-    members: Iterable[object] = row if kind is tuple or kind is list else ()
-    if not members and kind is not np.ndarray:
-        members = dict.values(row) if kind is dict else attributes_of(row).values()
-    first = itertools.islice(members, SPOTS)
-    return id(row), *[member if type(member) is float else id(member) for member in first]
+def _members(row: object) -> tuple[int, ...]:
+    members = row if type(row) is list else attributes_of(row).values()
+    return id(row), *map(id, itertools.islice(members, SPOTS))

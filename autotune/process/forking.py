@@ -45,7 +45,16 @@ def forget_garbage() -> None:
     gc.enable()
 
 
-def warning_at_fork() -> str:
+def _tokenizers_start_threads() -> bool:
+    """Its newer releases turn them off without a word."""
+    tokenizers = sys.modules["tokenizers"]
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(2)  # should it wait for them instead
+    tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).encode_batch(["a", "a"])
+    return len(os.listdir("/proc/self/task")) > 1
+
+
+def warning_at_fork(uses_tokenizers: bool) -> str:
     """What a library says when this process forks. For a child, whose stderr is a file."""
     if not FORKS:
         return ""
@@ -55,7 +64,13 @@ def warning_at_fork() -> str:
         warnings.simplefilter("always")
         warnings.filterwarnings("ignore", "This process .* is multi-threaded")
         if not (pid := os.fork()):
-            os._exit(0)
+            try:
+                if silenced and uses_tokenizers and not _tokenizers_start_threads():
+                    os.write(
+                        2, b"tokenizers used its threads before the fork, and turned them off\n"
+                    )
+            finally:
+                os._exit(0)
     os.waitpid(pid, 0)
     if silenced:
         os.environ[TOKENIZERS] = silenced

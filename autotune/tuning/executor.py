@@ -1,14 +1,11 @@
 """Runs one rank's trials: in children, or in the caller where the step must run there."""
 
-import threading
 import warnings
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
 from autotune.checks.clearance import Clearance
 from autotune.checks.preflight import Check, Preflight
-from autotune.errors import TuneError
 from autotune.loaders.describe import start_method
 from autotune.loaders.index_plan import draw_plan_from_copy
 from autotune.loaders.rebuild import inner_loader
@@ -21,12 +18,12 @@ from autotune.process.failures import failure_of
 from autotune.process.messages import Message, WorkersStarted
 from autotune.process.quarantine import Quarantine
 from autotune.process.quiet_context import QuietContext
-from autotune.process.stand_ins import Use
 from autotune.process.supervisor import OUT_OF_TIME, Supervisor, over_limit
 from autotune.schema.records import Card, Effort, Failure, Footprint, Settings, StepKind, Timing
 from autotune.schema.units import format_bytes
 from autotune.step.calibration import Step, StepCost
 from autotune.step.in_caller import Calibration, CallerStep
+from autotune.tuning.caller_reads import hangs_here_too, refuse_unless_requests
 from autotune.tuning.step_placement import StepPlacement
 from search_spaces.knobs import Value
 
@@ -77,24 +74,12 @@ class TrialExecutor:
         if not stream and preflight.plan is None:
             preflight.adopt(draw_plan_from_copy(self.source.inner))
         if failure.cause == "inherited":
-            _refuse_unless_requests(self.supervisor.used, self.source)
+            refuse_unless_requests(self.supervisor.used, self.source)
         placement = self.placement.in_caller()
-        if placement is None or (failure.cause == "deadlock" and self._hangs_here_too()):
+        if placement is None or (failure.cause == "deadlock" and hangs_here_too(preflight)):
             return Check(preflight.workload, Clearance(), failure)
         self.placement, self.caller_only = placement, True
         return Check(preflight.workload, Clearance())
-
-    def _hangs_here_too(self) -> bool:
-        inner, plan = self.source.inner, self.preflight.plan
-
-        def read() -> None:
-            with suppress(Exception):  # as from a handle that is bound to its thread
-                inner.dataset[next(plan.indices())] if plan else next(iter(inner.dataset))
-
-        reader = threading.Thread(target=read, daemon=True)
-        reader.start()
-        reader.join(self.preflight.patience(0))
-        return reader.is_alive()
 
     def plan_is_used_up(self) -> bool:
         plan = self.preflight.plan
@@ -287,16 +272,6 @@ class TrialExecutor:
                 caller.run_remaining_steps(settings, batches[0], left)
         ran_out = failure.state == "timeout" and self.supervisor.remaining() <= 0
         return Outcome("real", failure=OUT_OF_TIME if ran_out else failure)
-
-
-def _refuse_unless_requests(used: set[Use], source: Source) -> None:
-    """Asking for a sample by its index uses nothing up, if the whole reply is read."""
-    if "pipe" in used or source.stream or source.given.num_workers == 1:
-        raise TuneError(
-            "This loader reads from a pipe or a connection that is already open, so trials would"
-            " use up its data or leave a reply half read. Nothing was read. Keep its settings, or"
-            " open it on the first read in each process."
-        )
 
 
 def slowest(outcomes: list[Outcome], on_node: int) -> Outcome:

@@ -1,0 +1,64 @@
+"""From the trials of a training loop to its run."""
+
+from typing import NamedTuple
+
+from autotune.diagnosis.conclusion import conclude
+from autotune.diagnosis.findings import Evidence
+from autotune.live.checks import LiveChecks
+from autotune.model.predictor import Predictor
+from autotune.schema.records import Finding, Fingerprint, PooledResult, Run, Trial
+from autotune.search.decision import Ranking
+
+SUMMED_ERROR = 0.15  # of a speed that is added up from two measurements
+
+
+class Job(NamedTuple):
+    fingerprint: Fingerprint
+    seconds: float
+    trials: tuple[Trial, ...]  # also those from before its pace shifted
+    is_settled: bool
+
+
+def run_of(
+    ranking: Ranking, best: PooledResult, checks: LiveChecks, found: tuple[Finding, ...], job: Job
+) -> Run:
+    predictor, profile = ranking.predictor, checks.profile
+    pinning = ("pin_memory",) if len({s.pin_memory for s in predictor.candidates}) > 1 else ()
+    run = Run(
+        given=predictor.given,
+        tuned=("num_workers", "prefetch_factor", *pinning),
+        recommended=best,
+        yours=_yours(predictor, best, checks.inline_seconds()),
+        limits=predictor.limits,
+        workload=predictor.workload,
+        fingerprint=job.fingerprint,
+        seconds=job.seconds,
+        step="live",
+        trials=job.trials,
+        others=tuple(r for r in ranking.standings()[1:] if r.settings != predictor.given),
+    )
+    seen = Evidence(
+        found, reads=profile.reads, epoch_hook=profile.epoch_hook, is_final=job.is_settled
+    )
+    return conclude(run, ranking, seen)
+
+
+def _yours(predictor: Predictor, best: PooledResult, inline: float) -> PooledResult | None:
+    """Measured where the user's settings ran, else estimated from single reads."""
+    given = predictor.given
+    if given in predictor.timings:
+        return best if best.settings == given else predictor.pooled(given)
+    if given.num_workers or not inline:
+        return None
+    timing = predictor.timings[best.settings][-1]
+    period, memory = inline + timing.step, predictor.forecast.host_bytes(given)
+    speed = timing.samples_per_batch / period
+    return PooledResult(given, speed, SUMMED_ERROR, inline / period, memory, 1, replayed=True)
+
+
+def not_adapted(why: str, waiting: float, could_gain: bool) -> Finding:
+    message = (
+        f"This loader keeps its settings: {why}. The loop waits for it {waiting:.0%} of the time."
+    )
+    advice = " Find better settings before training, with autotune.tune." if could_gain else ""
+    return Finding("not-adapted", message + advice)
