@@ -2,22 +2,26 @@
 
     python benchmarks/watch_cost.py
 
-It compares the time that the loop spends in `next` with a plain DataLoader's at the same settings.
+It times the watch's own checks, and all that `next` does around torch's iterator and the sampler.
 """
 
 import itertools
 import statistics
 import time
-import warnings
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from unittest import mock
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 import autotune
+from autotune.live.order import EpochOrder
+from autotune.live.watch import Watch
+from autotune.loaders.torch_internals import WatchedIterator
 
-STEP, BATCHES, ROUNDS = 0.005, 300, 5
+STEP, BATCHES = 0.005, 1000
 
 
 class Table(Dataset):
@@ -36,27 +40,45 @@ class Table(Dataset):
         return self.transform(self.weights[index]), self.files[index][1]
 
 
-def seconds_in_next(batches: Iterator[object]) -> float:
-    waits = []
-    for _ in range(BATCHES):
+def timing(owner: type, method: str, seconds: list[float]) -> AbstractContextManager[object]:
+    plain = getattr(owner, method)
+
+    def timed(*arguments: object) -> object:
         began = time.perf_counter()
-        next(batches)
-        waits.append(time.perf_counter() - began)
-        time.sleep(STEP)
-    return statistics.median(waits)
+        outcome = plain(*arguments)
+        seconds.append(time.perf_counter() - began)
+        return outcome
+
+    return mock.patch.object(owner, method, timed)
+
+
+def added_seconds(batches: Iterator[object]) -> list[tuple[float, float]]:
+    """By the watch and in all, for each batch that came from a worker."""
+    watch, stock, added = [], [], []
+    with (
+        timing(Watch, "check_loop", watch),
+        timing(Watch, "check_delivery", watch),
+        timing(WatchedIterator, "__next__", stock),
+        timing(EpochOrder, "ask", stock),
+    ):
+        for _ in range(BATCHES):
+            began, batch = time.perf_counter(), next(batches)
+            whole = time.perf_counter() - began
+            added += [(sum(watch), whole - sum(stock))] if len(stock) == 2 else []
+            del watch[:], stock[:], batch
+            time.sleep(STEP)
+    return added
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "This DataLoader will create")
     for length in (100_000, 10_000_000):
-        data = Table(length)
-        watched = iter(autotune.adaptive(DataLoader(data, 32, shuffle=True)))
-        for _ in itertools.islice(watched, 2 * BATCHES):
+        loader = autotune.adaptive(DataLoader(Table(length), 32, shuffle=True))
+        batches = iter(loader)
+        for _ in itertools.islice(batches, BATCHES // 2):
             time.sleep(STEP)
-        workers = len(watched._workers)
-        plain = iter(DataLoader(data, 32, shuffle=True, num_workers=workers))
-        added = statistics.median(
-            seconds_in_next(watched) - seconds_in_next(plain) for _ in range(ROUNDS)
+        watch, whole = map(statistics.median, zip(*added_seconds(batches), strict=True))
+        print(
+            f"{length:,} rows: the watch takes {watch * 1e6:.0f} us a batch ({watch / STEP:.1%} of"
+            f" the step), and `adaptive` in all {whole * 1e6:.0f} us ({whole / STEP:.1%})"
         )
-        print(f"{length:,} rows, {workers} workers: {added * 1e6:.0f} us, {added / STEP:.1%}")
-        del watched, plain
+        del batches, loader

@@ -26,7 +26,14 @@ def judge_profile(profile: DatasetProfile, given: Settings) -> Clearance:
         clearance.add(shared_handle(f"Reads use {listed(effects.inherited_handles)}", given))
     if effects.lasting_writes:
         clearance.add(lasting_writes(effects.lasting_writes, given))
-    if effects.batches_are_views and given.num_workers:
+    if effects.batches_hold_originals and not given.num_workers:
+        message = (
+            "Batches hold objects of the dataset's own. From a worker they would be copies, which"
+            " neither equal the originals nor pass changes on. Return an index in their place."
+            f" {OVERRIDE}"
+        )
+        clearance.add(Clearance(findings=[Finding("fork-unsafe", message)], keeps_side=True))
+    if (effects.batches_are_views or effects.batches_hold_originals) and given.num_workers:
         clearance.add(
             needs_workers("Batches share memory with the dataset, so a step could write into it")
         )

@@ -6,6 +6,7 @@ on first use, a cache, or a transform's last parameters. Counters and records ar
 
 import dis
 import itertools
+import math
 import os
 import sys
 from collections import Counter
@@ -26,8 +27,13 @@ class WriteJudge:
     """Make it before the first read, and call `observe` after each group of reads."""
 
     def __init__(
-        self, loader: Reads, rows: Mapping[int, Sequence[int]] | None = None, reach: Reach = QUICK
+        self,
+        loader: Reads,
+        rows: Mapping[int, Sequence[int]] | None = None,
+        reach: Reach = QUICK,
+        is_at_the_start: bool = True,
     ) -> None:
+        self._is_at_the_start = is_at_the_start
         self._look = lambda: ReadState(loader, rows=rows, reach=reach)
         self.first = self.last = self._look()
         self._lengths = _lengths(self.last)
@@ -43,12 +49,14 @@ class WriteJudge:
         once = self._look()
         values, lengths = once.summaries(only_users=True), _lengths(once)
         self._written.update(_differing(self._values, values))
+        # What the first reads fill once is an index. Any other growth is noted twice.
         self._grown.update(
             path
-            for path, length in lengths.items()
-            if length > self._lengths.get(path, length) and path in values
-            if _is_record(path, once.walk.containers[path])
+            for path in records_in(once)
+            if lengths[path] > self._lengths.get(path, math.inf) and path in values
+            for _ in range(1 if self._is_at_the_start else 2)
         )
+        self._is_at_the_start = False
         read_again()
         self.paths.update(once.changes())
         self.last = self._look()
@@ -56,10 +64,10 @@ class WriteJudge:
         self._repeated.update(_differing(values, self._values))
         self.paths.update(self._written, self._repeated)
 
-    def lasting(self, is_a_cache: bool = False) -> list[str]:
+    def lasting(self, is_a_cache: bool = False, ignored: Sequence[str] = ()) -> list[str]:
         """What the program would miss if workers did the reads. The outermost paths only."""
         records = [path for path, groups in self._grown.items() if groups > 1 and not is_a_cache]
-        return outermost([*self._repeated, *records])
+        return outermost([*self._repeated, *(p for p in records if not is_within(p, ignored))])
 
     @property
     def only_overwrites(self) -> bool:
@@ -69,12 +77,12 @@ class WriteJudge:
             for path, groups in self._written.items()
         )
 
-    def used_by_the_script(self, also_set_once: bool) -> list[str]:
+    def used_by_the_script(self, also_set_once: bool, ignored: Sequence[str] = ()) -> list[str]:
         """Attributes that reads set to a plain value, and that the running script looks at."""
         plain = {
             path: path.rpartition(".")[2]
             for path, groups in self._written.items()
-            if groups > 1 or also_set_once
+            if (groups > 1 or also_set_once) and not is_within(path, ignored)
             if is_plain(value := self._values.get(path, _ABSENT)) and value != os.getpid()
         }
         named = set(_attributes_in_the_script(self.last.walk.codes)) if plain else set()
@@ -96,6 +104,10 @@ def _differing(one: Mapping[str, object], other: Mapping[str, object]) -> list[s
     return [p for p in one.keys() | other.keys() if one.get(p, _ABSENT) != other.get(p, _ABSENT)]
 
 
+def records_in(state: ReadState) -> list[str]:
+    return [path for path, one in state.walk.containers.items() if _is_record(path, one)]
+
+
 def _is_record(path: str, container: Any) -> bool:
     """Whether it holds notes on samples, where a cache would hold samples or handles."""
     if any(word in path.lower() for word in _CACHE_WORDS):
@@ -104,9 +116,9 @@ def _is_record(path: str, container: Any) -> bool:
         return all(
             map(is_plain, itertools.islice(container_base(container).__iter__(container), 4))
         )
-    newest = next(reversed(dict.values(container)))
+    newest = next(reversed(dict.values(container)), None)
     members = newest if type(newest) is tuple else (newest,)
-    return all(is_plain(member) and not isinstance(member, str | bytes) for member in members)
+    return all(is_plain(member) and type(member) is not bytes for member in members)
 
 
 def _attributes_in_the_script(reading: set[CodeType]) -> Iterator[str]:

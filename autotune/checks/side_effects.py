@@ -5,6 +5,7 @@ import itertools
 import socket
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum
 from multiprocessing.synchronize import SemLock
 from types import FunctionType
 
@@ -17,7 +18,7 @@ from autotune.checks.worker_reads import SEED
 from autotune.loaders import rng
 from autotune.loaders.batches import digest, leaves
 from autotune.loaders.index_plan import Entry, IndexPlan
-from autotune.loaders.reachable import container_base, reachable
+from autotune.loaders.reachable import container_base, is_users, reachable
 from autotune.loaders.read_state import THOROUGH, SharedWrites
 from autotune.loaders.sample_rows import SampleRows
 from autotune.loaders.torch_internals import uncollated_reader
@@ -33,6 +34,7 @@ class SideEffects:
     inherited_handles: list[str] = field(default_factory=list)  # open files and connections
     used_attributes: list[str] = field(default_factory=list)  # the user's own, nearest first
     batches_are_views: bool = False  # of memory that outlives them
+    batches_hold_originals: bool = False  # objects of the dataset's, which a copy does not equal
 
 
 class SideEffectCheck:
@@ -51,8 +53,7 @@ class SideEffectCheck:
                     rows.setdefault(length, []).extend(positions)
         self.judge = WriteJudge(loader, rows, THOROUGH)
         self._shared = SharedWrites(loader)
-        self._positions = self._log_positions()
-        self._reuses_a_buffer = self._are_views = False
+        self._reuses_a_buffer = self._are_views = self._holds_originals = False
 
     def read_elsewhere(self, messages: MessageFile) -> None:
         """Two samples from further on, twice. State that grows with the samples grows again."""
@@ -74,12 +75,13 @@ class SideEffectCheck:
         self.judge.observe(read_all)
         if len(batches) == 4:
             self._are_views = bool(_addresses(batches[0]) & _addresses(batches[2]))
+            first, other, again = (_identified_in(batch) for batch in batches[:3])
+            self._holds_originals = bool(first & again - other)
 
     def outcome(self, is_a_cache: bool, repeats: bool, in_training: bool) -> SideEffects:
         """Of a second read: whether it was much faster, and whether it gave the same."""
         judge, found = self.judge, SideEffects()
-        logs = [path for path, at in self._log_positions().items() if at != self._positions[path]]
-        lasting = [*judge.lasting(is_a_cache), *judge.used_by_the_script(in_training), *logs]
+        lasting = [*judge.lasting(is_a_cache), *judge.used_by_the_script(in_training)]
         shared = self._shared.paths()
         lasting += [] if repeats else shared  # the samples may depend on the order of reads
         buffers = ["the buffer of an earlier batch"] if self._reuses_a_buffer else []
@@ -88,6 +90,7 @@ class SideEffectCheck:
             outermost([*judge.paths, *shared]),
         )
         found.inherited_handles, found.batches_are_views = self._inherited(), self._are_views
+        found.batches_hold_originals = self._holds_originals
         found.used_attributes = [
             path
             for path, value in judge.first.summaries(only_users=True).items()
@@ -96,14 +99,6 @@ class SideEffectCheck:
         ]
         return found
 
-    def _log_positions(self) -> dict[str, int]:
-        positions = {}
-        for path, file in self.judge.first.walk.handles.items():
-            with suppress(Exception):
-                if isinstance(file, io.IOBase) and file.fileno() > 2 and not file.readable():
-                    positions[path] = file.tell()
-        return positions
-
     def _inherited(self) -> list[str]:
         """Open before the first read, and still within reach. The few reads here prove nothing."""
         first, last = self.judge.first.walk, self.judge.last.walk
@@ -111,20 +106,35 @@ class SideEffectCheck:
         if is_careful or any(SemLock in type(v).__mro__ for v in reachable(self._loader.dataset)):
             return []
         inherited = set(map(id, first.handles.values()))
-        return [p for p, h in last.handles.items() if id(h) in inherited and _gives_data(h)]
+        return [p for p, h in last.handles.items() if id(h) in inherited and _is_shared_by_forks(h)]
 
 
-def _gives_data(handle: io.IOBase | socket.socket) -> bool:
+def _is_shared_by_forks(handle: io.IOBase | socket.socket) -> bool:
     with suppress(Exception):  # closed, or in memory
         if isinstance(handle, socket.socket):
             return handle.fileno() >= 0 and handle.type != socket.SOCK_DGRAM
-        return handle.fileno() >= 0 and handle.readable()
+        # What a worker writes to a file stays in its copy of the buffer.
+        return handle.fileno() > 2 or (handle.fileno() == 0 and handle.readable())
     return False
+
+
+def _parts(batch: object) -> list[object]:
+    return list(reachable(batch, opaque=(type, FunctionType), depth=4))
+
+
+def _identified_in(batch: object) -> set[int]:
+    """The user's own objects in it that are told apart by identity."""
+    return {
+        id(part)
+        for part in _parts(batch)
+        if is_users(type(part).__module__) and type(part).__eq__ is object.__eq__
+        if not issubclass(type(part), (type, Enum))
+    }
 
 
 def _addresses(batch: object) -> set[int]:
     """Of its tensors, arrays and mutable containers."""
-    addresses = {id(batch)} if container_base(batch) in (dict, list) else set()
+    addresses = {id(part) for part in _parts(batch) if container_base(part) in (dict, list)}
     for _, leaf in leaves(batch):
         with suppress(Exception):
             if isinstance(leaf, torch.Tensor | np.ndarray):

@@ -18,7 +18,7 @@ MAPPING_SHARE = 0.15  # of a batch's time
 
 def on_workers(run: Run) -> Iterator[Finding]:
     yours, best = run.yours, run.recommended
-    if yours and best.settings.num_workers < yours.settings.num_workers:
+    if yours and best.confirmed and best.settings.num_workers < yours.settings.num_workers:
         saved = yours.host_memory_bytes - best.host_memory_bytes
         memory = f", with {format_bytes(saved)} less memory" if saved > MIB else ""
         yield Finding(
@@ -88,6 +88,10 @@ def on_loading_costs(run: Run, deterministic: Sequence[str]) -> Iterator[Finding
     def cost(part: Part) -> str:
         assert run.verdict
         gain = total / max(total - part.seconds, total / 20)
+        if not run.recommended.settings.num_workers and (
+            timing := run.timing(run.recommended.settings)
+        ):
+            gain = min(gain, timing.period / max(timing.period - part.seconds, timing.period / 20))
         if run.verdict.ceiling:
             gain = min(gain, run.verdict.ceiling / run.recommended.samples_per_second)
         worth = f"; without it the job could be up to {gain:.1f}x as fast" if gain > 1.1 else ""

@@ -190,10 +190,11 @@ def about_certainty(run: Run) -> Iterator[Finding]:
         remedy = "Raise time_budget"
         if run.step == "live":
             remedy = "Let the program run for longer, or use `autotune run --tune-only`,"
+        doubt = "bore the recommendation out, so its speed may be flattering"
+        if best.settings == run.given:
+            doubt = "could show whether other settings are faster"
         yield Finding(
-            "uncertain",
-            "Tuning ended before repeated runs bore the recommendation out, so its speed may be"
-            f" flattering. {remedy} to be sure.",
+            "uncertain", f"Tuning ended before repeated runs {doubt}. {remedy} to be sure."
         )
     elif best.error > UNCERTAIN:
         yield Finding(

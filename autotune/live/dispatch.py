@@ -19,6 +19,7 @@ from autotune.loaders.rebuild import is_stateful, settings_of, stock_copy
 from autotune.loaders.torch_internals import index_sampler
 from autotune.process import child
 from autotune.process.failures import failure_of
+from autotune.process.interrupts import is_from_a_signal_handler
 from autotune.schema.records import Workload
 
 PlainIter = Callable[[DataLoader], Iterator[object]]
@@ -41,6 +42,8 @@ def iterate(
         if not tuner.has_started:
             tuner.start(loader, _workload(loader), why_untuned)
     except Exception as error:
+        if is_from_a_signal_handler(error):
+            raise
         say(f"cannot tune this loader, so it runs as given: {failure_of(error).reason}")
         return plain(loader)
     if why_untuned or (tuner.why_untuned and not tuner.is_seeded) or settings != tuner.given:

@@ -14,12 +14,13 @@ from autotune.live.order import EpochOrder
 from autotune.live.seeding import BatchSeeds, generators_of
 from autotune.live.segment import Epoch, Segment
 from autotune.live.tuner import LiveTuner
-from autotune.live.watch import Diverged, OrderDiverged, Watch, WorkersCopy
+from autotune.live.watch import Diverged, OrderDiverged, WorkersCopy
 from autotune.loaders.batches import size_of
 from autotune.loaders.index_plan import Entry, IndexPlan
 from autotune.loaders.read_state import ReadState
 from autotune.loaders.rebuild import stock_copy
 from autotune.loaders.torch_internals import Restartable, index_sampler
+from autotune.process.interrupts import is_from_a_signal_handler
 from autotune.schema.records import Settings
 from autotune.schema.wording import describe_settings
 
@@ -52,6 +53,7 @@ class Epochs(Forwarding, Restartable):
         self._counted_until = self._tuner.clock.now()
         self._meter: LoopMeter | None = None
         self._begun = False
+        self._is_torn = False  # by Ctrl-C or a signal handler, which the loop may catch
         if loader.num_workers:
             order.ask(-1)
             self._begin()
@@ -113,6 +115,7 @@ class Epochs(Forwarding, Restartable):
             tuner.run_preflight(epoch.loader, IndexPlan.of(epoch.loader, entries), state)
             state = ReadState(epoch.loader, tuner.checks.harmless)
         epoch.harmless = tuner.checks.harmless
+        epoch.gives_views = tuner.checks.profile.effects.batches_are_views
         return state
 
     def _start(self, settings: Settings) -> Segment:
@@ -122,7 +125,7 @@ class Epochs(Forwarding, Restartable):
         try:
             segment.start(self._tuner.is_measuring)
         except Exception as error:
-            if segment.is_users:
+            if segment.is_users or is_from_a_signal_handler(error):
                 raise
             return self._fall_back(error, segment)
         log.debug("loading with %s from batch %d", describe_settings(settings), position)
@@ -152,7 +155,7 @@ class Epochs(Forwarding, Restartable):
             # What the loop does while there are no workers says whether there may be some.
             is_open, epoch.watch = tuner.is_measuring and not tuner.why_untuned, None
             with guarded(tuner):
-                epoch.watch = Watch(epoch.loader, epoch.harmless) if is_open else None
+                epoch.watch = epoch.new_watch() if is_open else None
 
     def __next__(self) -> object:
         tuner = self._tuner
@@ -199,6 +202,11 @@ class Epochs(Forwarding, Restartable):
             self._start_following()  # before the loop can change the dataset
 
     def _take(self) -> object:
+        while self._is_torn and self._segments:
+            self._segments.pop().stop()
+        self._is_torn = False
+        if not self._segments:
+            self._deliver_from(self._start(self._tuner.wanted))
         while True:
             segment = self._segments[0]
             try:
@@ -210,7 +218,12 @@ class Epochs(Forwarding, Restartable):
                 self._segments.popleft().stop()
                 following = self._segments[0] if self._segments else self._start(self._tuner.wanted)
                 self._deliver_from(following)
-            except Exception as error:
+            except BaseException as error:
+                if not isinstance(error, Exception) or is_from_a_signal_handler(error):
+                    self._is_torn = not segment.is_users  # torch may have lost a batch in transit
+                    if not segment.settings.num_workers:
+                        self._count(segment)
+                    raise
                 if isinstance(error, OrderDiverged) and self._dataset_has_moved_on():
                     self._ask_the_same_workers_again(error)
                     continue
@@ -252,11 +265,13 @@ class Epochs(Forwarding, Restartable):
                 self._tuner.learn(trial)
         if not epoch_ended:
             self._switch()
-        if not (self._tuner.is_measuring or self._segments[-1].settings.num_workers):
+        if not (self._tuner.is_measuring or any(s.settings.num_workers for s in self._segments)):
             self._epoch.watch = None
 
     def _switch(self, even_to_the_same: bool = False) -> None:
         """Give the current workers no more indices. Start the next ones now, if memory allows."""
+        if not self._segments:
+            return
         tuner, feed = self._tuner, self._segments[0].feed
         batches = tuner.workload.batches
         left = batches and max(0, batches - feed.end)

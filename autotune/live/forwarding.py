@@ -8,6 +8,7 @@ from autotune.live.announce import say
 from autotune.live.tuner import LiveTuner
 from autotune.live.watch import Diverged
 from autotune.process.failures import failure_of
+from autotune.process.interrupts import is_from_a_signal_handler
 
 
 class Forwarding(Iterator[object]):
@@ -28,6 +29,8 @@ def guarded(tuner: LiveTuner) -> Iterator[None]:
         with tuner.time.tuning():
             yield
     except Exception as error:
+        if is_from_a_signal_handler(error):
+            raise
         give_up(tuner, error)
         tuner.settled = True
 

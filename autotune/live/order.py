@@ -7,6 +7,7 @@ from a forecast, made by a fork that runs its copy of the sampler ahead. `confir
 from __future__ import annotations
 
 import copy
+import itertools
 import pickle
 import random
 import time
@@ -37,6 +38,8 @@ class EpochOrder:
         """`lead` is how many entries the untuned loader keeps queued."""
         self._entries, self._lead = entries, lead
         self._may_run_ahead = not child.FORKS or _is_fixed_by_its_first_entry(sampler)
+        self._batcher = sampler if type(sampler) is data.BatchSampler else None
+        self._size = self._batcher.batch_size if self._batcher is not None else 0
         self._drawn: dict[int, Entry] = {}
         self._count, self._has_ended, self._slowest = 0, False, 0.0
         self._error: Exception | None = None
@@ -45,7 +48,18 @@ class EpochOrder:
     def ask(self, position: int) -> None:
         """The loop asks for that batch; -1 as the iterator is made."""
         self._drawn.pop(position - KEPT_ENTRIES - 1, None)
+        if self._batcher is not None and self._batcher.batch_size != self._size:
+            self._batch_again(self._batcher, position + self._lead)
         self._draw_until(position + 1 + self._lead)
+
+    def _batch_again(self, batcher: data.BatchSampler, first: int) -> None:
+        """Unless it drops the last batch, torch's sampler looks at its size for every one."""
+        self._size = batcher.batch_size
+        if first < self._count and not batcher.drop_last:
+            ahead = [self._drawn.pop(position) for position in range(first, self._count)]
+            indices = itertools.chain.from_iterable(itertools.chain(ahead, self._entries))
+            self._entries = iter(lambda: list(itertools.islice(indices, batcher.batch_size)), [])
+            self._count, self._has_ended = first, False
 
     def _draw_until(self, count: int) -> None:
         while self._count < count and not self._has_ended:

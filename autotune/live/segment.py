@@ -47,7 +47,11 @@ class Epoch:
     # Where the user has no workers:
     seeds: BatchSeeds | None = None
     reads_are_random: bool = False
+    gives_views: bool = False  # batches share memory with the dataset
     watch: Watch | None = None
+
+    def new_watch(self) -> Watch:
+        return Watch(self.loader, self.harmless, self.gives_views)
 
 
 class IndexFeed:
@@ -121,7 +125,7 @@ class Segment(Iterator[object]):
         if epoch.seeds is None:
             keys = SharedKeys(loader.multiprocessing_context or multiprocessing)
             return WorkerSetup(loader.worker_init_fn, keys, users_workers)
-        epoch.watch = epoch.watch or Watch(epoch.loader, epoch.harmless)
+        epoch.watch = epoch.watch or epoch.new_watch()
         if child.FORKS:
             self._quarantine = Quarantine(trains=True)
             loader.multiprocessing_context = QuietContext(self._quarantine)
@@ -156,6 +160,8 @@ class Segment(Iterator[object]):
                 seat = ((feed.position - self._first) % workers, workers)
                 self._auditor.start(epoch.loader, self._setup, request, seat, delivery.batch)
             epoch.seeds.advance(delivery.drawn)
+            if delivery.printed:
+                print(delivery.printed, end="")
         return delivery.batch
 
     def _read_here(self) -> object:
@@ -168,7 +174,7 @@ class Segment(Iterator[object]):
             self.feed.pending.clear()  # so that the same entry is read again
             batches = [epoch.seeds.read_here(read, self.feed.position)]
         if epoch.watch:
-            epoch.watch.forget_reads()
+            epoch.watch.note_read_here(batches[0])
         return batches[0]
 
     def reads(self) -> list[Read]:

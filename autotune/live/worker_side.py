@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import io
 import itertools
 import os
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from autotune.checks.read_writes import WriteJudge
+from autotune.checks.read_writes import WriteJudge, records_in
 from autotune.live.seeding import MAX_GENERATORS, BatchSeeds, generators_of
 from autotune.loaders import torch_internals
 from autotune.loaders.index_plan import Entry
@@ -36,6 +38,7 @@ class Delivery(NamedTuple):
     rows: Sequence[int] = ()  # checksums, as the worker's copy of the dataset has them
     lasting_writes: Sequence[str] = ()
     moved_files: Sequence[str] = ()
+    printed: str = ""  # to come out in its place, and only if the batch is used
 
 
 class SharedKeys:
@@ -108,7 +111,11 @@ class _Reader:
         self._state = ReadState(reads, self._harmless)
         generators = generators_of(self._state.walk.generators)
         if isinstance(role, Added):
-            self._seeds, self._judge = BatchSeeds(generators, role.keys), WriteJudge(reads)
+            self._seeds, self._judge = (
+                BatchSeeds(generators, role.keys),
+                WriteJudge(reads, is_at_the_start=False),
+            )
+            self._has_read = False
             read_files = itertools.islice((f for f in role.files if f.is_read), WATCHED_FILES)
             # A duplicate keeps the position if a read closes the file and opens its own.
             self._files = [file._replace(descriptor=_duplicate(file)) for file in read_files]
@@ -131,16 +138,25 @@ class _Reader:
         if not self._added:
             return Delivery(read())
         rows, seeded = self._added.rows.checksums(request.entry), self._seeds.states()
-        batch = read()
+        with redirect_stdout(io.StringIO()) as output:
+            batch = read()
         drawn, lasting = self._seeds.drawn_since(seeded), []
         if self._state.changes(only_users=True):
             self._seed(request)
-            self._judge.observe(read)
-            lasting = self._judge.lasting()
+            with redirect_stdout(None):
+                self._judge.observe(read)
+            lasting = self._judge.lasting(ignored=self._harmless)
+            lasting += self._judge.used_by_the_script(also_set_once=True, ignored=self._harmless)
             self._harmless += self._judge.paths.difference(self._harmless)
             self._state = ReadState(self._reads, self._harmless)
+        if not self._has_read and self._harmless:
+            # A list that the first reads fill may be an index. If it grows on, it is a record.
+            self._has_read, self._judge = True, WriteJudge(self._reads, is_at_the_start=False)
+            records = records_in(self._judge.first)
+            self._harmless = [path for path in self._harmless if path not in records]
+            self._state = ReadState(self._reads, self._harmless)
         moved = [f.path for f, at in positions_in(self._files).items() if at != self._positions[f]]
-        return Delivery(batch, drawn, rows, lasting, moved)
+        return Delivery(batch, drawn, rows, lasting, moved, output.getvalue())
 
 
 def _duplicate(file: OpenFile) -> int:

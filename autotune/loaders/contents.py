@@ -36,12 +36,14 @@ def content_of(buffer: Any) -> object:
         return flat[:SMALL_BYTES].tobytes()
 
 
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    is_usual = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
+    return is_usual and tensor.is_cpu and tensor.layout is torch.strided
+
+
 def _start_of(tensor: torch.Tensor) -> bytes:
     """Writes through `.data`, through NumPy or by another process are not counted by torch."""
-    is_usual = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
-    if not (is_usual and tensor.is_cpu and tensor.layout is torch.strided):
-        return b""
-    if not tensor.is_contiguous() or not tensor.data_ptr():
+    if not is_ordinary(tensor) or not tensor.is_contiguous() or not tensor.data_ptr():
         return b""
     return ctypes.string_at(tensor.data_ptr(), min(tensor.nbytes, SMALL_BYTES))
 

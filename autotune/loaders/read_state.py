@@ -34,6 +34,17 @@ class ReadState:
         self._references = sum(probe.kind == "reference" for probe in probes)
         self._reads = [probe.read for probe in self._probes]
         self._values = self._read()
+        self._named = {key: self.walk.names & set(own) for key, own in self.walk.namespaces.items()}
+
+    def leave_out(self, paths: Collection[str]) -> None:
+        """Stop looking at the content of these tables, where their rows are compared instead."""
+        self._probes = [
+            p
+            for p in self._probes
+            if p.kind not in ("content", "members") or p.place.path not in paths
+        ]
+        self._reads = [probe.read for probe in self._probes]
+        self._values = self._read()
 
     def _read(self) -> list[object]:
         try:
@@ -51,15 +62,29 @@ class ReadState:
             path
             for probe, old, new in zip(self._probes, before, now, strict=True)
             if probe.place.is_users or not only_users
-            for path in _differences(probe, old, new)
+            for path in self._differences(probe, old, new)
             if not is_within(path, self._ignored)
         )
+
+    def _differences(self, probe: Probe, old: object, new: object) -> list[str]:
+        is_by_identity = probe.kind == "reference" and not (
+            type(old) is type(new) and is_plain(old)
+        )
+        if old is new or (not is_by_identity and old == new):
+            return []
+        if probe.kind != "attributes":
+            return [probe.place.path]
+        before, now = self._named[id(probe)], self.walk.names & set(self.walk.namespaces[id(probe)])
+        self._named[id(probe)] = now
+        return [probe.place.inner(f".{name}").path for name in before ^ now]
 
     def summaries(self, only_users: bool = False) -> dict[str, object]:
         """By path, as of the last look. They compare with those of a later `ReadState`."""
         found: dict[str, object] = {}
         for probe, value in zip(self._probes, self._values, strict=True):
-            if probe.kind != "attributes" and (probe.place.is_users or not only_users):
+            if probe.kind not in ("attributes", "members") and (
+                probe.place.is_users or not only_users
+            ):
                 path = probe.place.path
                 new = summary_of(value) if probe.kind == "reference" else value
                 found[path] = (found[path], new) if path in found else new
@@ -81,14 +106,6 @@ def is_within(path: str, others: Collection[str]) -> bool:
     return any(
         path.startswith(other) and path[len(other) :][:1] in ("", ".", "[", "{") for other in others
     )
-
-
-def _differences(probe: Probe, old: object, new: object) -> list[str]:
-    if probe.kind == "attributes" and isinstance(old, set) and isinstance(new, set):
-        return [probe.place.inner(f".{name}").path for name in sorted(old ^ new)]
-    if probe.kind == "reference" and not (type(old) is type(new) and is_plain(old)):
-        return [] if old is new else [probe.place.path]
-    return [] if old is new or old == new else [probe.place.path]
 
 
 def _or_nothing(read: Callable[[], object]) -> object:

@@ -32,10 +32,11 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from autotune.loaders import rng, torch_internals
-from autotune.loaders.contents import SMALL_BYTES, content_of, is_plain, is_shared
+from autotune.loaders.contents import SMALL_BYTES, content_of, is_ordinary, is_plain, is_shared
 from autotune.loaders.reachable import attributes_of, container_base, is_users, slots_of
 
 MAX_DEPTH = 10
+WHOLE_MEMBERS = 1024  # in all, of longer containers in which any replaced member is noticed
 _ENTRY_POINTS = "__getitem__ __getitems__ __iter__ __next__ __call__ __getattr__ forward".split()  # noqa: SIM905
 _DYNAMIC = frozenset({"getattr", "vars", "__dict__"})  # code that may use any attribute
 _OPAQUE = (logging.Logger, logging.Handler, threading.Thread, DataLoader)
@@ -59,7 +60,7 @@ class Place(NamedTuple):
 class Probe(NamedTuple):
     place: Place
     read: Callable[[], object]
-    kind: str  # "reference", compared by identity; or "content", "length" or "attributes"
+    kind: str  # "reference", compared by identity; or "content", "length", "members", "attributes"
     is_shared: bool = False  # in memory that forked processes share
 
 
@@ -82,16 +83,21 @@ class ReadWalk:
         self.probes: list[Probe] = []
         self.generators: list[rng.Generator] = []  # that objects own
         self.tables: dict[str, Any] = {}  # long lists, dicts and arrays
+        self.namespaces: dict[int, dict[str, object]] = {}  # by the id of their probe
         self.containers: dict[str, Any] = {}
         self.handles: dict[str, io.IOBase | socket.socket] = {}
         self.codes: set[types.CodeType] = set()
         self.names: set[str] = set()  # in all reading code
         self.users_names: set[str] = set()  # in the user's part of it
         self._width, self._rows, self._seen = reach.width, rows, dict[object, object]()
+        self._members_left = WHOLE_MEMBERS
         self._todo: deque[Callable[[], None]] = deque()
         self._unnamed: dict[str, list[Callable[[], None]]] = defaultdict(list)
         self._unnamed_data: list[str] = []
         self._add_names(_ENTRY_POINTS)
+        self.probes.append(
+            Probe(Place("the default dtype", False), torch.get_default_dtype, "content")
+        )
         self._queue(loader.dataset, Place("dataset", True))
         self._queue(loader.collate_fn, Place("collate_fn", True))
         while self._todo and max(len(self.probes), len(self._seen) / 20) < reach.probes:
@@ -132,7 +138,8 @@ class ReadWalk:
         elif issubclass(kind, SynchronizedBase):
             self._buffer(value.get_obj(), place)
         elif io.IOBase in kind.__mro__ or kind.__module__ == "_io" or socket.socket in kind.__mro__:
-            self.handles[place.path] = value
+            if place.is_users or socket.socket in kind.__mro__ or value.readable():
+                self.handles[place.path] = value
         elif kind is itertools.count or kind in _ITERATORS:
             position = repr if kind is itertools.count else operator.length_hint
             self.probes.append(Probe(place, partial(position, value), "content"))
@@ -166,6 +173,8 @@ class ReadWalk:
                 for row in self._rows.get(len(array), ()):
                     read = partial(content_of, array[row : row + 1])
                     self.probes.append(Probe(place.inner(f"[{row}]"), read, "content"))
+        elif type(value) is torch.Tensor and is_ordinary(value) and value.nbytes > SMALL_BYTES:
+            self.tables[place.path] = value
         content_of(value)  # one that cannot be read gets no probe
         self.probes.append(Probe(place, partial(content_of, value), "content", is_shared(value)))
 
@@ -256,8 +265,8 @@ class ReadWalk:
             self._once_named(name, follow)
 
     def _namespace(self, attributes: dict[str, object], place: Place) -> None:
-        read = partial(_named_keys, attributes, self.names)
-        self.probes.append(Probe(place, read, "attributes"))
+        self.probes.append(Probe(place, attributes.__len__, "attributes"))
+        self.namespaces[id(self.probes[-1])] = attributes
         for name in list(attributes):
             if type(name) is str and not name.startswith("__"):
                 follow = partial(
@@ -285,6 +294,9 @@ class ReadWalk:
         if length > width and base is not deque:
             self.tables[place.path] = value
             keys += self._rows.get(length, ())
+            if length <= self._members_left:
+                self._members_left -= length
+                self.probes.append(Probe(place, partial(_member_ids, value, base), "members"))
         get = dict.get if base is dict else base.__getitem__
         for key in filter(is_plain, keys):
             self._follow(partial(get, value, key), place.inner(f"[{key!r:.40}]"))
@@ -302,8 +314,8 @@ def _words_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(dict.fromkeys(names)), tuple(dict.fromkeys(strings))
 
 
-def _named_keys(attributes: dict[str, object], names: set[str]) -> set[str]:
-    return names.intersection(attributes)
+def _member_ids(container: Any, base: Any) -> tuple[int, ...]:
+    return tuple(map(id, dict.values(container) if base is dict else list.__iter__(container)))
 
 
 def _cell_value(cell: types.CellType) -> object:

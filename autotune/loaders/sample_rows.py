@@ -7,15 +7,18 @@ rows that are read.
 import bisect
 import ctypes
 import itertools
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from autotune.loaders.contents import SPOTS
@@ -23,7 +26,9 @@ from autotune.loaders.describe import length_of
 from autotune.loaders.index_plan import Entry
 from autotune.loaders.reachable import attributes_of, container_base
 
-_ITEMS_OFFSET = list.__basicsize__ - 2 * ctypes.sizeof(ctypes.c_void_p)  # in a PyListObject
+_UNSIGNED: dict[int, Any] = {1: "B", 2: "H", 4: "I", 8: "Q"}
+_POINTER = ctypes.sizeof(ctypes.c_void_p)
+_ITEMS_OFFSET = list.__basicsize__ - 2 * _POINTER  # in a PyListObject
 MAX_TABLES = 8
 MAX_WHOLE_ROWS, MAX_WHOLE_BYTES = 2**20, 2**25
 
@@ -32,6 +37,10 @@ class SampleRows:
     def __init__(self, loader: DataLoader, tables: dict[str, Any] | None = None) -> None:
         self._dataset, self._is_batched = loader.dataset, loader.batch_sampler is not None
         self._lengths: dict[int, int | None] = {}
+        is_wrapper = issubclass(type(self._dataset), Subset | ConcatDataset)
+        self._own_length = (
+            0 if is_wrapper or not self._is_batched else length_of(self._dataset) or 0
+        )
         self.tables = dict(itertools.islice((tables or {}).items(), MAX_TABLES))
         self._sums = [(_length(table), _checksum_for(table)) for table in self.tables.values()]
 
@@ -60,7 +69,10 @@ class SampleRows:
 
     def checksums(self, entry: Entry) -> tuple[int, ...]:
         """One for each table. Equal in a fork for as long as neither side writes to those rows."""
-        positions, sums = self.positions(entry) if self.tables else {}, []
+        if not self._sums:
+            return ()
+        is_direct = self._own_length and type(entry) is list and entry and type(entry[0]) is int
+        positions, sums = {self._own_length: entry} if is_direct else self.positions(entry), []
         for length, checksum in self._sums:
             try:
                 sums.append(checksum(positions[length]) if length in positions else 0)
@@ -75,20 +87,29 @@ def whole_checksums(tables: dict[str, Any]) -> dict[str, int]:
     for path, table in itertools.islice(tables.items(), MAX_TABLES):
         base = container_base(table)
         with suppress(Exception):
-            if base is None and table.nbytes <= MAX_WHOLE_BYTES:
+            if type(table) is np.ndarray and table.nbytes <= MAX_WHOLE_BYTES:
                 sums[path] = zlib.crc32(table.tobytes())
             elif base and base.__len__(table) <= MAX_WHOLE_ROWS:
                 ids = map(id, dict.values(table)) if base is dict else None
-                sums[path] = hash(tuple(ids) if ids else _addresses(table).tobytes())
+                sums[path] = hash(tuple(ids) if ids else _ListAddresses(table).view.tobytes())
     return sums
 
 
 def _length(table: Any) -> int:
-    return (container_base(table) or np.ndarray).__len__(table)
+    return (container_base(table) or type(table)).__len__(table)
 
 
 def _checksum_for(table: Any) -> Callable[[list[int]], int]:
     base = container_base(table)
+    if type(table) is torch.Tensor:
+        some = _spots(table.detach())
+        return lambda rows: zlib.crc32(some[rows].reshape(-1).view(torch.uint8).numpy().data)
+    if base is None and table.ndim == 1 and table.dtype.char in "bBhHiIlLqQfd?":
+        with suppress(
+            TypeError, ValueError
+        ):  # equal bits, as integers, and without NumPy's overhead
+            view = memoryview(table).cast("B").cast(_UNSIGNED[table.itemsize])
+            return lambda rows: hash(itemgetter(*rows)(view))
     if base is None:
         spots = _spots(table)
         return lambda rows: zlib.crc32(spots[rows].tobytes())
@@ -100,20 +121,28 @@ def _checksum_for(table: Any) -> Callable[[list[int]], int]:
         return lambda rows: hash(tuple(map(_members, map(get, rows))))
     if base is dict:
         return lambda rows: hash(tuple(map(id, map(get, rows))))
-    return lambda rows: zlib.crc32(_addresses(table)[rows].tobytes())
+    return _ListAddresses(table).checksum
 
 
-def _addresses(table: list[object]) -> np.ndarray:
-    """The list's own array of pointers, for use at once. Taking a member would write to its
-    reference count, and so copy a page that this process shares with the workers."""
-    items = ctypes.c_void_p.from_address(id(table) + _ITEMS_OFFSET).value or 0
-    pointers: Any = (ctypes.c_size_t * list.__len__(table)).from_address(items)
-    return np.frombuffer(pointers, np.uintp)
+class _ListAddresses:
+    """Reads a list's own array of pointers. Taking a member would write to its reference count,
+    and so copy a page that this process shares with the workers."""
+
+    def __init__(self, table: list[object]) -> None:
+        self._table, self._items = table, ctypes.c_size_t.from_address(id(table) + _ITEMS_OFFSET)
+        self._place = (self._items.value, list.__len__(table))
+        pointers = (ctypes.c_char * (self._place[1] * _POINTER)).from_address(self._place[0])
+        self.view = memoryview(pointers).cast("B").cast("P")  # until the list is resized
+
+    def checksum(self, rows: list[int]) -> int:
+        take = itemgetter(*rows)
+        is_in_place = (self._items.value, list.__len__(self._table)) == self._place
+        return hash(take(self.view)) if is_in_place else -1
 
 
-def _spots(array: np.ndarray) -> np.ndarray:
+def _spots(array: Any) -> Any:
     """A view with a few values of each row."""
-    if array[0].size <= SPOTS:
+    if math.prod(array.shape[1:]) <= SPOTS:
         return array
     each = SPOTS if array.ndim == 2 else 3
     return array[(slice(None), *(slice(None, None, -(-size // each)) for size in array.shape[1:]))]

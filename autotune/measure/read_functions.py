@@ -36,8 +36,16 @@ def time_by_function(read: Callable[[], object], left_out: str) -> dict[str | No
             visit(child, name, in_dataset)
 
     if profiler.last_session and (root := profiler.last_session.root_frame(trim_stem=False)):
-        visit(root, None, False)
+        for own in _calls_of(time_by_function.__name__, root):
+            visit(own, None, False)
     return seconds
+
+
+def _calls_of(function: str, frame: Frame) -> list[Frame]:
+    """The frames above them are the program's own loop, which has iterators too."""
+    if frame.function == function:
+        return [frame]
+    return [call for child in frame.children for call in _calls_of(function, child)]
 
 
 def _name_of(frame: Frame) -> str:

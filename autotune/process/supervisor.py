@@ -16,7 +16,7 @@ from autotune.process.child import Child
 from autotune.process.cleanup import Cleanup, end_family, family_of, is_alive
 from autotune.process.deadlock import DEADLOCK, DeadlockDetector
 from autotune.process.failures import explained_by_output, failure_of
-from autotune.process.interrupts import noting_interrupts
+from autotune.process.interrupts import is_from_a_signal_handler, noting_interrupts
 from autotune.process.memory import Baseline, TreeMemory
 from autotune.process.messages import (
     Alive,
@@ -90,6 +90,8 @@ class Supervisor:
                     with noting_interrupts([], defer=True):  # or nobody would end the child
                         watched.append(self._start(task, patience))
                 except Exception as error:
+                    if is_from_a_signal_handler(error):
+                        raise
                     failure = failure_of(error)
                     if not isinstance(error, OSError):
                         failure = Failure("unpicklable", failure.reason)

@@ -1,8 +1,11 @@
 """The report's first lines: what may be claimed, and on what."""
 
+import math
+
 from autotune.schema.records import Run
 from autotune.schema.units import format_rate, format_seconds, plural
 
+VAGUE = 0.15  # the standard error beyond which an unconfirmed ratio is not worth giving
 WIDE = 1.5  # an interval whose ends differ by more is given by its lower end
 
 
@@ -71,6 +74,8 @@ def about_the_comparison(run: Run) -> str:
     ratio = best.samples_per_second / yours.samples_per_second
     if run.basis["speedup"] != "measured":
         return f"By that estimate, these settings are {_times(ratio)}x as fast as yours."
+    if math.hypot(best.error, yours.error) > VAGUE:
+        return "The runs varied too much to say how these settings compare with yours."
     runs = plural(min(best.runs, yours.runs), "run")
     return f"In {runs} of each, these settings were {_times(ratio)}x as fast as yours."
 

@@ -111,6 +111,8 @@ def _verdict(run: Run) -> str:
     bound, before = run.verdict.bound, run.verdict.bound_before
     was = f" (yours was bound by {BOUNDS[before]})" if before and before != bound else ""
     text = f"The job is bound by {BOUNDS[bound]}{was}. {_NEXT[bound]}"
+    if bound == "transfer" and not run.recommended.settings.num_workers:
+        text = f"Workers would lose more by {BOUNDS[bound]} than they gain. {_NEXT[bound]}"
     if samples := run.workload.samples:
         epoch = samples / run.recommended.samples_per_second
         saved = (

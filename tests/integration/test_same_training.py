@@ -109,6 +109,111 @@ def test_an_attribute_that_the_script_looks_at_after_each_read():
     assert seen == list(range(3, 200, 4))
 
 
+@pytest.mark.parametrize("note", ["set", "message", "flag", "file"])
+def test_what_one_rare_read_notes_is_kept(note, tmp_path):
+    class Noting(Rows):
+        def __init__(self):
+            super().__init__(240)
+            self.bad, self.errors, self.failed = set(), {}, False
+            self.log = (tmp_path / "log").open("w") if note == "file" else None
+
+        def __getitem__(self, index):
+            if index == 170:
+                self.failed = note == "flag"
+                self.bad.update([index] * (note == "set"))
+                self.errors.update({index: "damaged"} if note == "message" else {})
+                self.log and self.log.write("skipped")
+            return slow(index, 0.008)
+
+    data = Noting()
+    train(adaptive(DataLoader(data, 4)))
+    assert data.bad or data.errors or data.failed or (data.log and data.log.tell())
+
+
+def test_what_reads_print_comes_out_in_its_place(capsys):
+    data = Rows(240, lambda index: print(index) or workers())
+    assert train(adaptive(DataLoader(data, 4)), lambda number: print("step"))[-1] > 0
+    expected = [word for at in range(0, 240, 4) for word in (*map(str, range(at, at + 4)), "step")]
+    assert capsys.readouterr().out.split() == expected
+
+
+def test_the_loops_own_frames_are_no_part_of_a_read():
+    batches = iter(adaptive(DataLoader(Rows(400, lambda index: slow(index, 0.008)), 4)))
+    next(batches)
+    names = " ".join(part.name for part in batches._tuner.checks.profile.reads.parts)
+    assert "slow" in names and "Epochs" not in names
+
+
+class Example:
+    pass
+
+
+@pytest.mark.parametrize("kind", [Example, dict])
+def test_batches_that_hold_the_datasets_own_objects(kind):
+    examples = [kind() for _ in range(2000)]
+    sampler = range(100, 340)
+    loader = DataLoader(
+        Rows(2000, lambda i: slow(examples[i])), 4, sampler=sampler, collate_fn=list
+    )
+    for batch in adaptive(loader):
+        for example in batch:
+            (example if kind is dict else vars(example))["seen"] = True
+    assert all(one if kind is dict else vars(one) for one in examples[100:340])
+
+
+@pytest.mark.parametrize("given", [0, 1])
+def test_a_batch_size_that_the_loop_raises(given):
+    def sizes(loader):
+        found = []
+        for batch in loader:
+            found.append(batch.tolist())
+            loader.batch_sampler.batch_size = 4 if len(found) < 50 else 8
+        return found
+
+    plain, tuned = (DataLoader(Rows(400), 4, num_workers=given) for _ in range(2))
+    assert sizes(adaptive(tuned)) == sizes(plain)
+
+
+@pytest.mark.parametrize("table", ["by name", "tensor"])
+def test_one_relabelled_sample(table):
+    labels = torch.zeros(2000) if table == "tensor" else {str(i): 0 for i in range(300)}
+    key, first = (int, 1700) if table == "tensor" else (str, 0)
+    data = Rows(2000, lambda index: slow(int(labels[key(index)]), 0.008))
+
+    def relabel(number):
+        if number == 40:
+            (labels.data if table == "tensor" else labels)[key(first + 220)] = 7
+
+    loader = DataLoader(data, 4, sampler=range(first, first + 240))
+    assert sum(train(adaptive(loader), relabel)) == 7
+
+
+@pytest.mark.parametrize("kind", [TimeoutError, KeyboardInterrupt])
+def test_an_error_from_a_signal_handler_reaches_the_loop_which_may_go_on(kind, capsys):
+    def interrupt(number, frame):
+        raise kind
+
+    trainer, is_first = os.getpid(), multiprocessing.Semaphore()
+
+    def read(index):
+        if index == 160 and is_first.acquire(block=False):
+            time.sleep(1)  # until the loop waits for this batch
+            os.kill(trainer, signal.SIGUSR1)
+            time.sleep(0.5)
+        return slow(index, 0.008)
+
+    usual = signal.signal(signal.SIGUSR1, interrupt)
+    try:
+        batches, seen = iter(adaptive(DataLoader(Rows(240, read), 4))), []
+        with pytest.raises(kind):
+            for batch in batches:
+                seen += batch.tolist()
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
+    assert (seen + train(batches))[-70:] == list(range(170, 240))
+    assert "going back" not in capsys.readouterr().err
+
+
 def test_a_collate_fn_that_fills_one_buffer():
     buffer = np.zeros(4)
 

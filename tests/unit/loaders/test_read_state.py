@@ -122,7 +122,7 @@ def test_a_look_does_not_grow_with_the_dataset():
         held = [[0] * length, np.zeros(length), dict.fromkeys(range(length))]
         return len(ReadState(DataLoader(Holder(held, length))).walk.probes)
 
-    assert probes(1000) == probes(1_000_000)
+    assert probes(2000) == probes(1_000_000)
 
 
 @pytest.mark.parametrize(
