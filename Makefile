@@ -8,7 +8,7 @@ else
 VISION := torch==2.14.1 torchvision==0.29.1
 endif
 
-.PHONY: demo test test-unit test-programs test-ecosystem test-gpu lint bench-quick bench bench-gains bench-more
+.PHONY: demo test test-unit test-programs test-device test-ecosystem test-gpu lint bench-quick bench bench-gains bench-more
 
 demo: .venv/ready
 	$(BIN)/python examples/image_folder.py
@@ -21,6 +21,9 @@ test-unit: .venv/ready
 
 test-programs: .venv/ready
 	$(BIN)/pytest -q -n 2 -m programs
+
+test-device: .venv/ready
+	$(BIN)/pytest -q -n 3 tests/device
 
 test-ecosystem: .venv-ecosystem/ready
 	$(ECOSYSTEM)/pytest -q -n 2 tests/ecosystem

@@ -79,11 +79,12 @@ def tune(
         )
     with rng.keeping_states(rng.global_generators()):
         preserved, searched = read_preserve(preserve), parse_space(space)
+        opened = open_source(source, loader_kwargs)
         request = Request(
-            source=open_source(source, loader_kwargs),
+            source=opened,
             step=step,
             step_time=None if step_time is None else parse_seconds(step_time, "step_time"),
-            state=TrainingState(step, preserved),
+            state=TrainingState(step, preserved, opened.loader),
             contexts=tuple(item for item in preserved if not has_state_dict(item)),
             space=searched,
             budget=parse_seconds(time_budget, "time_budget"),

@@ -7,8 +7,6 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import pytest
 import torch
 
-from fake_device import FakeDevice
-
 # Many tests define their datasets in place. test_start_methods.py covers the other methods.
 multiprocessing.set_start_method("fork", force=True)
 
@@ -23,8 +21,3 @@ def same_threads_afterwards():
 @pytest.fixture(params=["child", "here"])
 def run_step(request):
     return request.param
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    return FakeDevice().install(monkeypatch)

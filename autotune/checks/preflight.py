@@ -15,6 +15,7 @@ from torch.utils.data import ChainDataset
 from autotune.checks import crossing, same_samples, same_stream, worker_reads
 from autotune.checks.clearance import Clearance
 from autotune.checks.dataset_profile import CACHE_GAIN, DatasetProfile, profile_dataset
+from autotune.checks.pinned_data import pinned_data
 from autotune.checks.worker_reads import SEED, WorkerReads
 from autotune.errors import TuneError
 from autotune.loaders.describe import length_of, start_method
@@ -86,6 +87,8 @@ class Preflight:
     def profile_without_workers(self) -> Check:
         """Draw the sampler's indices, and time a few samples without workers."""
         inner = self.source.inner
+        if failure := pinned_data(inner):
+            return Check(self.workload, Clearance(), failure)
         if not self.source.stream:
             plan = self.supervisor.run(lambda messages: draw_plan(inner), self.budget)
             if isinstance(plan, Failure):
@@ -119,6 +122,8 @@ class Preflight:
     ) -> tuple[Check, Measured | None]:
         """Profile the dataset, compare two workers and run `probe`, in parallel: a slow first read
         is then waited for once. Call `adopt` first."""
+        if failure := pinned_data(self.source.inner):
+            return self.summary(failure=failure), None
         asked, compare = self._comparison(HURRIED_SAMPLES, workers=2)
         tasks = [self._profiling(HURRIED_SECONDS, in_training=True), compare, probe]
         outcomes = self.supervisor.run_together(tasks, self.budget / 6)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from autotune.cli import check, export, report, run, tune
+from autotune.cli import check, export, report, run, selftest, tune
 from autotune.cli.output import FAILED, note
 from autotune.errors import TuneError
 
@@ -20,6 +20,7 @@ app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(report.report)
 app.command()(check.check)
 app.command()(export.export)
+app.command()(selftest.selftest)
 
 
 def main() -> None:

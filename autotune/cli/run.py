@@ -53,7 +53,7 @@ def run(
         verbose,
         tune_only,
     )
-    code, runs = launch(command, options)
+    code, runs, is_reported_elsewhere = launch(command, options)
     for name, one in runs.items():
         note(f"\n== {name}: {one.fingerprint.dataset} ==")
         show(one, stderr=True)
@@ -63,6 +63,8 @@ def run(
         except TuneError as error:
             note(f"Error: {error}")
             code = code or FAILED
+    elif is_reported_elsewhere:
+        note("autotune: the report and the files of all ranks come from the node of rank 0.")
     elif not config:
         note("autotune: no DataLoader ran for long enough to be measured; nothing was saved.")
     if code < 0:  # end as the program did

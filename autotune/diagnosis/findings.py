@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from autotune.diagnosis import advice, cautions
+from autotune.diagnosis.slow_ranks import about_ranks
 from autotune.machine.allocator import WriteCost
 from autotune.measure.read_profile import ReadProfile
 from autotune.schema.records import Finding, OverLimit, Run
@@ -37,6 +38,7 @@ def diagnose(run: Run, seen: Evidence, over_limits: list[OverLimit]) -> tuple[Fi
         *cautions.about_limits(run, over_limits),
         *cautions.about_growth(run),
         *cautions.about_batch_size(run),
+        *about_ranks(run.ranks),
         *cautions.about_other_load(run),
         *cautions.about_certainty(run),
         *advice.on_workers(run),

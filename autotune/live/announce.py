@@ -2,27 +2,57 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 
-from autotune.live.run_directory import LoaderReport, RunDirectory
-from autotune.machine.ranks import is_lead_rank
-from autotune.schema.records import Finding, PooledResult
+from autotune.live.run_directory import LoaderReport, Role, RunDirectory
+from autotune.machine.ranks import is_lead_rank, node_name, process_group, this_rank
+from autotune.schema.records import Finding, PooledResult, Program, RankResult, Run
 from autotune.schema.units import format_rate
 from autotune.schema.wording import describe_settings, printable
+
+_loaders: Counter[str] = Counter()
 
 
 def say(message: str) -> None:
     print(f"autotune: {printable(message)}", file=sys.stderr, flush=True)
 
 
-def publish(loader_id: int, report: LoaderReport) -> None:
-    if is_lead_rank() and (directory := RunDirectory.of_this_program()):
-        directory.write(f"{os.getpid()}-{loader_id}", report)
+class Publisher:
+    """Keeps `autotune run` up to date about one loader. Without it, this does nothing."""
 
+    def __init__(self, role: Role, dataset: str | None) -> None:
+        kind = f"{dataset}-{role.with_gradients}-{role.shuffled}"
+        _loaders[kind] += 1
+        self._role, self._loader = role, f"{kind}-{_loaders[kind]}"  # the same on every rank
+        self._directory, self._file = RunDirectory.of_this_program(), f"{os.getpid()}-{id(self)}"
+        self._board = None
+        if self._directory and process_group():
+            from autotune.live.rank_board import RankBoard  # not every build of torch has ranks
 
-def withdraw(loader_id: int) -> None:
-    if directory := RunDirectory.of_this_program():
-        directory.remove(f"{os.getpid()}-{loader_id}")
+            self._board = RankBoard(self._loader)
+        self.report: LoaderReport | None = None
+
+    def publish(self, run: Run, in_use: PooledResult, is_final: bool) -> None:
+        before = run.yours.waiting if run.yours else None
+        own = RankResult(
+            this_rank(), node_name(), run.limits.cores, in_use.settings, in_use.waiting, before
+        )
+        self.report = LoaderReport(self._role, is_final, run, self._loader, own)
+        if self._board:
+            self._board.post(own)
+
+    def update(self, program: Program) -> None:
+        if self.report and self._directory:
+            ranks = self._board.results() if self._board and not self.report.own.rank else ()
+            run = replace(self.report.run, program=program, ranks=ranks)
+            self._directory.write(self._file, replace(self.report, run=run))
+
+    def withdraw(self) -> None:
+        self.report = None
+        if self._directory:
+            self._directory.remove(self._file)
 
 
 def announce(in_use: PooledResult, urgent: Iterable[Finding]) -> None:

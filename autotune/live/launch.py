@@ -11,9 +11,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
+from autotune.diagnosis.slow_ranks import about_ranks
 from autotune.errors import TuneError
 from autotune.live.companion import Companion, relayed_signals
 from autotune.live.run_directory import OPTIONS, VARIABLE, LoaderReport, RunDirectory, RunOptions
@@ -24,8 +26,13 @@ log = logging.getLogger(__name__)
 STOP_SECONDS = 5
 
 
-def launch(command: Sequence[str], options: RunOptions) -> tuple[int, dict[str, Run]]:
-    """The exit code, negative for a signal, and the run of each loader by name."""
+class Outcome(NamedTuple):
+    code: int  # negative for a signal
+    runs: dict[str, Run]  # of each loader, by name
+    is_reported_elsewhere: bool  # ranks were measured, and rank 0 was not among them
+
+
+def launch(command: Sequence[str], options: RunOptions) -> Outcome:
     if command[0].endswith(".py"):
         if not Path(command[0]).is_file():
             raise TuneError(f"There is no script {command[0]}.")
@@ -50,7 +57,9 @@ def launch(command: Sequence[str], options: RunOptions) -> tuple[int, dict[str, 
         log.debug("started %s as process %d", command[0], program.pid)
         relay.start(program)
         code = _stop_once_settled(program, directory) if options.is_disposable else program.wait()
-        return code, _named(directory.reports(), time.monotonic() - began)
+        reports = directory.reports()
+        runs = _named(reports, time.monotonic() - began)
+        return Outcome(code, runs, bool(reports) and not runs)
 
 
 class _Relay:
@@ -86,10 +95,16 @@ class _Relay:
                     os.kill(self._program.pid, number)
 
 
+def _is_settled(reports: list[LoaderReport]) -> bool:
+    """The training loader of every rank here. Only rank 0's launcher ends a job."""
+    first = next((report for report in reports if not report.own.rank), None)
+    if not (first and first.role.with_gradients):
+        return False
+    return all(report.settled for report in reports if report.loader == first.loader)
+
+
 def _stop_once_settled(program: subprocess.Popen[bytes], directory: RunDirectory) -> int:
-    while not any(
-        report.settled and report.role.with_gradients for report in directory.reports()[:1]
-    ):
+    while not _is_settled(directory.reports()):
         with suppress(subprocess.TimeoutExpired):
             return program.wait(0.2)
     family = []
@@ -108,8 +123,19 @@ def _stop_once_settled(program: subprocess.Popen[bytes], directory: RunDirectory
 
 def _named(reports: list[LoaderReport], seconds: float) -> dict[str, Run]:
     runs: dict[str, Run] = {}
-    for report in reports:
+    for report in (report for report in reports if not report.own.rank):
         program = report.run.program and replace(report.run.program, seconds=seconds)
         name = "eval" if runs else "train"
-        runs[f"{name}-{len(runs)}" if name in runs else name] = replace(report.run, program=program)
+        runs[f"{name}-{len(runs)}" if name in runs else name] = replace(
+            _with_all_ranks(report, reports), program=program
+        )
     return runs
+
+
+def _with_all_ranks(first: LoaderReport, reports: list[LoaderReport]) -> Run:
+    """Those of this node have reported here, and the others to rank 0."""
+    here = [report.own for report in reports if report.loader == first.loader]
+    by_rank = {one.rank: one for one in (*first.run.ranks, *here)}
+    ranks = tuple(by_rank[rank] for rank in sorted(by_rank)) if len(by_rank) > 1 else ()
+    findings = (*first.run.findings, *about_ranks(ranks))
+    return replace(first.run, ranks=ranks, world_size=len(by_rank), findings=findings)

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import psutil
 
+from autotune.live.device_probe import DeviceProbe
 from autotune.live.segment import Segment
 from autotune.loaders.batches import BatchSize, size_of
 from autotune.machine.clock import Clock
@@ -17,10 +18,11 @@ from autotune.measure.estimate import (
 )
 from autotune.measure.footprint import footprint_of, samples_per_batch
 from autotune.measure.meter import Meter
-from autotune.process.memory import private_bytes
+from autotune.process.memory import total_private_bytes
 from autotune.schema.records import Effort, Settings, Trial, Workload
 
 SIZED_EVERY = 16  # batches
+COUNTING_SECONDS = 0.02  # for the memory of workers, while the training waits
 
 
 class LoopMeter:
@@ -41,16 +43,22 @@ class LoopMeter:
         self._ramp, self._cycle = max(WARM_UP_STEPS, settings.queued), max(1, settings.num_workers)
         self._sizes: list[BatchSize] = []
         self._worker_bytes, self._next_look = 0, 0.0
+        self._probe: DeviceProbe | None = None  # follows the measurement
 
     def take(self, batches: Iterator[object]) -> object:
+        if self._probe:
+            batch = next(batches)
+            self._probe.begin_step()
+            return batch
         batch = self._meter.take(batches)
         count = len(self._meter.marks)
         if count < 4 or count % SIZED_EVERY == 0:
             self._sizes.append(size_of(batch))
         if count == self._cycle and self._segment:
             with suppress(psutil.Error):  # two workers stand for all
-                some = [private_bytes(psutil.Process(pid)) for pid in self._segment.pids[:2]]
-                self._worker_bytes = sum(some) * self.settings.num_workers // max(1, len(some))
+                some = list(map(psutil.Process, self._segment.pids[:2]))
+                held = total_private_bytes(some, COUNTING_SECONDS, self._clock)
+                self._worker_bytes = held * self.settings.num_workers // max(1, len(some))
         return batch
 
     @property
@@ -58,6 +66,13 @@ class LoopMeter:
         return len(self._meter.marks) >= self._ramp + self._cycle
 
     def is_done(self) -> bool:
+        if self._probe:
+            self._probe.end_step()
+        elif self._is_long_enough():
+            self._probe = DeviceProbe.of_this_loop(self._clock)
+        return self._probe is not None and self._probe.is_done
+
+    def _is_long_enough(self) -> bool:
         self._meter.close_step()
         marks = self._meter.marks
         if not self.is_usable or marks[-1].done < self._next_look:
@@ -69,10 +84,11 @@ class LoopMeter:
     def trial(self, epoch_ended: bool = False) -> Trial | None:
         """None where the epoch's end cut it too short."""
         meter, segment, settings = self._meter, self._segment, self.settings
-        if epoch_ended and self._whole_epoch and meter.marks:
+        if epoch_ended and self._whole_epoch and meter.marks and not self._probe:
             meter.ended = self._clock.now()
         elif not self.is_usable:
             return None
+        probe = self._probe or DeviceProbe.of_this_loop(self._clock)
         reads = segment.reads() if segment else []
         if segment and reads:
             # The workers may have started while the loop was busy with earlier batches.
@@ -80,9 +96,8 @@ class LoopMeter:
             meter.marks[0] = first._replace(asked=min(first.asked, first.got - delay))
             meter.started = meter.marks[0].asked
         per_batch = samples_per_batch(settings, self.workload, self._sizes)
-        timing = estimate(
-            Observation(settings, self.workload, [meter], self._ramp, reads, per_batch)
-        )
+        seen = Observation(settings, self.workload, [meter], self._ramp, reads, per_batch)
+        timing = probe.applied_to(estimate(seen))
         batch = self._sizes[0].bytes
         footprint = footprint_of(
             self._sizes, settings, batch, self._worker_bytes, settings.queued * batch

@@ -51,9 +51,10 @@ def _yours(predictor: Predictor, best: PooledResult, inline: float) -> PooledRes
     if given.num_workers or not inline:
         return None
     timing = predictor.timings[best.settings][-1]
-    period, memory = inline + timing.step, predictor.forecast.host_bytes(given)
-    speed = timing.samples_per_batch / period
-    return PooledResult(given, speed, SUMMED_ERROR, inline / period, memory, 1, replayed=True)
+    period = max(inline + timing.step, timing.device)  # loading overlaps queued work
+    speed, waiting = timing.samples_per_batch / period, 1 - timing.step_pace / period
+    memory = predictor.forecast.host_bytes(given)
+    return PooledResult(given, speed, SUMMED_ERROR, waiting, memory, 1, replayed=True)
 
 
 def not_adapted(why: str, waiting: float, could_gain: bool) -> Finding:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autotune.config import LoaderConfig
-from autotune.schema.records import Run
+from autotune.schema.records import RankResult, Run
 
 VARIABLE, OPTIONS = "AUTOTUNE_RUN", "AUTOTUNE_RUN_OPTIONS"
 
@@ -46,6 +46,8 @@ class LoaderReport:
     role: Role
     settled: bool
     run: Run
+    loader: str  # names it on every rank
+    own: RankResult
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,13 @@ from torch.utils.data import DataLoader
 
 from autotune.cache import entry_in, read_entry, write_entry
 from autotune.live import growth, outcome
-from autotune.live.announce import announce, publish, withdraw
+from autotune.live.announce import Publisher, announce
 from autotune.live.audit import Auditor
 from autotune.live.checks import LiveChecks
 from autotune.live.drift import DriftDetector
 from autotune.live.first_workers import first_workers
 from autotune.live.program_time import ProgramTime, lost_seconds
-from autotune.live.run_directory import LoaderReport, Role
+from autotune.live.run_directory import Role
 from autotune.loaders.describe import is_shuffled, length_of
 from autotune.loaders.index_plan import IndexPlan
 from autotune.loaders.read_state import ReadState
@@ -32,6 +32,7 @@ from autotune.machine import device as devices
 from autotune.machine.clock import SYSTEM_CLOCK, Clock
 from autotune.machine.fingerprint import take_fingerprint
 from autotune.machine.limits import read_limits
+from autotune.machine.ranks import process_group
 from autotune.model.memory import MemoryForecast
 from autotune.model.predictor import Predictor
 from autotune.schema.files import PathLike
@@ -78,7 +79,6 @@ class LiveTuner:
         self._adds_workers = True  # False once the probe has shown that they would not pay
         self._challenger: Settings | None = None  # in use, but not yet shown to beat `given`
         self._round: list[Settings] = []  # what is still to run of a confirmation round
-        self._report: LoaderReport | None = None
         self._announced: Settings | None = None
         self.checks = LiveChecks(policy.live_preflight_seconds, clock)
         self.auditor, self._growth = Auditor(policy, clock), growth.BatchGrowth()
@@ -99,9 +99,8 @@ class LiveTuner:
         others = self._sharers()
         self._limits: Limits = others[0]._limits if others else read_limits(self._memory_limit)
         self._fingerprint = take_fingerprint(loader)
-        self._role = Role(
-            torch.is_grad_enabled(), is_shuffled(loader), length_of(loader.dataset) or 0
-        )
+        role = Role(torch.is_grad_enabled(), is_shuffled(loader), length_of(loader.dataset) or 0)
+        self._publisher = Publisher(role, self._fingerprint.dataset)
         self.has_started, self.is_seeded = True, not why_untuned
         _tuners.add(self)
         if self._cache is not None and not why_untuned:
@@ -161,9 +160,9 @@ class LiveTuner:
         known = self.checks.clearance.findings
         if all(other.code != finding.code for other in known):
             known.append(finding)
-            if self.settled and self._report:
+            if self.settled and (report := self._publisher.report):
                 self._announced = None
-                self._publish(self._run(self._ranking(), self._report.run.recommended))
+                self._publish(self._run(self._ranking(), report.run.recommended))
 
     def may_have_outgrown_memory(self, state: ReadState) -> bool:
         """As an epoch begins: whether the dataset has changed, and larger batches might not fit."""
@@ -217,9 +216,7 @@ class LiveTuner:
         self._since, self.settled = len(self.trials), False
         self._is_held_for_safety, self._announced = for_safety, None
         self.auditor.cancel()
-        if self._report:  # it must not go on recommending what has just been ruled out
-            self._report = None
-            withdraw(id(self))
+        self._publisher.withdraw()  # it must not go on recommending what has just been ruled out
         if self._entry:
             with suppress(OSError):
                 self._entry.unlink()
@@ -336,7 +333,9 @@ class LiveTuner:
     def _settle(self) -> None:
         self.settled = True
         timings = [t.timing for t in self.trials if t.timing and t.settings == self.wanted]
-        if timings and self.wanted.num_workers and not self.why_untuned:
+        # A rank that needs no workers may, once the rank that it waits for has some.
+        may_change = self.wanted.num_workers or (process_group() and self._adds_workers)
+        if timings and may_change and not self.why_untuned:
             self.drift = DriftDetector(timings[-1], self.wanted, self._retunes, self.policy)
 
     def start_over(self) -> None:
@@ -361,23 +360,19 @@ class LiveTuner:
         return outcome.not_adapted(self.why_untuned, best.waiting, could_gain), *found
 
     def _publish(self, run: Run) -> None:
-        is_final = self.settled and self._challenger is None
-        self._report = LoaderReport(self._role, is_final, run)
+        results = (run.recommended, *run.others)
+        in_use = next((r for r in results if r.settings == self.wanted), run.recommended)
+        self._publisher.publish(run, in_use, self.settled and self._challenger is None)
         self.update_report()
         if self.settled and self._announced != self.wanted:
             self._announced = self.wanted
-            in_use = next(
-                (r for r in (run.recommended, *run.others) if r.settings == self.wanted),
-                run.recommended,
-            )
             urgent = {finding.code for finding in self._urgent_findings(run.recommended)}
             announce(in_use, [finding for finding in run.findings if finding.code in urgent])
 
     def update_report(self) -> None:
         """For `autotune run`, with the time that the loop has taken by now."""
-        if self._report:
-            run = replace(self._report.run, program=self.time.so_far(self.trials))
-            publish(id(self), replace(self._report, run=run))
+        if self._publisher.report:
+            self._publisher.update(self.time.so_far(self.trials))
 
 
 @atexit.register

@@ -58,6 +58,13 @@ def is_shared(buffer: Any) -> bool:
     return is_ctypes or issubclass(type(buffer), mmap.mmap | memoryview)
 
 
+def is_pinned(buffer: Any) -> bool:
+    """Asking starts the device."""
+    while issubclass(type(buffer), np.ndarray):
+        buffer = buffer.base
+    return issubclass(type(buffer), torch.Tensor) and is_ordinary(buffer) and buffer.is_pinned()
+
+
 def summary_of(value: Any, depth: int = 2) -> object:
     """Equal for equal values that are different objects, as far as a glance can tell."""
     if is_plain(value):

@@ -85,6 +85,7 @@ class ReadWalk:
         self.tables: dict[str, Any] = {}  # long lists, dicts and arrays
         self.namespaces: dict[int, dict[str, object]] = {}  # by the id of their probe
         self.containers: dict[str, Any] = {}
+        self.buffers: dict[str, object] = {}
         self.handles: dict[str, io.IOBase | socket.socket] = {}
         self.codes: set[types.CodeType] = set()
         self.names: set[str] = set()  # in all reading code
@@ -134,6 +135,7 @@ class ReadWalk:
             if not any(value is other for other in rng.global_generators()):
                 self.generators.append(value)
         elif issubclass(kind, _BUFFERS):
+            self.buffers[place.path] = value
             self._buffer(value, place)
         elif issubclass(kind, SynchronizedBase):
             self._buffer(value.get_obj(), place)

@@ -72,8 +72,10 @@ def rebuild(loader: Loader, settings: Settings) -> Loader:
     old = settings_of(loader)
     changed = [knob for knob in _KNOB_WORDS if getattr(old, knob) != getattr(settings, knob)]
     outer = level = _copy(loader, old, changed)
+    mirrors = []
     for key in _path_to_inner(loader) or ():
         members = _members(level)
+        mirrors += [members] if not is_dataloader(level) and _has_stock_attributes(level) else []
         members[key] = level = _copy(members[key], old, changed)
 
     state = vars(level)
@@ -89,6 +91,8 @@ def rebuild(loader: Loader, settings: Settings) -> Loader:
     torch_internals.set_persistent_iterator(level, None)  # its workers stay with the original
     if settings.num_workers == 0:
         torch_internals.drop_worker_options(level)
+    for mirror in mirrors:
+        mirror.update({name: state[name] for name in _stock_attributes() & state.keys()})
     return outer
 
 
@@ -99,10 +103,15 @@ def _stock_attributes() -> frozenset[str]:
     return frozenset(vars(loader))
 
 
+def _has_stock_attributes(loader: object) -> bool:
+    """A DataLoader, or a wrapper that has copied all the attributes of one, as Fabric's does."""
+    return is_dataloader(loader) or _stock_attributes() <= attributes_of(loader).keys()
+
+
 def _copy(loader: object, old: Settings, changed: list[str]) -> Any:
     if type(loader) is list:
         return list(loader)
-    stock = _stock_attributes() if is_dataloader(loader) else ()
+    stock = _stock_attributes() if _has_stock_attributes(loader) else ()
     for name, value in vars(loader).items():
         if name in stock:
             continue
@@ -146,6 +155,13 @@ def refusal(loader: object, reason: str) -> TuneError:
         "                      prefetch_factor=prefetch_factor, pin_memory=pin_memory)\n\n"
         "    autotune.tune(make_loader, step)"
     )
+
+
+def has_wrapper(loader: object) -> bool:
+    """Whether batches pass through code of its own, between torch's iterator and the loop."""
+    inner = inner_loader(loader)
+    is_own = inner is not loader or type(inner).__iter__ is not DataLoader.__iter__
+    return is_own and not keeps_an_iterator(loader)
 
 
 def keeps_an_iterator(loader: object) -> bool:

@@ -57,6 +57,10 @@ class WatchedIterator(dataloader._MultiProcessingDataLoaderIter):
     batch, and `around_shutdown` with the workers' ids and the function that ends them."""
 
     POLL_SECONDS = 0.25
+    on_wait: Callable[[list[int], float], None] = staticmethod(lambda pids, waited: None)
+    around_shutdown: Callable[[list[int], Callable[[], None]], None] = staticmethod(
+        lambda pids, shut_down: shut_down()
+    )
 
     def __init__(
         self,
@@ -82,6 +86,12 @@ class WatchedIterator(dataloader._MultiProcessingDataLoaderIter):
         if not getattr(self, "_shutdown", True) and not sys.is_finalizing():
             pids = [w.pid for w in self._workers if w.pid]
             self.around_shutdown(pids, super()._shutdown_workers)
+
+
+def watch_for_deaths(iterator: object) -> None:
+    """With a timeout, torch's own iterator looks at its workers only when that has run out."""
+    if type(iterator) is dataloader._MultiProcessingDataLoaderIter:
+        iterator.__class__ = WatchedIterator
 
 
 def has_stock_iterator(loader: DataLoader) -> bool:
@@ -198,6 +208,36 @@ def module_namespaces(attributes: dict[str, Any]) -> list[dict[str, Any]]:
 def own_tensors(module: nn.Module) -> list[torch.Tensor | None]:
     """Its parameters and buffers. FSDP and others override the public ways to list them."""
     return [*module._parameters.values(), *module._buffers.values()]
+
+
+def parameter_slots(module: nn.Module) -> dict[str, nn.Parameter | None]:
+    return module._parameters
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Of a DTensor, what this rank holds. Any other tensor is its own."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def custom_backend_name() -> str:
+    return torch._C._get_privateuse1_backend_name()
+
+
+@contextmanager
+def past_first_iteration(ddp: nn.parallel.DistributedDataParallel) -> Iterator[None]:
+    """A static graph's first backward pass would exchange gradients even under `no_sync`."""
+    before = ddp._static_graph_delay_allreduce_enqueued
+    ddp._static_graph_delay_allreduce_enqueued = True
+    try:
+        yield
+    finally:
+        ddp._static_graph_delay_allreduce_enqueued = before
+
+
+def reset_reducer(ddp: nn.parallel.DistributedDataParallel) -> None:
+    """Forget a backward pass that never ended. Every rank must."""
+    if hasattr(ddp, "reducer"):
+        ddp.reducer._reset_state()
 
 
 def stages_of(pipeline: nn.Sequential) -> dict[str, nn.Module]:

@@ -1,26 +1,32 @@
 """The one interface to the accelerator."""
 
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TypeVar
 
 import torch
 
 from autotune.errors import TuneError
-from autotune.loaders.torch_internals import pin_batch
-from autotune.machine.nvml import read_card
+from autotune.loaders.torch_internals import custom_backend_name, pin_batch
+from autotune.machine.nvml import CardReader, card_reader
 from autotune.schema.records import Card
 
 Batch = TypeVar("Batch")
 DeviceName = str | int | torch.device | None
+_NARROWER = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 class Device:
     """The CPU: nothing is queued, pinned or capped. Accelerators override what they have."""
 
+    target = torch.device("cpu")
     asynchronous = False
     why_no_pinning: str | None = "batches go to no accelerator"
 
     def synchronize(self) -> None:
         """Wait for queued work."""
+
+    def synchronize_stream(self) -> None:
+        """Wait for what `tensor.item()` would wait for, and not for other ranks' messages."""
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor
@@ -41,8 +47,9 @@ class Device:
         """The most that this process could reserve."""
         return None
 
-    def card(self) -> Card | None:
-        return None
+    def card_reader(self) -> AbstractContextManager[CardReader]:
+        """Gives a function that is quick enough to call between two steps."""
+        return nullcontext(lambda: None)
 
 
 class Accelerator(Device):
@@ -54,7 +61,6 @@ class Accelerator(Device):
         self.target = target
         self.backend = torch.get_device_module(target.type)
         self.why_no_pinning = "MPS does not use pinned memory" if target.type == "mps" else None
-        self.synchronize()  # its memory statistics exist only once it has started
 
     def _bytes(self, statistic: str) -> int | None:
         """Backends differ in what they offer."""
@@ -64,8 +70,15 @@ class Accelerator(Device):
     def synchronize(self) -> None:
         torch.accelerator.synchronize(self.target)
 
+    def synchronize_stream(self) -> None:
+        torch.accelerator.current_stream(self.target).synchronize()
+
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self.target, non_blocking=True)
+        """What the device has no type for is narrowed as a step would, or left on the host."""
+        with suppress(TypeError, NotImplementedError):
+            return tensor.to(self.target, non_blocking=True)
+        narrower = _NARROWER.get(tensor.dtype)
+        return self.copy(tensor.to(narrower)) if narrower else tensor
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.device.type == self.target.type
@@ -74,6 +87,7 @@ class Accelerator(Device):
         return pin_batch(batch)
 
     def release(self) -> None:
+        torch.empty(0, device=self.target)  # its statistics exist only once it has started
         if hasattr(self.backend, "empty_cache"):
             self.backend.empty_cache()
         if hasattr(self.backend, "reset_peak_memory_stats"):
@@ -84,27 +98,37 @@ class Accelerator(Device):
 
     def capacity_bytes(self) -> int | None:
         try:
-            free, _ = self.backend.mem_get_info(self.target)
+            free, total = self.backend.mem_get_info(self.target)
         except (AttributeError, RuntimeError):
             return None
-        return free + (self._bytes("memory_reserved") or 0)
+        share = getattr(self.backend, "get_per_process_memory_fraction", lambda device: 1.0)
+        allowed = int(total * share(self.target))
+        return min(allowed, free + (self._bytes("memory_reserved") or 0))
 
-    def card(self) -> Card | None:
+    def card_reader(self) -> AbstractContextManager[CardReader]:
         if self.target.type != "cuda":
             name = getattr(self.backend, "get_device_name", None)
-            return Card(name(self.target) if name else self.target.type)
+            return nullcontext(lambda: Card(name(self.target) if name else self.target.type))
         properties = torch.cuda.get_device_properties(self.target)
-        return read_card(properties.name, str(properties.uuid))
+        return card_reader(properties.name, str(properties.uuid))
 
 
 def accelerator_visible() -> bool:
     return torch.accelerator.is_available()
 
 
+def has_started_a_device() -> bool:
+    """Asking this starts none: a process that has cannot fork one that uses it."""
+    names = ("cuda", "xpu", "mtia", custom_backend_name())
+    started = (getattr(getattr(torch, name, None), "is_initialized", bool) for name in names)
+    return any(is_started() for is_started in started) or (
+        torch.backends.mps.is_available() and torch.mps.current_allocated_memory() > 0
+    )
+
+
 def device_in_use() -> Device:
     """The current accelerator if this process has started it, else the CPU."""
-    backends = (getattr(torch, name, None) for name in ("cuda", "xpu", "mtia"))
-    return open_device(None if any(b and b.is_initialized() for b in backends) else "cpu")
+    return open_device(None if has_started_a_device() else "cpu")
 
 
 def open_device(wanted: DeviceName) -> Device:

@@ -8,7 +8,7 @@ import sys
 import psutil
 
 from autotune.machine import cgroups
-from autotune.machine.ranks import number_in_environment, ranks_on_node, srun_tasks
+from autotune.machine.ranks import launcher, number_in_environment, ranks_on_node, srun_tasks
 from autotune.schema.records import WHOLE_MACHINE, Limits
 from autotune.schema.units import MIB
 
@@ -44,9 +44,9 @@ def usable_cores(ranks: int) -> tuple[float, str]:
     shares = {WHOLE_MACHINE: machine / ranks}
     if sys.platform == "linux":
         own = len(os.sched_getaffinity(0))
-        # A rank bound to fewer cores than its launcher has been given its share already.
+        # A rank bound to fewer cores than the node's ranks have together has its share already.
         launched = ranks > 1 and ranks == ranks_on_node()
-        shares["CPU affinity"] = min(own, max(own, _parent_cores() if launched else 0) / ranks)
+        shares["CPU affinity"] = min(own, max(own, _cores_of_all() if launched else 0) / ranks)
     if quota := cgroups.cpu_quota():
         shares["the cgroup CPU quota"] = quota / ranks
     if per_task := number_in_environment("SLURM_CPUS_PER_TASK"):
@@ -57,9 +57,14 @@ def usable_cores(ranks: int) -> tuple[float, str]:
     return round(float(shares[source]), 2), source
 
 
-def _parent_cores() -> int:
+def _cores_of_all() -> int:
+    """What SLURM gave this node's tasks, else what their launcher may use."""
+    if (tasks := srun_tasks()) > 1:
+        each = number_in_environment("SLURM_CPUS_PER_TASK") or 0
+        if granted := each * tasks or number_in_environment("SLURM_CPUS_ON_NODE"):
+            return granted
     try:
-        return len(psutil.Process(os.getppid()).cpu_affinity())
+        return len(launcher().cpu_affinity())
     except psutil.Error:
         return 0
 
@@ -70,7 +75,9 @@ def free_memory() -> tuple[int, str]:
     if group := cgroups.memory():
         free["the cgroup memory limit"] = group[1]
     if allocation := _slurm_memory():
-        used = psutil.Process().memory_info().rss * ranks_on_node()
+        info = psutil.Process().memory_info()
+        # Mapped files are resident too, but the kernel drops them under pressure.
+        used = (info.rss - getattr(info, "shared", 0)) * ranks_on_node()
         free["the SLURM allocation"] = max(0, allocation - used)
     source = min(free, key=free.__getitem__)
     return free[source], source

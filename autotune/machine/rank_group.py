@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import logging
 import pickle
-import socket
 from datetime import timedelta
 from typing import TypeVar
 
@@ -16,7 +15,7 @@ import torch.distributed as dist
 from autotune.errors import TuneError
 from autotune.loaders.torch_internals import default_store
 from autotune.machine.clock import Clock
-from autotune.machine.ranks import launcher_ranks, process_group
+from autotune.machine.ranks import launcher_ranks, node_name, process_group
 from autotune.schema.units import format_seconds
 
 log = logging.getLogger(__name__)
@@ -81,8 +80,8 @@ class RankGroup:
         """None outside a process group."""
         if self.size == 1:
             return None
-        hosts = self.exchange(socket.gethostname())
-        return launcher_ranks() or hosts.count(hosts[self.rank])
+        nodes = self.exchange(node_name())
+        return launcher_ranks() or nodes.count(nodes[self.rank])
 
     def leave(self) -> None:
         """Rank 0 may host the store, so it leaves last."""

@@ -13,7 +13,13 @@ import torch
 from autotune.errors import TuneError
 from autotune.loaders.batches import size_of
 from autotune.loaders.index_plan import IndexPlan, PlanSampler
-from autotune.loaders.rebuild import inner_loader, keeps_an_iterator, rebuild, settings_of
+from autotune.loaders.rebuild import (
+    inner_loader,
+    keeps_an_iterator,
+    rebuild,
+    settings_of,
+    stock_copy,
+)
 from autotune.loaders.source import Source
 from autotune.loaders.torch_internals import map_leaves
 from autotune.measure.step_writes import WatchedStep
@@ -38,6 +44,7 @@ class TrialSetup:
     workload: Workload
     plan: IndexPlan | None
     start: int
+    bare: bool = False  # without its wrapper, which works only in the caller
 
     def build(self, pin: bool = False) -> tuple[Any, PlanSampler | None]:
         """Pinning needs the device, so only the caller does it."""
@@ -49,7 +56,10 @@ class TrialSetup:
             inner_loader(loader).pin_memory &= pin
             if keeps_an_iterator(loader):  # which is drawing from the user's sampler already
                 return loader, None
-        size = settings.batch_size
+        loader, size = (
+            stock_copy(inner_loader(loader)) if self.bare else loader,
+            settings.batch_size,
+        )
         if self.plan is None or (
             self.plan.batch_size is None and size != self.source.given.batch_size
         ):

@@ -17,7 +17,11 @@ from autotune.loaders.batches import BatchSize, size_of
 from autotune.loaders.describe import start_method
 from autotune.loaders.index_plan import PlanSampler
 from autotune.loaders.rebuild import inner_loader, keeps_an_iterator
-from autotune.loaders.torch_internals import intercept_iterators, intercepting_all_iterators
+from autotune.loaders.torch_internals import (
+    intercept_iterators,
+    intercepting_all_iterators,
+    watch_for_deaths,
+)
 from autotune.machine.clock import SYSTEM_CLOCK, Clock
 from autotune.measure.estimate import (
     WARM_UP_STEPS,
@@ -112,6 +116,7 @@ class TrialLoop:
 
     def _adopt(self, iterator: object) -> None:
         self._iterators = [iterator]
+        watch_for_deaths(iterator)
         self.consumer.tell(WorkersStarted(worker_pids(iterator)))
 
     def run(self) -> tuple[Timing, Footprint]:

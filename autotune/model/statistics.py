@@ -28,7 +28,7 @@ def pool(settings: Settings, trials: Sequence[Trial], host_bytes: int) -> Pooled
         settings,
         samples_per_second=_overall_speed(timings),
         error=max(within, relative_error(speeds) if len(speeds) > 1 else 0.0),
-        waiting=fmean(max(0.0, 1 - t.step_pace / t.period) for t in timings),
+        waiting=fmean(timing.waiting for timing in timings),
         host_memory_bytes=host_bytes,
         runs=len(runs),
         confirmed=bool(confirming),

@@ -17,7 +17,12 @@ _BY_MESSAGE: tuple[tuple[State, str], ...] = (
     ("timeout", r"DataLoader timed out"),
     ("unpicklable", r"(?i)(can't|cannot|could not) (pickle|get local|get attribute)|be pickled"),
 )
-_DEVICE_FULL = r"(?i)out of memory|_ALLOC_FAILED|can't allocate memory"
+_DEVICE_FULL = (
+    r"(?i)out of memory|OUT_OF_(DEVICE_MEMORY|RESOURCES)|_ALLOC(ATION)?_FAILED"
+    r"|can't allocate memory"
+    r"|Invalid buffer size"  # MPS
+    r"|unable to find (an engine|a valid cuDNN algorithm)"  # none has room for its workspace
+)
 _CAUSES: tuple[tuple[Cause, str], ...] = (
     ("device-in-fork", r"(?i)re-initialize \w+ in forked|CUDA error: initialization error"),
     ("fork", r"(?i)fork"),

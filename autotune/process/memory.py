@@ -2,12 +2,16 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+
+from autotune.machine.clock import SYSTEM_CLOCK, Clock
+
+COUNTING_SECONDS = 0.5
 
 
 def private_bytes(process: psutil.Process) -> int:
@@ -18,13 +22,32 @@ def private_bytes(process: psutil.Process) -> int:
     try:
         lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()[1:]
         kib = {line.split(":")[0]: int(line.split()[1]) for line in lines}
-        return max(0, kib["Private_Dirty"] - kib.get("Pss_Shmem", 0)) * 1024
+        # A mapped file's pages are dirty too, until they are written back.
+        clean = kib["Private_Clean"] + kib["Shared_Clean"] // 2
+        of_files = kib.get("Pss_Shmem", 0) + max(0, kib.get("Pss_File", 0) - clean)
+        return max(0, kib["Private_Dirty"] - of_files) * 1024
     except (OSError, KeyError):
         pass
     try:
         return process.memory_full_info().uss
     except (psutil.Error, AttributeError):
         return anonymous_bytes(process)
+
+
+def total_private_bytes(
+    processes: Sequence[psutil.Process],
+    seconds: float = COUNTING_SECONDS,
+    clock: Clock = SYSTEM_CLOCK,
+) -> int:
+    """A count takes time for every page that a fork inherited. After `seconds`, those that were
+    counted stand for all. The youngest come first, since helpers start before workers."""
+    counted: list[int] = []
+    deadline = clock.now() + seconds
+    for process in reversed(processes):
+        counted.append(private_bytes(process))
+        if clock.now() >= deadline:
+            break
+    return sum(counted) * len(processes) // max(1, len(counted))
 
 
 def anonymous_bytes(process: psutil.Process) -> int:
@@ -84,4 +107,4 @@ class TreeMemory:
         processes = self.new_processes()
         files = shared_files([self.root, *processes])
         shared = sum(size for inode, size in files.items() if inode not in self.baseline.files)
-        return self.main_bytes(), sum(map(private_bytes, processes)), shared
+        return self.main_bytes(), total_private_bytes(processes), shared

@@ -38,6 +38,7 @@ RESERVE = 128 * MIB  # below this much free memory, the kernel is about to act
 FASTEST_GROWTH = 32 * GIB  # a second, with which many workers could fill memory
 OUT_OF_TIME = Failure("out-of-time", "the time budget ran out")
 SILENCE_SECONDS = 0.5  # between looks for a deadlock in a child that says nothing
+FORKS_A_PROCESS = 4  # as long as this many forks take to start, count and end one worker
 FIRST_STEP_SHARE = 0.8  # of the time left: a first step may compile for minutes
 
 Outcome = TypeVar("Outcome")
@@ -49,6 +50,7 @@ class _Watched:
     due: float
     deadlock: DeadlockDetector
     next_look: float
+    fork_seconds: float  # which grow with the memory of this process
     waits_for: Awaited = "batch"
     outcome: Finished | None = None
     memory: TreeMemory | None = None
@@ -107,9 +109,12 @@ class Supervisor:
             self._end(watched)
 
     def _start(self, task: Callable[[MessageFile], object], patience: float) -> _Watched:
+        began = self.clock.now()
         child, now = Child(task, self.cleanup.scratch), self.clock.now()
         due = now + patience + (0 if children.FORKS else INTERPRETER_SECONDS)
-        return _Watched(child, due, DeadlockDetector(self.clock), now + SILENCE_SECONDS)
+        return _Watched(
+            child, due, DeadlockDetector(self.clock), now + SILENCE_SECONDS, now - began
+        )
 
     def _watch(self, watched: list[_Watched], patience: float) -> Failure | None:
         free_before, began = free_memory()[0], self.clock.now()
@@ -169,7 +174,8 @@ class Supervisor:
             one.next_look = self.clock.now() + SILENCE_SECONDS
             if one.deadlock.is_stuck(process.pid for process in family_of(one.child.pid)):
                 return DEADLOCK
-        if self.clock.now() > one.due:
+        late = self.clock.now() - one.due
+        if late > 0 and late > FORKS_A_PROCESS * one.fork_seconds * len(family_of(one.child.pid)):
             reason = f"no {one.waits_for} was finished within {format_seconds(patience)}"
             return explained_by_output(Failure("timeout", reason), one.child.output())
         return None

@@ -6,7 +6,7 @@ from autotune.config import config_of
 from autotune.model.statistics import ratio_interval
 from autotune.report.export import statements
 from autotune.report.headline import about_the_comparison, about_the_program, headline
-from autotune.schema.records import Finding, PooledResult, Run
+from autotune.schema.records import Finding, PooledResult, RankResult, Run
 from autotune.schema.units import format_bytes, format_rate, format_seconds, plural
 from autotune.schema.wording import printable
 from search_spaces.knobs import KNOBS
@@ -26,6 +26,7 @@ _NEXT = {
     "memory": "A higher limit would allow faster settings.",
 }
 _ALIKE = 0.03
+_NODES_SHOWN = 8
 _ALWAYS_SHOWN = ("batch_size", "num_workers", "prefetch_factor")
 
 
@@ -57,6 +58,7 @@ def summarise(run: Run) -> Summary:
         _verdict(run),
         _breakdown(run),
         _device(run),
+        *_ranks(run),
     ]
     return Summary(
         headline=headline(run),
@@ -146,8 +148,29 @@ def _device(run: Run) -> str:
     if card and card.others_bytes:
         facts.append(f"other processes hold {format_bytes(card.others_bytes)}")
     if card and card.utilisation is not None:
-        facts.append(f"it was {card.utilisation:.0%} busy in the last trial")
+        facts.append(f"it was {card.utilisation:.0%} busy with these settings")
     return f"{card.name if card else 'Device'}: {', '.join(facts)}." if facts else ""
+
+
+def _ranks(run: Run) -> list[str]:
+    """A paragraph for each node. Of many, those whose ranks wait the longest."""
+    nodes: dict[str, list[RankResult]] = {}
+    for one in run.ranks:
+        nodes.setdefault(one.node, []).append(one)
+    shown = sorted(nodes, key=lambda node: -max(one.waiting for one in nodes[node]))[:_NODES_SHOWN]
+    paragraphs = [
+        f"On {node}, with {plural(ranks[0].cores, 'core')} for each rank: "
+        + "; ".join(
+            f"rank {one.rank} has {plural(one.settings.num_workers, 'worker')} and waits"
+            f" {one.waiting:.0%}"
+            for one in ranks
+        )
+        + "."
+        for node, ranks in nodes.items()
+        if node in shown
+    ]
+    rest = len(nodes) - len(shown)
+    return paragraphs + ([f"--json also lists {plural(rest, 'other node')}."] if rest else [])
 
 
 def _code(run: Run) -> list[str]:

@@ -92,6 +92,7 @@ def json_report(run: Run) -> str:
         "program": run.program and {**asdict(run.program), "speedup": run.program_speedup},
         "verdict": run.verdict and asdict(run.verdict),
         "breakdown": [asdict(part) for part in run.breakdown],
+        "ranks": [asdict(one) for one in run.ranks],
         "findings": [asdict(finding) for finding in run.findings],
         "trials": [
             {

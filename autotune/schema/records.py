@@ -83,6 +83,11 @@ class Timing:
         """The time of a step, whether the host or the device sets it."""
         return max(self.step, self.device)
 
+    @property
+    def waiting(self) -> float:
+        """The share of the time in which neither the step nor the device has work."""
+        return max(0.0, 1 - self.step_pace / self.period)
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -104,6 +109,10 @@ class Failure:
     reason: str
     traceback: str = ""
     cause: Cause | None = None  # where the tuner acts on more than the state
+
+    @property
+    def is_the_steps(self) -> bool:
+        return self.state in ("step-error", "out-of-memory")
 
 
 @dataclass(frozen=True)
@@ -186,7 +195,7 @@ class Card:
     name: str
     total_bytes: int | None = None
     others_bytes: int | None = None
-    utilisation: float | None = None  # 0 to 1, just after a trial with the real step
+    utilisation: float | None = None  # 0 to 1, in a trial of the recommended settings
 
 
 @dataclass(frozen=True)
@@ -222,6 +231,18 @@ class Program:
     loop_seconds: float  # inside loops over the loader; 0 if unknown
     samples: float  # that those loops took
     tuning_seconds: float  # checks, decisions, restarts and slower trials
+
+
+@dataclass(frozen=True)
+class RankResult:
+    """One rank of a job with several."""
+
+    rank: int
+    node: str
+    cores: float
+    settings: Settings
+    waiting: float  # the share of time spent waiting for its own data
+    waiting_before: float | None = None  # with the loader as given
 
 
 @dataclass(frozen=True)
@@ -279,6 +300,7 @@ class Run:
     world_size: int = 1
     comparison: Comparison | None = None  # of the recommendation with yours, where confirmed
     program: Program | None = None
+    ranks: tuple[RankResult, ...] = ()  # where there are several
 
     def basis_of(self, result: PooledResult) -> Basis:
         """A speed is measured only if its settings ran with the step itself."""

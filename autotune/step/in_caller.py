@@ -5,24 +5,26 @@ import itertools
 import logging
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from autotune.loaders.batches import size_of, tensors_in
 from autotune.machine.clock import Clock
 from autotune.machine.device import Device
-from autotune.machine.limits import free_memory
 from autotune.machine.rank_group import RankGroup
 from autotune.process.failures import failure_of
 from autotune.schema.records import Failure, Settings
+from autotune.step import parallel
 from autotune.step.calibration import Step, StepCost, calibrate, noting_blocking_copies
+from autotune.step.restorable import refuse_unless_restorable
 from autotune.step.snapshot import Snapshot
 from autotune.step.state import TrainingState
 
 log = logging.getLogger(__name__)
+
+REHEARSED_STEPS = 2  # the second has the optimizer's state in memory too
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,8 @@ class CallerStep:
         self.clock = clock
         self.step_for, self.state, self.device, self.group = step_for, state, device, group
         self.rewind = state.rewinder()
-        self._snapshot = Snapshot(state, free_memory()[0])
+        refuse_unless_restorable(state, group)
+        self._snapshot = Snapshot(state)
         gc.collect()  # else one may fall due in a trial, where each forked worker would repeat it
 
     @contextmanager
@@ -64,47 +67,52 @@ class CallerStep:
                 self._snapshot.restore()
                 raise
 
-    def free_after(self, failure: Failure) -> None:
-        """Called once the error is gone: its frames held the failed step's tensors."""
-        if failure.state == "out-of-memory":
-            gc.collect()
-            self.device.release()
+    def recover_from(self, failure: Failure | None) -> None:
+        """Called on every rank, once the error is gone: its frames held the step's tensors."""
+        if failure := self.group.first(failure if failure and failure.is_the_steps else None):
+            parallel.recover(self.state.modules)
+            if failure.state == "out-of-memory":
+                gc.collect()
+                self.device.release()
 
     def calibrate(
-        self, settings: Settings, batches: Sequence[bytes], seconds: float
+        self,
+        make_step: Callable[[], Step],
+        settings: Settings,
+        batches: Sequence[bytes],
+        seconds: float,
     ) -> Calibration | Failure:
         """On pickled batches, the largest last. Every rank takes the same number of steps."""
         with self.restoring_state(settings):
-            outcome: Calibration | Failure | None = self._dry_run(settings, batches[-1])
-        if outcome is None:
-            with self.restoring_state(settings):
-                outcome = self._calibrate(settings, batches, seconds)
-        if isinstance(outcome, Failure):
-            self.free_after(outcome)
+            if failure := self._rehearse(make_step, batches[-1]):
+                self.recover_from(failure)
+                return failure
+        with self.restoring_state(settings):
+            outcome = self._calibrate(make_step(), settings, batches, seconds)
+            self.recover_from(outcome if isinstance(outcome, Failure) else None)
         return outcome
 
-    def _dry_run(self, settings: Settings, batch: bytes) -> Failure | None:
-        """One step with no gradient exchange: a rank that fails would leave the others waiting."""
-        if self.group.size == 1:
+    def _rehearse(self, make_step: Callable[[], Step], batch: bytes) -> Failure | None:
+        """With no gradient exchange: a rank that fails would leave the others waiting."""
+        if self.group.size == 1 and not parallel.replicas_in(self.state.modules):
             return None
-        failure = None
-        with ExitStack() as stack:
-            for module in self.state.modules:
-                if isinstance(module, DistributedDataParallel):
-                    stack.enter_context(module.no_sync())
-                    syncs = module.require_forward_param_sync
-                    stack.callback(setattr, module, "require_forward_param_sync", syncs)
-                    module.require_forward_param_sync = False
-            try:
-                self.step_for(settings)(pickle.loads(batch))
-            except Exception as error:
-                failure = failure_of(error, in_step=True)
-        return self.group.first(failure)
+        step = make_step()
+        with parallel.without_exchange(self.state.modules):
+            for _ in range(REHEARSED_STEPS):
+                failure = None
+                try:
+                    self.rewind()
+                    step(pickle.loads(batch))
+                except Exception as error:
+                    failure = failure_of(error, in_step=True)
+                if failure := self.group.first(failure):
+                    return failure
+        return None
 
     def _calibrate(
-        self, settings: Settings, batches: Sequence[bytes], seconds: float
+        self, step: Step, settings: Settings, batches: Sequence[bytes], seconds: float
     ) -> Calibration | Failure:
-        step, device, clock = self.step_for(settings), self.device, self.clock
+        device, clock = self.device, self.clock
         failures: list[Failure] = []
         pin_seconds: list[float] = []
         turns = itertools.chain([batches[-1]], itertools.cycle(batches[:-1] or batches))
@@ -132,6 +140,11 @@ class CallerStep:
             return seconds, 0.0
 
         cost = calibrate(fresh, run_step, device, self.group.largest, seconds, clock)
+        if device.asynchronous:
+            # The first step of a shape tries algorithms whose workspaces no later one needs.
+            device.release()
+            for _ in range(REHEARSED_STEPS):
+                run_step(pickle.loads(batches[-1]))
         batch = fresh()
         if settings.pin_memory:
             with noting_blocking_copies(batch, device) as blocking:
@@ -142,11 +155,11 @@ class CallerStep:
         log.debug("the step with %s costs %s", settings, cost)
         return Calibration(cost, device.peak_bytes(), _copy_seconds(batch, device, clock))
 
-    def run_remaining_steps(self, settings: Settings, batch: bytes, steps: int) -> None:
+    def run_remaining_steps(self, step: Step, batch: bytes, steps: int) -> None:
         """After this rank's loader failed, take the steps that the other ranks count on."""
         with suppress(Exception):
             for _ in range(steps):
-                self.step_for(settings)(pickle.loads(batch))
+                step(pickle.loads(batch))
 
 
 def _copy_seconds(batch: object, device: Device, clock: Clock) -> float:

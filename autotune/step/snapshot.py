@@ -1,44 +1,33 @@
 """Saves what a step changes, and puts it back in place, bit for bit."""
 
 import copy
-import logging
 
 import torch
 from torch import nn
 
-from autotune.errors import TuneError
 from autotune.loaders import rng
-from autotune.schema.units import format_bytes
-from autotune.step.state import TrainingState, tensor_bytes
-
-log = logging.getLogger(__name__)
+from autotune.loaders.reachable import attributes_of
+from autotune.loaders.torch_internals import local_part
+from autotune.step.parallel import reshard
+from autotune.step.state import TrainingState
 
 MAX_MEMBERS = 1_000_000  # a longer container is taken for data
 
 
 class Snapshot:
-    def __init__(self, state: TrainingState, free_bytes: int) -> None:
-        if any(nn.parameter.is_lazy(tensor) for tensor in state.tensors):
-            raise TuneError(
-                "The model has lazy parameters, which a trial would initialise."
-                " Run one forward pass before tuning."
-            )
-        grads = [t.grad for t in state.tensors if t.is_leaf and t.grad is not None]
-        needed = sum(map(tensor_bytes, state.tensors + grads))
-        log.debug("saving %s of training state", format_bytes(needed))
-        if needed > free_bytes:
-            raise TuneError(
-                f"Restoring the training state needs a {format_bytes(needed)} copy on the host, and"
-                f" {format_bytes(free_bytes)} is free. Pass step_time= in place of the step."
-            )
-        self._values = [(t, t.data, t.detach().to("cpu", copy=True)) for t in state.tensors + grads]
+    def __init__(self, state: TrainingState) -> None:
+        self._modules = state.modules
+        self._values = [
+            (tensor, local_part(tensor).data, local_part(tensor).detach().to("cpu", copy=True))
+            for tensor in state.tensors + state.gradients()
+        ]
         self._grads = [(t, t.grad, t.requires_grad) for t in state.tensors if t.is_leaf]
         self._containers: list[tuple[dict | list | set, dict | list]] = []
         holders = state.modules + state.optimizers + state.schedulers + state.scalers
         for holder in holders + state.holders:
             # DDP's own attributes mirror its reducer, which cannot be rolled back.
             if not isinstance(holder, nn.parallel.DistributedDataParallel):
-                self._remember(vars(holder), depth=4)
+                self._remember(attributes_of(holder), depth=4)
         self._modes = [(module, module.training) for module in state.modules]
         self._others = [(item, copy.deepcopy(item.state_dict())) for item in state.others]
         generators = state.generators + rng.global_generators()
@@ -58,6 +47,7 @@ class Snapshot:
                 self._remember(member, depth - 1)
 
     def restore(self) -> None:
+        reshard(self._modules)
         for item, saved in self._others:
             item.load_state_dict(copy.deepcopy(saved))
         for container, members in self._containers:
@@ -69,7 +59,8 @@ class Snapshot:
         for module, training in self._modes:
             module.training = training
         for tensor, data, saved in self._values:
-            _put_back(tensor, data, saved)
+            local = local_part(tensor)  # FSDP may have moved it, and expects it where it is now
+            _put_back(local, data if local is tensor else local.data, saved)
         for tensor, grad, requires_grad in self._grads:
             if tensor.grad is not grad:
                 tensor.grad = grad

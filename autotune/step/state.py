@@ -5,6 +5,7 @@ import itertools
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from enum import Enum
 from types import FunctionType, SimpleNamespace
 from typing import Any, TypeVar, cast
 
@@ -14,27 +15,40 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from autotune.loaders import rng
 from autotune.loaders.reachable import attributes_of, is_users, reachable
-from autotune.loaders.torch_internals import map_leaves, own_tensors
+from autotune.loaders.torch_internals import local_part, map_leaves, own_tensors
 from autotune.schema.units import MIB
+from autotune.step.parallel import reshard
 
 Kind = TypeVar("Kind")
 LOOSE_TENSOR_BYTES = 64 * MIB  # larger tensors outside a module are taken for data
 MAX_COUNTERS = 256  # in one dict or list
+# Their objects count steps and keep flags for the training, and have no state_dict.
+_FRAMEWORKS = (
+    "accelerate.",
+    "lightning.fabric.",
+    "lightning_fabric.",
+    "torch.distributed.algorithms.",
+)
 _WHOLE = (nn.Module, torch.optim.Optimizer, Dataset, DataLoader)
 
 
 class TrainingState:
     """The modules, optimizers, schedulers, scalers, tensors and generators that a step reaches."""
 
-    def __init__(self, step: object, preserve: Iterable[object] = ()) -> None:
+    def __init__(
+        self, step: object, preserve: Iterable[object] = (), loader: object = None
+    ) -> None:
         preserve = [item for item in preserve if has_state_dict(item)]
         found = list(reachable(step, *preserve, opaque=_WHOLE, width=1024))
+        found += (value for value in attributes_of(loader).values() if _is_frameworks(type(value)))
         # Modules may own optimizers and the like, as Lightning's do; but not our way into data.
         owned = [vars(m) for top in _of_kind(found, nn.Module) for m in top.modules()]
         extras = [v for attributes in owned for k, v in attributes.items() if k not in _MODULE_OWN]
         found += reachable(*extras, opaque=_WHOLE, width=256, depth=3)
+        found += _inside(_of_kind(found, torch.optim.Optimizer))
 
         self.modules = _unique(m for top in _of_kind(found, nn.Module) for m in top.modules())
+        reshard(self.modules)
         self.optimizers = _unique(_of_kind(found, torch.optim.Optimizer))
         self.schedulers = _unique(_of_kind(found, torch.optim.lr_scheduler.LRScheduler))
         self.scalers = _unique(_of_kind(found, torch.amp.GradScaler))
@@ -45,10 +59,10 @@ class TrainingState:
         self.holders = _unique(
             item
             for item in found
-            if not issubclass(type(item), (type, Sampler, *known)) and has_state_dict(type(item))
-            if type(item).__dictoffset__
+            if not issubclass(type(item), (type, Sampler, *known)) and type(item).__dictoffset__
+            if has_state_dict(type(item)) or _is_frameworks(type(item))
         )
-        self._found = found
+        self.found = found
         loose = _of_kind(found, torch.Tensor)
         self.tensors = _unique(
             [t for m in self.modules for t in own_tensors(m)]
@@ -57,6 +71,14 @@ class TrainingState:
             + [t for holder in self.scalers + self.schedulers for t in _tensors_in(vars(holder))]
             + [t for t in loose if t.requires_grad or tensor_bytes(t) <= LOOSE_TENSOR_BYTES]
         )
+        self.tensors = list(filter(_has_memory, self.tensors))
+
+    def gradients(self) -> list[torch.Tensor]:
+        return [t.grad for t in self.tensors if t.is_leaf and t.grad is not None]
+
+    def saved_bytes(self) -> int:
+        """Of a snapshot on this rank."""
+        return sum(map(tensor_bytes, self.tensors + self.gradients()))
 
     @property
     def device(self) -> torch.device | None:
@@ -67,7 +89,7 @@ class TrainingState:
     def counters(self) -> dict[str, float]:
         """The plain numbers in the user's own objects, closures and globals, by name."""
         numbers = {}
-        for value in self._found:
+        for value in self.found:
             if type(value) is FunctionType and is_users(value.__module__):
                 with suppress(ValueError):  # a variable that is not yet assigned
                     variables = inspect.getclosurevars(value)
@@ -91,6 +113,24 @@ class TrainingState:
                 vars(scheduler).update(_copy_containers(attributes))
 
         return rewind
+
+
+def _is_frameworks(kind: type) -> bool:
+    return str(kind.__module__).startswith(_FRAMEWORKS) and not issubclass(kind, Enum)
+
+
+def _inside(optimizers: list[torch.optim.Optimizer], depth: int = 3) -> list[object]:
+    """The optimizers that these wrap, and the framework's objects that they hold."""
+    held = [value for optimizer in optimizers for value in attributes_of(optimizer).values()]
+    inner = _of_kind(held, torch.optim.Optimizer)
+    deeper = _inside(inner, depth - 1) if inner and depth else []
+    return [*inner, *deeper, *(value for value in held if _is_frameworks(type(value)))]
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    """FSDP frees the storage of gathered parameters, and keeps the tensors."""
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return not (is_plain and tensor.numel()) or tensor.untyped_storage().nbytes() > 0
 
 
 def _holds_counters(kind: type) -> bool:
@@ -119,7 +159,7 @@ def _tensors_in(tree: object) -> list[torch.Tensor]:
 
 
 def tensor_bytes(tensor: torch.Tensor) -> int:
-    return 0 if nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.element_size()
+    return 0 if nn.parameter.is_lazy(tensor) else local_part(tensor).numel() * tensor.element_size()
 
 
 def _copy_containers(tree: Kind) -> Kind:

@@ -1,5 +1,6 @@
 """Runs one rank's trials: in children, or in the caller where the step must run there."""
 
+import logging
 import warnings
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,13 +9,14 @@ from autotune.checks.clearance import Clearance
 from autotune.checks.preflight import Check, Preflight
 from autotune.loaders.describe import start_method
 from autotune.loaders.index_plan import draw_plan_from_copy
-from autotune.loaders.rebuild import inner_loader
+from autotune.loaders.rebuild import has_wrapper, inner_loader
 from autotune.loaders.source import Source
+from autotune.machine.ranks import process_group
 from autotune.measure import child_tasks
 from autotune.measure.trial_loop import Consumer, TrialLoop
 from autotune.process import child as children
 from autotune.process.cleanup import remove_shared_files
-from autotune.process.failures import failure_of
+from autotune.process.failures import failure_of, needs_caller
 from autotune.process.messages import Message, WorkersStarted
 from autotune.process.quarantine import Quarantine
 from autotune.process.quiet_context import QuietContext
@@ -25,10 +27,14 @@ from autotune.step.calibration import Step, StepCost
 from autotune.step.in_caller import Calibration, CallerStep
 from autotune.tuning.caller_reads import hangs_here_too, refuse_unless_requests
 from autotune.tuning.step_placement import StepPlacement
+from autotune.tuning.wrapped_step import WrappedStep
 from search_spaces.knobs import Value
+
+log = logging.getLogger(__name__)
 
 DEVICE_HEADROOM = 0.9  # of its memory, the most that a searched batch size may take
 CALIBRATION_SECONDS = 3.0
+CARD_SECONDS = 0.1  # between readings of its utilisation
 
 
 @dataclass(frozen=True)
@@ -54,10 +60,12 @@ class TrialExecutor:
         self.copies = copies
         self.preflight = Preflight(source, supervisor, budget)
         self.calibrations: dict[tuple[Value, ...], Calibration | Failure] = {}
-        self.card: Card | None = None
+        self.cards: dict[Settings, Card] = {}
         self.caller_only = False
         self._batches: dict[int | None, list[bytes]] = {}
         self._cursor = 0
+        # A wrapper may talk to the other ranks, which no child can.
+        self._bare = bool(process_group()) and has_wrapper(source.loader)
 
     def profile_without_workers(self) -> Check:
         check = self.preflight.profile_without_workers()
@@ -95,7 +103,7 @@ class TrialExecutor:
         plan = self.preflight.plan
         apart = copy * len(plan.entries) // self.copies if plan else 0
         return child_tasks.TrialSetup(
-            self.source, settings, self.preflight.workload, plan, self._cursor + apart
+            self.source, settings, self.preflight.workload, plan, self._cursor + apart, self._bare
         )
 
     def _patience(self, settings: Settings, expected: float = 0.0) -> float:
@@ -130,8 +138,9 @@ class TrialExecutor:
             outcome = self._in_caller(caller, settings, effort, expected)
         else:
             outcome = self._in_children(settings, effort, calibration.cost, expected)
-            footprint = replace(outcome.footprint, device=calibration.device_bytes)
-            outcome = replace(outcome, footprint=footprint)
+        outcome = replace(
+            outcome, footprint=replace(outcome.footprint, device=calibration.device_bytes)
+        )
         if outcome.timing and calibration.cost.device:
             # Timed in a loop, a step also waits for the device's queue.
             cost = calibration.cost
@@ -187,21 +196,38 @@ class TrialExecutor:
         if key in self.calibrations:
             return self.calibrations[key]
         if settings.batch_size not in self._batches:
-            task = partial(child_tasks.load_batches, self._setup(settings))
-            loaded = self.supervisor.run(task, self._patience(settings, expected))
+            loaded = self._load_batches(settings, expected)
             if failure := caller.group.first(loaded if isinstance(loaded, Failure) else None):
                 return failure
             assert not isinstance(loaded, Failure)
             self._batches[settings.batch_size] = loaded[0]
             self._cursor += loaded[1]
         seconds = caller.group.largest(min(CALIBRATION_SECONDS, self.preflight.budget / 20))
-        found = caller.calibrate(settings, self._batches[settings.batch_size], seconds)
+        make_step = partial(self._step_for_loaded_batches, caller, settings)
+        found = caller.calibrate(make_step, settings, self._batches[settings.batch_size], seconds)
         if isinstance(found, Calibration):
             found = (
                 caller.group.first(self._too_tight(caller, settings, found.device_bytes)) or found
             )
         self.calibrations[key] = found
         return found
+
+    def _load_batches(
+        self, settings: Settings, expected: float
+    ) -> tuple[list[bytes], int] | Failure:
+        task = partial(child_tasks.load_batches, self._setup(settings))
+        loaded = self.supervisor.run(task, self._patience(settings, expected))
+        if isinstance(loaded, Failure) and needs_caller(loaded):
+            if not (self._bare or self._batches) and has_wrapper(self.source.loader):
+                log.debug("children load without the wrapper: %s", loaded.reason)
+                self._bare = True
+                return self._load_batches(settings, expected)
+        return loaded
+
+    def _step_for_loaded_batches(self, caller: CallerStep, settings: Settings) -> Step:
+        step = caller.step_for(settings)
+        setup = replace(self._setup(settings.change(num_workers=0)), bare=False)
+        return WrappedStep(setup, step) if self._bare else step
 
     def _too_tight(
         self, caller: CallerStep, settings: Settings, peak: int | None
@@ -219,16 +245,26 @@ class TrialExecutor:
     def _in_caller(
         self, caller: CallerStep, settings: Settings, effort: Effort, expected: float
     ) -> Outcome:
-        with caller.restoring_state(settings), warnings.catch_warnings():
+        with (
+            caller.restoring_state(settings),
+            caller.device.card_reader() as read_card,
+            warnings.catch_warnings(),
+        ):
             warnings.filterwarnings("ignore", "This DataLoader will create|.*use of fork")
-            outcome = self._measure_here(caller, settings, effort, expected)
-            self.card = caller.device.card()
-        if outcome.failure:
-            caller.free_after(outcome.failure)
+            step, now, due = caller.step_for(settings), self.supervisor.clock.now, 0.0
+
+            def step_and_look(batch: object) -> None:
+                nonlocal due
+                step(batch)
+                if now() > due and (card := read_card()):
+                    self.cards[settings], due = card, now() + CARD_SECONDS
+
+            outcome = self._measure_here(caller, step_and_look, settings, effort, expected)
+            caller.recover_from(outcome.failure)
         return self._held_to_limit(outcome)
 
     def _measure_here(
-        self, caller: CallerStep, settings: Settings, effort: Effort, expected: float
+        self, caller: CallerStep, step: Step, settings: Settings, effort: Effort, expected: float
     ) -> Outcome:
         cleanup, workers, measurement = self.supervisor.cleanup, [], None
 
@@ -237,10 +273,9 @@ class TrialExecutor:
                 workers.extend(message.pids)
                 cleanup.watch(message.pids)
 
-        step, sync = caller.step_for(settings), caller.device.synchronize
-        consumer = Consumer(step, sync, caller.rewind, tell=tell)
+        consumer = Consumer(step, caller.device.synchronize, caller.rewind, tell=tell)
         try:
-            setup = self._setup(settings)
+            setup = replace(self._setup(settings), bare=False)
             measurement = TrialLoop(
                 partial(setup.build, pin=True),
                 settings,
@@ -267,9 +302,11 @@ class TrialExecutor:
             remove_shared_files(workers)
             cleanup.watch(())
         if effort.steps and (batches := self._batches.get(settings.batch_size)):
-            if failure.state not in ("step-error", "out-of-memory"):
+            if not failure.is_the_steps:
                 left = effort.steps - (measurement.steps if measurement else 0)
-                caller.run_remaining_steps(settings, batches[0], left)
+                caller.run_remaining_steps(
+                    self._step_for_loaded_batches(caller, settings), batches[0], left
+                )
         ran_out = failure.state == "timeout" and self.supervisor.remaining() <= 0
         return Outcome("real", failure=OUT_OF_TIME if ran_out else failure)
 
@@ -278,9 +315,11 @@ def slowest(outcomes: list[Outcome], on_node: int) -> Outcome:
     """Of loaders that ran together: any failure, else the slowest speed and the most memory."""
     if failed := [outcome for outcome in outcomes if outcome.failure]:
         return min(failed, key=lambda outcome: outcome.failure == OUT_OF_TIME)
-    worst = min(outcomes, key=lambda o: o.timing.samples_per_second if o.timing else 0)
-    assert worst.timing
-    # Ranks cannot tell each other from other programs.
-    timing = replace(worst.timing, other_cores=0.0) if on_node > 1 else worst.timing
+    timings = [outcome.timing for outcome in outcomes if outcome.timing]
+    # Ranks that step together are equally fast. The others' steps include waiting for this one.
+    timing = max(timings, key=lambda timing: timing.wait)
+    timing = replace(timing, samples_per_second=min(t.samples_per_second for t in timings))
+    if on_node > 1:  # ranks cannot tell each other from other programs
+        timing = replace(timing, other_cores=0.0)
     footprint = max((outcome.footprint for outcome in outcomes), key=lambda f: f.host)
-    return replace(worst, timing=timing, footprint=footprint)
+    return replace(outcomes[0], timing=timing, footprint=footprint)

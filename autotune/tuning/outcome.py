@@ -10,7 +10,7 @@ from autotune.loaders.rebuild import is_stateful
 from autotune.loaders.source import Fixed
 from autotune.machine import allocator
 from autotune.machine.fingerprint import take_fingerprint
-from autotune.schema.records import Run, Settings, StepPlace
+from autotune.schema.records import Card, Run, Settings, StepPlace
 from autotune.schema.units import format_bytes, format_seconds, plural
 from autotune.search.search import Search
 from autotune.tuning.request import Request
@@ -52,10 +52,15 @@ def run_of(
         step=place,
         trials=tuple(search.study.trials),
         others=tuple(result for result in others if result.settings != given),
-        card=runner.executor.card,
+        card=_card(runner.executor.cards, best.settings),
         world_size=runner.group.size,
+        ranks=runner.rank_results(best.settings),
     )
     return conclude(run, ranking, _evidence(request, runner, best.settings, counters))
+
+
+def _card(cards: Mapping[Settings, Card], chosen: Settings) -> Card | None:
+    return cards.get(chosen) or next((replace(c, utilisation=None) for c in cards.values()), None)
 
 
 def _evidence(

@@ -13,11 +13,14 @@ from autotune.checks.preflight import EMPTY, Check
 from autotune.checks.same_stream import unverified_stream
 from autotune.errors import TuneError
 from autotune.machine.rank_group import RankGroup
+from autotune.machine.ranks import node_name
 from autotune.process.failures import needs_caller
 from autotune.schema.records import (
     Effort,
     Failure,
     Finding,
+    Limits,
+    RankResult,
     Run,
     Settings,
     Stage,
@@ -49,8 +52,10 @@ class RankRunner:
         self.clearance = Clearance()
         self.pinned = given
         self.cold = self.warmed = False
+        self._places: list[tuple[str, Limits]] = []  # of each rank
         self._now = executor.supervisor.clock.now
         self._timed: list[tuple[Settings, Timing]] = []
+        self._waiting: dict[Settings, list[float]] = {}  # of each rank, in the last trial
         self._checked: dict[int, bool] = {}  # by worker count: whether the check could run
 
     def remaining(self) -> float:
@@ -171,7 +176,33 @@ class RankRunner:
         self._announce(trial)
         if timing:
             self._timed.append((settings, timing))
+            self._waiting[settings] = [one.timing.waiting for one in outcomes if one.timing]
         return trial
+
+    def tightest_limits(self) -> Limits:
+        """All ranks get the same settings, so those must fit the one that has the least."""
+        self._places = self._everywhere(_place)
+        each = [limits for _, limits in self._places]
+        cores, memory = min(each, key=lambda one: one.cores), min(each, key=lambda one: one.memory)
+        shared = [one.shared_memory for one in each if one.shared_memory is not None]
+        files = [one.open_files for one in each if one.open_files is not None]
+        return replace(
+            memory,
+            cores=cores.cores,
+            cores_source=cores.cores_source,
+            shared_memory=min(shared, default=None),
+            open_files=min(files, default=None),
+            ranks=each[0].ranks,
+        )
+
+    def rank_results(self, chosen: Settings) -> tuple[RankResult, ...]:
+        waiting, before = self._waiting[chosen], self._waiting.get(self.given)
+        return tuple(
+            RankResult(
+                rank, node, limits.cores, chosen, waiting[rank], before[rank] if before else None
+            )
+            for rank, (node, limits) in enumerate(self._places if self.group.size > 1 else ())
+        )
 
     def warm_cache_if_due(self, settings: Settings) -> bool:
         """With no unread samples left, all trials from here on must read cached ones."""
@@ -189,6 +220,10 @@ class RankRunner:
         period = alike[-1][1].period if alike else 0.1
         wanted = settings.queued + max(2 * settings.num_workers, effort.min_seconds / period)
         return replace(effort, steps=max(2, int(min(wanted + 4, effort.cutoff_seconds / period))))
+
+
+def _place(executor: TrialExecutor) -> tuple[str, Limits]:
+    return node_name(), executor.supervisor.limits
 
 
 def _run_command(

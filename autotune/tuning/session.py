@@ -52,8 +52,7 @@ def _lead(
     request: Request, executor: TrialExecutor, group: RankGroup, bar: Progress
 ) -> Run | TuneError:
     """On rank 0, which searches and tells the others what to run."""
-    source, limits = request.source, executor.supervisor.limits
-    no_pinning = executor.placement.no_pinning
+    source, no_pinning = request.source, executor.placement.no_pinning
     given = source.given.change(threads=torch.get_num_threads())
     given = given.change(pin_memory=False) if no_pinning else given
     interrupts: list[int] = []
@@ -68,6 +67,7 @@ def _lead(
     outcome: Run | TuneError
     try:
         with noting_interrupts(interrupts):
+            limits = runner.tightest_limits()
             failed = runner.profile_without_workers()
             fixed = {knob: why.value for knob, why in source.fixed.items()}
             grid = lay_out(_space_for(request, no_pinning), given, fixed, runner.workload, limits)

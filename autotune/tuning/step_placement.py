@@ -16,6 +16,7 @@ from autotune.process import child
 from autotune.schema.records import Settings
 from autotune.step.calibration import Step
 from autotune.step.in_caller import CallerStep, copy_to
+from autotune.step.parallel import can_recover
 from autotune.tuning.request import Request
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,11 @@ class StepPlacement:
 
 def place_step(request: Request, group: RankGroup) -> StepPlacement:
     state, device = request.state, _device_for(request)
+    if request.space.batch_size != "keep" and not can_recover(state.modules):
+        raise TuneError(
+            "With this torch, FSDP cannot go on after a step that ran out of memory, so the batch"
+            " size cannot be searched. No step was run. Keep batch_size, or upgrade torch."
+        )
     step = None if request.step is None else WatchedStep(request.step, request.source.inner)
     step_for = partial(_stand_in, request, device) if step is None else lambda settings: step
     in_caller = partial(CallerStep, step_for, state, device, group, request.clock)

@@ -1,12 +1,13 @@
 """Lightning and the Transformers Trainer, which rebuild loaders and own the step."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import autotune
-from kit import cli, python
+from kit import ROOT, cli, free_port, python, torchrun
 
 LIGHTNING, TRAINER = (
     Path(__file__).with_name(f"{name}_job.py") for name in ("lightning", "trainer")
@@ -55,3 +56,24 @@ def test_trainer(outcomes, tmp_path):
     assert outcomes(cli, "run", "--config", "loader.json", TRAINER, "plain") == with_workers
     flags = cli("export", tmp_path / "loader.json", "--format", "hf").stdout.split()
     assert outcomes(python, TRAINER, "plain", *flags) == with_workers
+
+
+@pytest.mark.parametrize("kind", ["accelerate", "fabric", "fsdp"])
+def test_a_prepared_job_is_tuned_and_ends_with_its_twins_weights(kind):
+    job = ROOT / "tests" / "integration" / "parallel_job.py"
+    assert python(*torchrun(), job, kind).stdout.count("is the same") == 2
+
+
+def test_the_ranks_of_a_node_are_counted_under_lightnings_own_launcher(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "from lightning.fabric import Fabric\n"
+        "from autotune.machine.limits import read_limits\n"
+        "fabric = Fabric('cpu', 'ddp', devices=2, num_nodes=2)\n"
+        "fabric.launch()\n"
+        "open(f'{fabric.global_rank}.txt', 'w').write(str(read_limits().ranks))\n"
+        "fabric.barrier()\n"
+    )
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda node: python("job.py", cwd=tmp_path, NODE_RANK=node, **address), "01"))
+    assert [file.read_text() for file in tmp_path.glob("*.txt")] == ["2"] * 4

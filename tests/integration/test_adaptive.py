@@ -228,17 +228,6 @@ def test_loaders_share_one_memory_limit():
     assert first > second
 
 
-def test_pinning_is_tuned_too(gpu):
-    gpu.unpinned_copy_seconds = 0.03
-    for batch in itertools.islice(
-        autotune.adaptive(DataLoader(Slow(4000), 2, num_workers=2)), 1000
-    ):
-        gpu.copy(batch[0])
-        if hasattr(batch[0], "fake_pinned"):
-            break
-    assert batch[0].fake_pinned
-
-
 def test_a_change_to_the_dataset_in_mid_epoch_is_seen_at_once():
     class Scaled(Slow):
         scale = 0

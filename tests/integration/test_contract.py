@@ -20,11 +20,8 @@ from autotune.process import child
 from kit import FEW, ROOT, Slow, Training, codes, message, slow_loader, tune, wait
 
 
-@pytest.fixture(params=["child", "here", "device"])
+@pytest.fixture(params=["child", "here"])
 def where(request):
-    if request.param == "device":
-        request.getfixturevalue("gpu")
-        return {"device": "cuda"}
     return {"run_step": request.param}
 
 

@@ -52,10 +52,33 @@ def test_a_dataset_on_the_device_stays_in_the_caller():
 
 
 def test_nvml_finds_the_card():
-    assert open_device("cuda").card().total_bytes >= 0.9 * torch.cuda.mem_get_info()[1]
+    with open_device("cuda").card_reader() as read_card:
+        assert read_card().total_bytes >= 0.9 * torch.cuda.mem_get_info()[1]
 
 
 def test_adaptive_gives_every_sample_once():
     training, loader = Training("cuda"), autotune.adaptive(slow_loader())
     seen = [(training.step(batch), batch[1])[1] for batch in loader]
     assert sorted(torch.cat(seen).tolist()) == list(range(2000))
+
+
+def test_a_loader_that_moves_its_batches_gets_workers():
+    class Moving(DataLoader):
+        def __iter__(self):
+            return ([tensor.cuda() for tensor in batch] for batch in super().__iter__())
+
+    assert tune(Moving(Slow(), 8), Training("cuda").step).config.num_workers == 2
+
+
+def test_a_dataset_in_pinned_memory_stays_in_the_caller():
+    result = tune(DataLoader(TensorDataset(torch.rand(4000, 4).pin_memory()), 8))
+    assert result.config.num_workers == 0 and "caller-only" in codes(result)
+
+
+def test_a_captured_graph_is_refused():
+    counter, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        counter += 1
+    with pytest.raises(autotune.TuneError, match="step_time"):
+        tune(slow_loader(), lambda batch: graph.replay())
+    assert counter.item() == 0

@@ -2,12 +2,16 @@
 
 import json
 import os
+import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from autotune.machine.limits import usable_cores
-from kit import ROOT, free_port, python, slow_loader, tune
+from autotune.report.text import plain_text
+from autotune.result import load_run
+from kit import ROOT, free_port, message, python, slow_loader, torchrun, tune
 
 pytestmark = pytest.mark.programs
 JOB = ROOT / "tests" / "integration" / "ranked_job.py"
@@ -73,3 +77,29 @@ def test_ranks_per_node_runs_that_many_loaders_at_once(run_step, tmp_path):
     parents = log.read_text().split()
     assert any(a == c != b for a, b, c in zip(parents, parents[1:], parents[2:], strict=False))
     assert result.config.tuned_for.ranks == 2 and "per process" in str(result)
+
+
+@pytest.mark.parametrize("kind", ["static-graph", "static-graph-later", "ddp-later", "fsdp"])
+def test_a_parallel_job_that_runs_out_of_memory_ends_with_its_twins_weights(kind):
+    assert python(*torchrun(), JOB.with_name("parallel_job.py"), kind).stdout.count("same") == 2
+
+
+@pytest.mark.parametrize("how", ["tune", "run"])
+def test_two_nodes_of_two_ranks(how, tmp_path):
+    start = [*torchrun(), "--nnodes", 2]
+    under = ["-m", "autotune", "run", "--record", "run.json", "--", sys.executable] * (how == "run")
+
+    def node(number):
+        job = JOB.with_name("node_job.py")
+        return python(*under, *start, "--node-rank", number, job, how, cwd=tmp_path)
+
+    with ThreadPoolExecutor() as pool:
+        _, second = pool.map(node, (0, 1))
+    run, cores = load_run(tmp_path / "run.json"), usable_cores(1)[0]
+    assert [(one.rank, one.cores) for one in run.ranks] == list(
+        enumerate([cores / 2] * 2 + [0.5] * 2)
+    )
+    assert len({one.node for one in run.ranks}) == run.limits.ranks == 2
+    assert re.findall(r"rank (\d)", message(run, "slow-rank")) == ["3"]
+    assert run.ranks[3].settings.num_workers and "rank 2 has" in " ".join(plain_text(run).split())
+    assert how == "tune" or "from the node of rank 0" in second.stderr

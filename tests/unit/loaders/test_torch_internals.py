@@ -26,6 +26,9 @@ NAMES = {
     "utils._pytree": "tree_map",
     "nn.modules.module": "_parameters _buffers _modules",
     "distributed.distributed_c10d": "_get_default_store",
+    "distributed.tensor._api": "_local_tensor",
+    "nn.parallel.distributed": "_static_graph_delay_allreduce_enqueued _reset_state",
+    "utils.backend_registration": "_C _get_privateuse1_backend_name",
 }
 LISTED = [(f"torch.{module}", name) for module, names in NAMES.items() for name in names.split()]
 # Of Python's own library.

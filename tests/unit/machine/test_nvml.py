@@ -27,8 +27,13 @@ def driver(monkeypatch):
     return pynvml
 
 
+def read_card(name, uuid):
+    with nvml.card_reader(name, uuid) as read:
+        return read()
+
+
 def test_the_card_is_found_by_uuid(driver):
-    assert nvml.read_card("A", "abc") == Card("A", 80, 30, 0.25)
+    assert read_card("A", "abc") == Card("A", 80, 30, 0.25)
     driver.nvmlDeviceGetHandleByUUID.assert_called_once_with("GPU-abc")
 
 
@@ -36,14 +41,14 @@ def test_mig_and_wsl_only_lose_figures(driver):
     driver.nvmlDeviceGetHandleByUUID.side_effect = [pynvml.NVMLError_NotFound(), "instance"]
     driver.nvmlDeviceGetUtilizationRates.side_effect = pynvml.NVMLError_NotSupported()
     driver.nvmlDeviceGetComputeRunningProcesses.side_effect = pynvml.NVMLError_NoPermission()
-    assert nvml.read_card("A", "abc") == Card("A", 80)
+    assert read_card("A", "abc") == Card("A", 80)
 
 
 def test_a_container_hides_which_process_is_ours(driver):
     driver.nvmlDeviceGetComputeRunningProcesses.return_value[0].pid = -1
-    assert nvml.read_card("A", "abc").others_bytes is None
+    assert read_card("A", "abc").others_bytes is None
 
 
 def test_no_driver(driver):
     driver.nvmlInit.side_effect = pynvml.NVMLError_LibraryNotFound()
-    assert (nvml.read_card("A", "abc"), nvml.visible_gpu_name()) == (Card("A"), None)
+    assert (read_card("A", "abc"), nvml.visible_gpu_name()) == (Card("A"), None)

@@ -1,7 +1,9 @@
 """Limits from cgroups, SLURM and launchers."""
 
 import os
+from unittest import mock
 
+import psutil
 import pytest
 
 from autotune.machine import cgroups, limits
@@ -77,3 +79,23 @@ def test_ranks_divide_the_node_once(host, monkeypatch, variables, cores, ranks):
     found = read_limits()
     assert (found.cores, found.ranks) == (cores, ranks)
     assert (found.memory, found.shared_memory) == (int(0.8 * GIB) // ranks, GIB // ranks)
+
+
+@pytest.mark.parametrize("granted", [{"SLURM_CPUS_PER_TASK": "2"}, {"SLURM_CPUS_ON_NODE": "16"}])
+def test_a_task_that_srun_has_bound_has_its_share_whatever_started_python(
+    host, monkeypatch, granted
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1})
+    for name, value in {"SLURM_STEP_TASKS_PER_NODE": "8", "SLURM_LOCALID": "0", **granted}.items():
+        monkeypatch.setenv(name, value)
+    assert read_limits().cores == 2
+
+
+def test_the_launcher_is_found_above_a_ranks_wrapper_script(host, monkeypatch):
+    launcher = mock.Mock(environ=dict, cpu_affinity=lambda: range(16))
+    wrapper = mock.Mock(environ=lambda: {"LOCAL_RANK": "3"}, parent=lambda: launcher)
+    monkeypatch.setattr(psutil, "Process", lambda pid: wrapper)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {6, 7})
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    assert limits.usable_cores(8)[0] == 2

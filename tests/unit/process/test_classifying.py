@@ -47,3 +47,17 @@ def test_a_worker_that_ran_the_script_again_is_known_by_the_errors_type():
     line = f"autotune.errors.{UnguardedScriptError.__name__}: any wording"
     failure = explained_by_output(Failure("crashed", "it exited"), f"Traceback\n{line}")
     assert (failure.state, failure.reason) == ("error", "any wording")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "GET was unable to find an engine to execute this computation",
+        "FIND was unable to find an engine to execute this computation after trying 0 plans.",
+        "Unable to find a valid cuDNN algorithm to run convolution",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "Invalid buffer size: 20.25 GB",
+    ],
+)
+def test_the_ways_in_which_a_device_says_that_it_is_full(text):
+    assert failure_of(RuntimeError(text), in_step=True).state == "out-of-memory"

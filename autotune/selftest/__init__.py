@@ -1,0 +1,1 @@
+"""`autotune selftest`: the tuner against a stopwatch, on the hardware at hand."""

@@ -1,0 +1,78 @@
+"""What DDP and FSDP need, around steps that may fail and are then undone."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from autotune.loaders.torch_internals import parameter_slots, past_first_iteration, reset_reducer
+
+
+def replicas_in(modules: Sequence[nn.Module]) -> list[DistributedDataParallel]:
+    return [module for module in modules if issubclass(type(module), DistributedDataParallel)]  # type: ignore[misc]
+
+
+def sharded_in(modules: Sequence[nn.Module]) -> list[nn.Module]:
+    """Those of `fully_shard`, outermost first. Importing their class would take a second."""
+    return [m for m in modules if any(kind.__name__ == "FSDPModule" for kind in type(m).__mro__)]
+
+
+def reshard(modules: Sequence[nn.Module]) -> None:
+    """After a forward pass alone, a module holds gathered parameters in place of its own."""
+    for module in sharded_in(modules):
+        module.reshard()  # type: ignore[operator]
+
+
+def can_recover(modules: Sequence[nn.Module]) -> bool:
+    return all(hasattr(type(module), "reset_iter_state") for module in sharded_in(modules))
+
+
+def recover(modules: Sequence[nn.Module]) -> None:
+    """After a step that failed half-way, on every rank."""
+    for ddp in replicas_in(modules):
+        reset_reducer(ddp)
+    for module in sharded_in(modules) if can_recover(modules) else ():
+        with suppress(RuntimeError):  # only the outermost takes it
+            module.reset_iter_state()  # type: ignore[operator]
+
+
+@contextmanager
+def without_exchange(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Steps in here leave DDP's reducer as it is, and no rank waits for another's gradients."""
+    with ExitStack() as stack:
+        for ddp in replicas_in(modules):
+            stack.enter_context(ddp.no_sync())
+            syncs, ddp.require_forward_param_sync = ddp.require_forward_param_sync, False
+            stack.callback(setattr, ddp, "require_forward_param_sync", syncs)
+            if ddp.static_graph:
+                stack.enter_context(past_first_iteration(ddp))
+                stack.enter_context(_with_aliases(ddp))
+        yield
+
+
+@contextmanager
+def _with_aliases(model: nn.Module) -> Iterator[None]:
+    """A static graph counts its parameters' gradients even under `no_sync`. So other parameters
+    over the same memory take their place, and hand their gradients on."""
+    slots = [
+        (own, name, parameter)
+        for own in map(parameter_slots, model.modules())
+        for name, parameter in own.items()
+        if parameter is not None and parameter.requires_grad
+    ]
+    aliases = {parameter: nn.Parameter(parameter.detach()) for *_, parameter in slots}
+    for parameter, alias in aliases.items():
+        alias.register_post_accumulate_grad_hook(partial(_hand_on, parameter))
+    try:
+        for own, name, parameter in slots:
+            own[name] = aliases[parameter]
+        yield
+    finally:
+        for own, name, parameter in slots:
+            own[name] = parameter
+
+
+def _hand_on(parameter: nn.Parameter, alias: nn.Parameter) -> None:
+    parameter.grad, alias.grad = alias.grad, None

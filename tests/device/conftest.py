@@ -1,0 +1,21 @@
+"""These tests have an accelerator, which a process cannot be rid of: `make test-device`."""
+
+import gc
+
+import pytest
+import simdev
+import torch
+
+
+@pytest.fixture(autouse=True)
+def device():
+    gc.collect()
+    torch.empty(0, device="sim")
+    simdev.reset()
+    yield simdev.state
+    torch.accelerator.synchronize()
+
+
+@pytest.fixture
+def where():
+    return {"device": "sim"}
