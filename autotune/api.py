@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import importlib
 import multiprocessing
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
 from autotune.cache import read_entry, write_entry
@@ -105,11 +108,16 @@ def tune(
             entry = None if group.rank else entry
             run = group.exchange(read_entry(entry, limits) if entry else None)[0]
             if run is None:
-                from autotune.tuning.session import run_session  # a cached result needs no Optuna
-
-                run = run_session(request, group, limits, progress)
+                run = _session().run_session(request, group, limits, progress)
                 if entry:
                     write_entry(entry, run)
         finally:
             group.leave()
     return Result(run, request.source)
+
+
+def _session() -> ModuleType:
+    """Imported late, as a cached result needs no Optuna. And on a thread: Optuna keeps the errors
+    of its optional imports, whose frames would keep the caller's loader and model alive."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(importlib.import_module, "autotune.tuning.session").result()

@@ -18,7 +18,7 @@ def about_ranks(ranks: Sequence[RankResult]) -> Iterator[Finding]:
         )
         yield Finding("slow-rank", message)
     elif before:
-        message = f"With your settings, the other ranks waited for {before}. They no longer do."
+        message = f"With your settings, the other ranks waited for {before}."
         yield Finding("slow-rank", message)
 
 

@@ -6,7 +6,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
+from autotune.live.rank_board import RankBoard
 from autotune.live.run_directory import LoaderReport, Role, RunDirectory
+from autotune.machine.clock import Clock
 from autotune.machine.ranks import is_lead_rank, node_name, process_group, this_rank
 from autotune.schema.records import Finding, PooledResult, Program, RankResult, Run
 from autotune.schema.units import format_rate
@@ -22,16 +24,14 @@ def say(message: str) -> None:
 class Publisher:
     """Keeps `autotune run` up to date about one loader. Without it, this does nothing."""
 
-    def __init__(self, role: Role, dataset: str | None) -> None:
+    def __init__(self, role: Role, dataset: str | None, clock: Clock) -> None:
         kind = f"{dataset}-{role.with_gradients}-{role.shuffled}"
         _loaders[kind] += 1
         self._role, self._loader = role, f"{kind}-{_loaders[kind]}"  # the same on every rank
         self._directory, self._file = RunDirectory.of_this_program(), f"{os.getpid()}-{id(self)}"
         self._board = None
-        if self._directory and process_group():
-            from autotune.live.rank_board import RankBoard  # not every build of torch has ranks
-
-            self._board = RankBoard(self._loader)
+        if self._directory and (group := process_group()):
+            self._board = RankBoard(self._loader, group.get_world_size(), clock)
         self.report: LoaderReport | None = None
 
     def publish(self, run: Run, in_use: PooledResult, is_final: bool) -> None:
@@ -40,14 +40,17 @@ class Publisher:
             this_rank(), node_name(), run.limits.cores, in_use.settings, in_use.waiting, before
         )
         self.report = LoaderReport(self._role, is_final, run, self._loader, own)
-        if self._board:
-            self._board.post(own)
 
-    def update(self, program: Program) -> None:
-        if self.report and self._directory:
-            ranks = self._board.results() if self._board and not self.report.own.rank else ()
-            run = replace(self.report.run, program=program, ranks=ranks)
-            self._directory.write(self._file, replace(self.report, run=run))
+    def update(self, program: Program, waiting: float | None, is_last: bool) -> None:
+        """`waiting` is over the whole training, which unlike a trial is the same on all ranks."""
+        if not (self.report and self._directory):
+            return
+        own = self.report.own if waiting is None else replace(self.report.own, waiting=waiting)
+        if self._board and not is_last:
+            self._board.post(own)
+        ranks = self._board.results(afresh=is_last) if self._board and not own.rank else ()
+        run = replace(self.report.run, program=program, ranks=ranks)
+        self._directory.write(self._file, replace(self.report, run=run, own=own))
 
     def withdraw(self) -> None:
         self.report = None

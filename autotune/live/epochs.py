@@ -176,6 +176,7 @@ class Epochs(Forwarding, Restartable):
             self._hold_to_memory(batch)
         drift, before, self._got = tuner.drift, self._got, tuner.clock.now()
         tuner.time.batches += 1
+        tuner.time.waited_seconds += self._got - asked
         tuner.time.loop_seconds += self._got - self._counted_until
         self._counted_until = self._got
         if (

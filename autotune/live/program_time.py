@@ -10,7 +10,7 @@ from autotune.schema.records import Program, Trial
 class ProgramTime:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self.loop_seconds = self.own_seconds = 0.0
+        self.loop_seconds = self.own_seconds = self.waited_seconds = 0.0
         self.batches = 0
 
     @contextmanager
@@ -21,6 +21,10 @@ class ProgramTime:
             yield
         finally:
             self.own_seconds += self._clock.now() - began
+
+    @property
+    def waiting(self) -> float | None:
+        return self.waited_seconds / self.loop_seconds if self.loop_seconds else None
 
     def so_far(self, trials: list[Trial]) -> Program:
         """Its `seconds` are for `autotune run` to fill in."""

@@ -100,7 +100,7 @@ class LiveTuner:
         self._limits: Limits = others[0]._limits if others else read_limits(self._memory_limit)
         self._fingerprint = take_fingerprint(loader)
         role = Role(torch.is_grad_enabled(), is_shuffled(loader), length_of(loader.dataset) or 0)
-        self._publisher = Publisher(role, self._fingerprint.dataset)
+        self._publisher = Publisher(role, self._fingerprint.dataset, self.clock)
         self.has_started, self.is_seeded = True, not why_untuned
         _tuners.add(self)
         if self._cache is not None and not why_untuned:
@@ -369,14 +369,14 @@ class LiveTuner:
             urgent = {finding.code for finding in self._urgent_findings(run.recommended)}
             announce(in_use, [finding for finding in run.findings if finding.code in urgent])
 
-    def update_report(self) -> None:
+    def update_report(self, is_last: bool = False) -> None:
         """For `autotune run`, with the time that the loop has taken by now."""
         if self._publisher.report:
-            self._publisher.update(self.time.so_far(self.trials))
+            self._publisher.update(self.time.so_far(self.trials), self.time.waiting, is_last)
 
 
 @atexit.register
 def _update_reports() -> None:
     for tuner in list(_tuners):
         if tuner.pid == os.getpid():
-            tuner.update_report()
+            tuner.update_report(is_last=True)

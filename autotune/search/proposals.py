@@ -72,7 +72,13 @@ def _within_reach(ranking: Ranking) -> Callable[[Settings], bool]:
     predictor, leap = ranking.predictor, ranking.policy.max_leap
     most = max(s.num_workers for s in predictor.timings)
     sizes = [s.size for s in predictor.timings]
-    failed = sorted(w for w in {t.settings.num_workers for t in predictor.failed} if w > most)
+    # What the step or the pinning failed at says nothing about the workers.
+    blamed = [
+        t.settings.num_workers
+        for t in predictor.failed
+        if t.failure and not t.failure.is_the_steps and t.failure.cause != "pinning"
+    ]
+    failed = sorted({workers for workers in blamed if workers > most})
     ceiling = max(ranking.policy.first_leap, leap * most, predictor.limits.cores)
     if failed:
         ceiling = math.sqrt(max(1, most) * failed[0])

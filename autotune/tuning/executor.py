@@ -13,6 +13,7 @@ from autotune.loaders.rebuild import has_wrapper, inner_loader
 from autotune.loaders.source import Source
 from autotune.machine.ranks import process_group
 from autotune.measure import child_tasks
+from autotune.measure.card_watch import CardWatch
 from autotune.measure.trial_loop import Consumer, TrialLoop
 from autotune.process import child as children
 from autotune.process.cleanup import remove_shared_files
@@ -34,7 +35,6 @@ log = logging.getLogger(__name__)
 
 DEVICE_HEADROOM = 0.9  # of its memory, the most that a searched batch size may take
 CALIBRATION_SECONDS = 3.0
-CARD_SECONDS = 0.1  # between readings of its utilisation
 
 
 @dataclass(frozen=True)
@@ -251,15 +251,9 @@ class TrialExecutor:
             warnings.catch_warnings(),
         ):
             warnings.filterwarnings("ignore", "This DataLoader will create|.*use of fork")
-            step, now, due = caller.step_for(settings), self.supervisor.clock.now, 0.0
-
-            def step_and_look(batch: object) -> None:
-                nonlocal due
-                step(batch)
-                if now() > due and (card := read_card()):
-                    self.cards[settings], due = card, now() + CARD_SECONDS
-
-            outcome = self._measure_here(caller, step_and_look, settings, effort, expected)
+            step = CardWatch(caller.step_for(settings), read_card, self.supervisor.clock)
+            outcome = self._measure_here(caller, step, settings, effort, expected)
+            self.cards |= {settings: step.card} if step.card else {}
             caller.recover_from(outcome.failure)
         return self._held_to_limit(outcome)
 

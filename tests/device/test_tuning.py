@@ -152,6 +152,15 @@ def test_the_batch_size_keeps_headroom_on_the_device(device):
     assert "the step reserved 496 MiB" in " ".join(str(result).split())
 
 
+def test_a_batch_that_does_not_fit_is_not_held_against_its_workers(device):
+    def step(batch):
+        hold(len(batch[1]) * device.capacity // 20)
+        time.sleep(0.04)
+
+    result = tune(slow_loader(), step, space={**FEW, "batch_size": [8, 32], "pin_memory": False})
+    assert result.config.num_workers == 2 and "out-of-memory" in codes(result)
+
+
 def test_running_out_of_memory_in_a_backward_pass(device):
     training = Training("sim")
 

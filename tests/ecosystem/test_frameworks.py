@@ -68,7 +68,7 @@ def test_the_ranks_of_a_node_are_counted_under_lightnings_own_launcher(tmp_path)
     (tmp_path / "job.py").write_text(
         "from lightning.fabric import Fabric\n"
         "from autotune.machine.limits import read_limits\n"
-        "fabric = Fabric('cpu', 'ddp', devices=2, num_nodes=2)\n"
+        "fabric = Fabric(accelerator='cpu', strategy='ddp', devices=2, num_nodes=2)\n"
         "fabric.launch()\n"
         "open(f'{fabric.global_rank}.txt', 'w').write(str(read_limits().ranks))\n"
         "fabric.barrier()\n"

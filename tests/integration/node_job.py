@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from kit import FEW, Slow, tune
 
 dist.init_process_group("gloo")
-data = Slow(4 * 4 * 150, 0.025 if dist.get_rank() == 3 else 0.002)
+data = Slow(4 * 4 * 80, 0.05 if dist.get_rank() == 3 else 0.0)
 loader = DataLoader(data, 4, sampler=DistributedSampler(data))
 model = nn.parallel.DistributedDataParallel(nn.Linear(4, 2))
 

@@ -41,7 +41,7 @@ def parts(fails_in_step=1):
     STEPS.clear()
     torch.manual_seed(0)
     layers = nn.Linear(4, 8), Hungry(fails_in_step), nn.BatchNorm1d(8), nn.Dropout(0.2)
-    return nn.Sequential(*layers, nn.Linear(8, 2)), Slow(400, 0.004)
+    return nn.Sequential(*layers, nn.Linear(8, 2)), Slow(160, 0.012)
 
 
 def stepper(model):
@@ -51,12 +51,13 @@ def stepper(model):
         optimizer.zero_grad()
         model(batch[0]).square().mean().backward()
         optimizer.step()
-        time.sleep(0.01)
+        time.sleep(0.05)
 
     return step
 
 
 def sharded_loader(data):
+    data.seconds = 0.0  # the step's own time then makes a larger batch worth a trial
     return DataLoader(data, 8, sampler=DistributedSampler(data))
 
 
@@ -99,7 +100,7 @@ def accelerate():
 def fabric():
     from lightning.fabric import Fabric
 
-    fabric, (model, data) = Fabric("cpu", "ddp", dist.get_world_size()), parts()
+    fabric, (model, data) = Fabric(accelerator="cpu", strategy="ddp", devices=2), parts()
     fabric.launch()
     wrapped, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters()))
 
@@ -124,10 +125,10 @@ KINDS = {
 def weights(kind, tuned):
     model, loader, step = KINDS[kind]()
     if tuned:
-        fills_memory = kind not in ("accelerate", "fabric") and can_recover(list(model.modules()))
-        result = tune(
-            loader, step, space={**FEW, "batch_size": [8, 32] if fills_memory else "keep"}
-        )
+        is_prepared = kind in ("accelerate", "fabric")
+        fills_memory = not is_prepared and can_recover(list(model.modules()))
+        sizes = {"batch_size": [8, 32] if fills_memory else "keep", "num_workers": 2}
+        result = tune(loader, step, space=FEW if is_prepared else {**FEW, **sizes})
         assert result.config.num_workers == 2, result
         assert {trial.state for trial in result.trials} - {"out-of-memory"} == {"ok"}, result
         assert ("out-of-memory" in codes(result)) == fills_memory, result

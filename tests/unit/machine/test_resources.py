@@ -93,7 +93,7 @@ def test_a_task_that_srun_has_bound_has_its_share_whatever_started_python(
 
 def test_the_launcher_is_found_above_a_ranks_wrapper_script(host, monkeypatch):
     launcher = mock.Mock(environ=dict, cpu_affinity=lambda: range(16))
-    wrapper = mock.Mock(environ=lambda: {"LOCAL_RANK": "3"}, parent=lambda: launcher)
+    wrapper = mock.Mock(environ=lambda: {"LOCAL_RANK": "3"}, **{"parent.return_value": launcher})
     monkeypatch.setattr(psutil, "Process", lambda pid: wrapper)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {6, 7})
     monkeypatch.setenv("LOCAL_RANK", "3")
