@@ -1,13 +1,17 @@
 """Reading files and values the way people write them."""
 
+from __future__ import annotations
+
 import difflib
 import json
 import math
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from pydantic import ValidationError
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 MAX_SPACE_BYTES = 2**15  # parsing TOML can take a time that grows with the square of this
 MAX_SIZE_BITS = 1000

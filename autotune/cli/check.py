@@ -1,6 +1,6 @@
 """`autotune check`: whether a saved config still suits this machine and loader."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -8,10 +8,12 @@ from typer import Argument, Option
 from autotune.cli.options import TARGET_HELP, ConfigFile, Name, Ranks, Step, StepTime, Text, Verbose
 from autotune.cli.output import MISMATCH, users_output_on_stderr
 from autotune.cli.targets import resolve
-from autotune.config import LoaderConfig, load
 from autotune.errors import TuneError
 from autotune.schema.units import format_rate
 from autotune.schema.wording import printable
+
+if TYPE_CHECKING:
+    from autotune.config import LoaderConfig
 
 SLOWER = 0.8  # of the saved speed
 
@@ -27,6 +29,8 @@ def check(
     verbose: Verbose = False,
 ) -> None:
     """Exit with 0 if a config still suits this machine and loader, and with 1 if not."""
+    from autotune.config import load
+
     saved = load(file, name)
     if measure and not target:
         raise TuneError("--measure needs the loader: autotune check FILE file.py:loader --measure")
@@ -48,7 +52,7 @@ def check(
     raise typer.Exit(MISMATCH if changed or not is_fast else 0)
 
 
-def _mismatches(config: LoaderConfig, target: object, ranks_per_node: int | None) -> list[str]:
+def _mismatches(config: "LoaderConfig", target: object, ranks_per_node: int | None) -> list[str]:
     from autotune.machine.fingerprint import differences, take_fingerprint
 
     loader = None
@@ -63,7 +67,7 @@ def _mismatches(config: LoaderConfig, target: object, ranks_per_node: int | None
 
 
 def _measure(
-    config: LoaderConfig, target: object, step: Any, step_time: Text, ranks: int | None
+    config: "LoaderConfig", target: object, step: Any, step_time: Text, ranks: int | None
 ) -> tuple[str, bool]:
     """What timing it again showed, and whether it is about as fast as it was."""
     from autotune.api import tune

@@ -7,8 +7,6 @@ from typer import Option
 
 from autotune.cli.options import ConfigFile, Name, Text
 from autotune.cli.output import note
-from autotune.config import load
-from autotune.report.export import export as translate
 
 Style = Enum("Style", {name: name for name in ("python", "hf", "hydra", "env")})  # type: ignore[misc]
 
@@ -20,6 +18,9 @@ def export(
     prefix: Annotated[Text, Option(help="The Hydra group (data), or a prefix for env.")] = None,
 ) -> None:
     """Print a config as code, Trainer flags, Hydra overrides or variables."""
+    from autotune.config import load
+    from autotune.report.export import export as translate
+
     text, left_out = translate(load(file, name), style.value, prefix)
     print(text)
     if left_out:

@@ -3,8 +3,9 @@
 import contextlib
 import os
 import signal
+from importlib import import_module
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -25,6 +26,9 @@ from autotune.cli.output import (
 )
 from autotune.errors import TuneError
 
+if TYPE_CHECKING:
+    from autotune.config import LoaderConfig
+
 
 def run(
     command: Annotated[list[str], Argument(help="script.py and its arguments, or -- any command.")],
@@ -39,7 +43,6 @@ def run(
     verbose: Verbose = False,
 ) -> None:
     """Run an unmodified program, and tune its loaders while it trains."""
-    from autotune.config import load_configs
     from autotune.live.launch import launch
     from autotune.live.run_directory import RunOptions
     from autotune.schema.arguments import parse_memory_limit
@@ -49,11 +52,11 @@ def run(
     check_outputs(output, html, record)
     options = RunOptions(
         parse_memory_limit(memory_limit),
-        load_configs(config) if config else None,
+        _load_configs(config) if config else None,
         verbose,
         tune_only,
     )
-    code, runs, is_reported_elsewhere = launch(command, options)
+    code, runs, is_reported_elsewhere = launch(command, options, meanwhile=_import_the_report)
     for name, one in runs.items():
         note(f"\n== {name}: {one.fingerprint.dataset} ==")
         show(one, stderr=True)
@@ -72,3 +75,14 @@ def run(
             signal.signal(-code, signal.SIG_DFL)
         os.kill(os.getpid(), -code)
     raise typer.Exit(code)
+
+
+def _load_configs(path: Path) -> dict[str, "LoaderConfig"]:
+    from autotune.config import load_configs
+
+    return load_configs(path)
+
+
+def _import_the_report() -> None:
+    for module in ("rich.console", "autotune.report.text"):
+        import_module(module)

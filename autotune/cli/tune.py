@@ -1,7 +1,7 @@
 """`autotune tune`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -31,7 +31,9 @@ from autotune.cli.output import (
 from autotune.cli.targets import resolve
 from autotune.errors import TuneError
 from autotune.schema.arguments import parse_space
-from search_spaces import SearchSpace
+
+if TYPE_CHECKING:
+    from search_spaces import SearchSpace
 
 
 def tune(
@@ -97,7 +99,7 @@ def tune(
         save({"train": result._run}, output, html, record)
 
 
-def _space(space: str | None, knobs: list[str]) -> SearchSpace:
+def _space(space: str | None, knobs: list[str]) -> "SearchSpace":
     changes: dict[str, object] = {}
     for knob in knobs:
         name, equals, value = knob.partition("=")

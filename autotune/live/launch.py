@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -32,7 +32,8 @@ class Outcome(NamedTuple):
     is_reported_elsewhere: bool  # ranks were measured, and rank 0 was not among them
 
 
-def launch(command: Sequence[str], options: RunOptions) -> Outcome:
+def launch(command: Sequence[str], options: RunOptions, meanwhile: Callable[[], None]) -> Outcome:
+    """`meanwhile` is called once the program runs, which then need not wait for it."""
     if command[0].endswith(".py"):
         if not Path(command[0]).is_file():
             raise TuneError(f"There is no script {command[0]}.")
@@ -56,6 +57,7 @@ def launch(command: Sequence[str], options: RunOptions) -> Outcome:
             raise TuneError(f"Cannot run {command[0]}: {error.strerror}.") from None
         log.debug("started %s as process %d", command[0], program.pid)
         relay.start(program)
+        meanwhile()
         code = _stop_once_settled(program, directory) if options.is_disposable else program.wait()
         reports = directory.reports()
         runs = _named(reports, time.monotonic() - began)

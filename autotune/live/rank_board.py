@@ -14,7 +14,6 @@ from autotune.machine.clock import Clock
 from autotune.machine.ranks import process_group
 from autotune.schema.records import RankResult
 
-
 READING_COST = 0.002  # of the time, that rank 0 may spend on reading it
 
 

@@ -8,10 +8,12 @@ import pickle
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from autotune.config import LoaderConfig
 from autotune.schema.records import RankResult, Run
+
+if TYPE_CHECKING:
+    from autotune.config import LoaderConfig
 
 VARIABLE, OPTIONS = "AUTOTUNE_RUN", "AUTOTUNE_RUN_OPTIONS"
 

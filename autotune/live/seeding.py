@@ -23,18 +23,19 @@ class BatchSeeds:
         self.keys = tuple(map(rng.state_hash, generators) if keys is None else keys)
         self._generators = generators[: len(self.keys)]
         self._advanced = 0
+        self._saved: dict[int, tuple[object, rng.State]] = {}  # by place: a glimpse, and its state
 
     def seed(self, epoch: int, position: int) -> None:
         for generator, key in zip(self._generators, self.keys, strict=False):
             rng.seed(generator, hash((key, epoch, position)) % 2**63)
 
-    def states(self) -> list[rng.State]:
-        return list(map(rng.state_of, self._generators))
+    def glimpses(self) -> list[object]:
+        return list(map(rng.glimpse_of, self._generators))
 
-    def drawn_since(self, states: list[rng.State]) -> int:
+    def drawn_since(self, glimpses: list[object]) -> int:
         """A bit for each generator that has moved."""
-        same = map(rng.is_in_state, self._generators, states)
-        return sum(1 << bit for bit, is_same in enumerate(same) if not is_same)
+        pairs = enumerate(zip(self.glimpses(), glimpses, strict=True))
+        return sum(1 << bit for bit, (now, then) in pairs if now != then)
 
     def advance(self, drawn: int) -> None:
         """In the training process, once an epoch for each generator that reads drew from.
@@ -51,18 +52,21 @@ class BatchSeeds:
         """As a worker would, leaving the loop's own random numbers alone."""
         with rng.keeping_states(self._generators):
             self.seed(0, position)
-            seeded = self.states()
+            seeded = self.glimpses()
             batch = read()
             drawn = self.drawn_since(seeded)
         self.advance(drawn)
         return batch
 
     def read_unless_random(self, read: Callable[[], object]) -> list[object]:
-        """A quarter of the cost, for reads that draw nothing. Empty if this one did."""
-        states = self.states()
+        """Far cheaper, for reads that draw nothing. Empty if this one did."""
+        before = self.glimpses()
+        for place, glimpse in enumerate(before):
+            if place not in self._saved or self._saved[place][0] != glimpse:
+                self._saved[place] = glimpse, rng.state_of(self._generators[place])
         batch = read()
-        if not self.drawn_since(states):
+        if self.glimpses() == before:
             return [batch]
-        for generator, state in zip(self._generators, states, strict=True):
-            rng.set_state(generator, state)
+        for place, (_, state) in self._saved.items():
+            rng.set_state(self._generators[place], state)
         return []

@@ -137,7 +137,7 @@ class _Reader:
         self._seed(request)
         if not self._added:
             return Delivery(read())
-        rows, seeded = self._added.rows.checksums(request.entry), self._seeds.states()
+        rows, seeded = self._added.rows.checksums(request.entry), self._seeds.glimpses()
         with redirect_stdout(io.StringIO()) as output:
             batch = read()
         drawn, lasting = self._seeds.drawn_since(seeded), []

@@ -1,5 +1,6 @@
 """The global random generators, and those that objects own."""
 
+import ctypes
 import hashlib
 import random
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,7 @@ from autotune.loaders.reachable import reachable
 
 Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
 State = Any  # whatever a generator of the user's gives as its state
+_MT_BYTES = 625 * 4  # a Mersenne Twister's words and its position
 
 
 def is_generator(value: object) -> TypeGuard[Generator]:
@@ -45,11 +47,24 @@ def owned_generators(*owners: object, depth: int = 8) -> list[Generator]:
     return [generator for generator in found if not any(generator is other for other in shared)]
 
 
-def is_in_state(generator: Generator, state: State) -> bool:
-    now = state_of(generator)
-    if isinstance(generator, torch.Generator):
-        return torch.equal(now, state)
-    return now == state if isinstance(generator, random.Random) else _bytes(now) == _bytes(state)
+def glimpse_of(generator: Generator) -> object:
+    """Equal for equal states of one generator. The states of the global ones take 100 microseconds
+    to get and compare, too long for every batch, so their memory is read instead."""
+    if generator is random._inst:
+        return _fields_of(generator, random.Random.__mro__[1]), vars(generator).get("gauss_next")
+    if generator is np.random.mtrand._rand:
+        if type(bits := np.random.get_bit_generator()) is np.random.MT19937:
+            words = ctypes.string_at(bits.ctypes.state_address, _MT_BYTES)
+            return words, _fields_of(generator, np.random.RandomState)  # with a spare normal number
+    state = state_of(generator)
+    return state if isinstance(generator, random.Random) else _bytes(state)
+
+
+def _fields_of(value: object, kind: type) -> bytes:
+    """Those of a class that is written in C."""
+    return ctypes.string_at(
+        id(value) + object.__basicsize__, kind.__basicsize__ - object.__basicsize__
+    )
 
 
 def state_hash(generator: Generator) -> int:

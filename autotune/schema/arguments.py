@@ -1,9 +1,11 @@
 """Durations, sizes and spaces, from the way people write them."""
 
+from __future__ import annotations
+
 import re
 
+import search_spaces
 from autotune.errors import TuneError
-from search_spaces import SearchSpace
 from search_spaces.text import parse_bytes
 
 
@@ -23,8 +25,8 @@ def parse_memory_limit(limit: object) -> int | None:
         raise TuneError(f"memory_limit: {error}.") from None
 
 
-def parse_space(space: object) -> SearchSpace:
+def parse_space(space: object) -> search_spaces.SearchSpace:
     try:
-        return SearchSpace.of(space)
+        return search_spaces.SearchSpace.of(space)
     except ValueError as error:
         raise TuneError(f"Invalid search space: {error}") from None
