@@ -119,8 +119,8 @@ class RankRunner:
             return failed
         message = (
             f"This loader does not work in a child process ({failure.reason}), so it was timed"
-            " in yours, and gets no more workers. Keep the dataset and collate_fn on the"
-            " CPU and picklable to let workers be searched."
+            " in yours, and gets no more workers. Keep the dataset and collate_fn in ordinary"
+            " memory and picklable to let workers be searched."
         )
         self.clearance.add(Clearance(findings=[Finding("caller-only", message)]))
         self.clearance.trusted = {self.given.num_workers}
