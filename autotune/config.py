@@ -120,7 +120,7 @@ def _reject_unknown(given: object, valid: list[str]) -> None:
 
 
 def config_of(run: Run) -> LoaderConfig:
-    settings = run.recommended.settings
+    settings = run.settings
     knobs = {name: getattr(settings, name) for name in run.tuned}
     if run.given.persistent_workers and settings.num_workers == 0:
         knobs["persistent_workers"] = False

@@ -34,10 +34,11 @@ class Publisher:
             self._board = RankBoard(self._loader, group.get_world_size(), clock)
         self.report: LoaderReport | None = None
 
-    def publish(self, run: Run, in_use: PooledResult, is_final: bool) -> None:
+    def publish(self, run: Run, is_final: bool) -> None:
+        best = run.recommended
         before = run.yours.waiting if run.yours else None
         own = RankResult(
-            this_rank(), node_name(), run.limits.cores, in_use.settings, in_use.waiting, before
+            this_rank(), node_name(), run.limits.cores, best.settings, best.waiting, before
         )
         self.report = LoaderReport(self._role, is_final, run, self._loader, own)
 

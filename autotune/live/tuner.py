@@ -360,12 +360,12 @@ class LiveTuner:
         return outcome.not_adapted(self.why_untuned, best.waiting, could_gain), *found
 
     def _publish(self, run: Run) -> None:
-        results = (run.recommended, *run.others)
-        in_use = next((r for r in results if r.settings == self.wanted), run.recommended)
-        self._publisher.publish(run, in_use, self.settled and self._challenger is None)
+        self._publisher.publish(run, self.settled and self._challenger is None)
         self.update_report()
         if self.settled and self._announced != self.wanted:
             self._announced = self.wanted
+            results = (run.recommended, *run.others)
+            in_use = next((r for r in results if r.settings == self.wanted), run.recommended)
             urgent = {finding.code for finding in self._urgent_findings(run.recommended)}
             announce(in_use, [finding for finding in run.findings if finding.code in urgent])
 

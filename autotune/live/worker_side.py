@@ -149,6 +149,9 @@ class _Reader:
             lasting += self._judge.used_by_the_script(also_set_once=True, ignored=self._harmless)
             self._harmless += self._judge.paths.difference(self._harmless)
             self._state = ReadState(self._reads, self._harmless)
+        if rows != (after := self._added.rows.checksums(request.entry)):
+            sums = zip(self._added.rows.tables, rows, after, strict=True)
+            lasting += [path for path, then, now in sums if then != now]
         if not self._has_read and self._harmless:
             # A list that the first reads fill may be an index. If it grows on, it is a record.
             self._has_read, self._judge = True, WriteJudge(self._reads, is_at_the_start=False)

@@ -99,7 +99,7 @@ class PlanSampler:
     def __init__(self, plan: IndexPlan, start: int, size: int | None, batches: int | None) -> None:
         self.plan, self.start, self.size, self.batches = plan, start, size, batches
         self.original: object = None
-        self.requested = 0
+        self.requested, self.has_ended = 0, False
 
     def install(self, loader: DataLoader) -> None:
         name = "batch_sampler" if self.plan.batched else "sampler"
@@ -129,6 +129,8 @@ class PlanSampler:
                 indices = itertools.islice(indices, int(plan.samples))
             entries = iter(lambda: list(itertools.islice(indices, self.size)), [])
         for entry in itertools.islice(entries, self.batches):
+            if self.has_ended:
+                return
             ready = time.perf_counter() + plan.seconds_per_entry * scale
             while time.perf_counter() < ready:  # a slow sampler holds up the job too
                 pass

@@ -164,6 +164,17 @@ def has_wrapper(loader: object) -> bool:
     return is_own and not keeps_an_iterator(loader)
 
 
+def wrappers_own(loader: Any) -> list[object]:
+    """What its wrappers or its subclass hold, apart from the data."""
+    levels = [loader]
+    for key in _path_to_inner(loader) or ():
+        levels.append(_members(levels[-1])[key])
+    stock = (vars(levels[-1]).get(name) for name in _stock_attributes())
+    not_own = set(map(id, (*levels, *stock)))
+    held = (value for level in levels for value in attributes_of(level).values())
+    return [value for value in held if id(value) not in not_own]
+
+
 def keeps_an_iterator(loader: object) -> bool:
     """Whether it made its iterator as it was built, to keep the workers for all epochs."""
     inner = inner_loader(loader)

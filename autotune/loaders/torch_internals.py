@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
@@ -238,6 +239,26 @@ def reset_reducer(ddp: nn.parallel.DistributedDataParallel) -> None:
     """Forget a backward pass that never ended. Every rank must."""
     if hasattr(ddp, "reducer"):
         ddp.reducer._reset_state()
+
+
+def sharded_groups(module: nn.Module) -> list[Any]:
+    """The groups of parameters that `fully_shard` made for this module."""
+    state = module._get_fsdp_state()  # type: ignore[operator]
+    return [g for g in vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group] if g]
+
+
+def unreduced_gradient_slots(group: Any) -> list[tuple[object, str]]:
+    """Where FSDP accumulates gradients that neither `zero_grad` nor the optimizer sees."""
+    gathered = (getattr(one, "_unsharded_param", None) for one in group.fsdp_params)
+    return [
+        (group, "_partial_reduce_output"),
+        *((one, "unsharded_accumulated_grad") for one in group.fsdp_params),
+        *((parameter, "grad") for parameter in gathered if parameter is not None),
+    ]
+
+
+def is_loaders_thread(thread: threading.Thread) -> bool:
+    return thread.name == "QueueFeederThread" or "_pin_memory_loop" in thread.name
 
 
 def stages_of(pipeline: nn.Sequential) -> dict[str, nn.Module]:

@@ -1,9 +1,11 @@
 """One trial's loop: take batches, run the step, and stop when the figure is precise enough."""
 
+import itertools
 import math
 import multiprocessing
 import os
 import secrets
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,13 +18,15 @@ from torch.utils.data import DataLoader
 from autotune.loaders.batches import BatchSize, size_of
 from autotune.loaders.describe import start_method
 from autotune.loaders.index_plan import PlanSampler
-from autotune.loaders.rebuild import inner_loader, keeps_an_iterator
+from autotune.loaders.rebuild import has_wrapper, inner_loader, keeps_an_iterator
 from autotune.loaders.torch_internals import (
     intercept_iterators,
     intercepting_all_iterators,
+    is_loaders_thread,
     watch_for_deaths,
 )
 from autotune.machine.clock import SYSTEM_CLOCK, Clock
+from autotune.machine.ranks import process_group
 from autotune.measure.estimate import (
     WARM_UP_STEPS,
     Observation,
@@ -48,6 +52,7 @@ MIN_RAMP_SECONDS = 0.08
 SLOW_START_SECONDS = 4.0  # after so long a wait for the first batch, there is no time for a ramp
 HOPELESS_AFTER_SECONDS = 0.1
 STOP_WAIT_SECONDS = 0.5
+MAX_READ_AHEAD = 64  # batches in a wrapper's own queue
 
 
 def _nothing(*_: object) -> None:
@@ -124,11 +129,14 @@ class TrialLoop:
         if self.settings.num_workers and start_method(inner_loader(self.loader)) == "forkserver":
             _wait_for_fork_server()
         load, self._started = OtherLoad(self._clock), self._clock.now()
+        threads = set(threading.enumerate())
         try:
             batches = self._run_passes()
             others, stolen = load.cores(self._memory.new_processes()), load.stolen_share()
             self._sample_memory()
             reads = self._read_log.reads()
+            if not all(map(is_loaders_thread, set(threading.enumerate()) - threads)):
+                self._end_epoch(batches)
         except BaseException:
             for iterator in self._iterators:
                 stop_workers(iterator, patience=0)
@@ -141,6 +149,13 @@ class TrialLoop:
             self.settings, self.workload, self._passes, ramp, reads, per_batch, stop_seconds
         )
         return replace(estimate(seen), other_cores=others, stolen_share=stolen), self._footprint()
+
+    def _end_epoch(self, batches: Iterator[object]) -> None:
+        """A wrapper's thread that is left with a full queue would hold its batches for ever."""
+        if self._sampler and has_wrapper(self.loader) and not process_group():
+            self._sampler.has_ended = True
+            for _ in itertools.islice(batches, self.settings.queued + MAX_READ_AHEAD):
+                self.consumer.on_progress("batch")
 
     def _run_passes(self) -> Iterator[object]:
         """Returns the open iterator, whose workers are to stay until they are measured."""

@@ -14,6 +14,12 @@ def headline(run: Run) -> str:
     speed = f"{format_rate(best.samples_per_second)} samples/s"
     if any(finding.code == "not-adapted" for finding in run.findings):
         return f"Not tuned: the loop waits for this loader {best.waiting:.0%} of the time"
+    if run.settings != best.settings:
+        rank = next(one.rank for one in run.ranks if one.settings == run.settings)
+        workers = plural(run.settings.num_workers, "worker")
+        return (
+            f"Rank {rank} needs {workers}, so the config gives those to all; the table is rank 0's"
+        )
     if yours is None:
         text = f"{speed}{_work(run)} (no figure for your settings)"
     elif yours.settings == best.settings:

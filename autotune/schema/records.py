@@ -302,6 +302,12 @@ class Run:
     program: Program | None = None
     ranks: tuple[RankResult, ...] = ()  # where there are several
 
+    @property
+    def settings(self) -> Settings:
+        """To run with. Where each rank has tuned for itself, those of the one that needs most."""
+        each = (self.recommended.settings, *(one.settings for one in self.ranks))
+        return max(each, key=lambda settings: (settings.num_workers, settings.queued))
+
     def basis_of(self, result: PooledResult) -> Basis:
         """A speed is measured only if its settings ran with the step itself."""
         return "estimated" if result.replayed and self.step in ("here", "live") else "measured"

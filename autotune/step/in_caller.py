@@ -5,7 +5,7 @@ import itertools
 import logging
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import torch
@@ -77,26 +77,24 @@ class CallerStep:
 
     def calibrate(
         self,
-        make_step: Callable[[], Step],
+        open_step: Callable[[], AbstractContextManager[Step]],
         settings: Settings,
         batches: Sequence[bytes],
         seconds: float,
     ) -> Calibration | Failure:
         """On pickled batches, the largest last. Every rank takes the same number of steps."""
-        with self.restoring_state(settings):
-            if failure := self._rehearse(make_step, batches[-1]):
-                self.recover_from(failure)
-                return failure
-        with self.restoring_state(settings):
-            outcome = self._calibrate(make_step(), settings, batches, seconds)
+        if self.group.size > 1 or parallel.replicas_in(self.state.modules):
+            with self.restoring_state(settings), open_step() as step:
+                if failure := self._rehearse(step, batches[-1]):
+                    self.recover_from(failure)
+                    return failure
+        with self.restoring_state(settings), open_step() as step:
+            outcome = self._calibrate(step, settings, batches, seconds)
             self.recover_from(outcome if isinstance(outcome, Failure) else None)
         return outcome
 
-    def _rehearse(self, make_step: Callable[[], Step], batch: bytes) -> Failure | None:
+    def _rehearse(self, step: Step, batch: bytes) -> Failure | None:
         """With no gradient exchange: a rank that fails would leave the others waiting."""
-        if self.group.size == 1 and not parallel.replicas_in(self.state.modules):
-            return None
-        step = make_step()
         with parallel.without_exchange(self.state.modules):
             for _ in range(REHEARSED_STEPS):
                 failure = None
@@ -105,7 +103,11 @@ class CallerStep:
                     step(pickle.loads(batch))
                 except Exception as error:
                     failure = failure_of(error, in_step=True)
-                if failure := self.group.first(failure):
+                failures = self.group.exchange(failure)
+                if all(one and one.state == "step-error" for one in failures):
+                    parallel.recover(self.state.modules)
+                    break  # the real step shows whether the rehearsal itself was at fault
+                if failure := next(filter(None, failures), None):
                     return failure
         return None
 

@@ -7,7 +7,13 @@ from functools import partial
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from autotune.loaders.torch_internals import parameter_slots, past_first_iteration, reset_reducer
+from autotune.loaders.torch_internals import (
+    parameter_slots,
+    past_first_iteration,
+    reset_reducer,
+    sharded_groups,
+    unreduced_gradient_slots,
+)
 
 
 def replicas_in(modules: Sequence[nn.Module]) -> list[DistributedDataParallel]:
@@ -23,6 +29,30 @@ def reshard(modules: Sequence[nn.Module]) -> None:
     """After a forward pass alone, a module holds gathered parameters in place of its own."""
     for module in sharded_in(modules):
         module.reshard()  # type: ignore[operator]
+
+
+class ShardedAccumulation:
+    """FSDP's own state between the steps of a gradient accumulation."""
+
+    _FLAGS = ("reduce_grads", "all_reduce_grads", "reshard_after_backward")
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._groups = [group for module in sharded_in(modules) for group in sharded_groups(module)]
+        self._flags = [(g, name, getattr(g, name)) for g in self._groups for name in self._FLAGS]
+
+    def _slots(self) -> Iterator[tuple[object, str]]:
+        return (slot for group in self._groups for slot in unreduced_gradient_slots(group))
+
+    @property
+    def is_under_way(self) -> bool:
+        return any(getattr(owner, name) is not None for owner, name in self._slots())
+
+    def undo(self) -> None:
+        """Back to before one had begun."""
+        for owner, name in self._slots():
+            setattr(owner, name, None)
+        for group, name, value in self._flags:
+            setattr(group, name, value)
 
 
 def can_recover(modules: Sequence[nn.Module]) -> bool:

@@ -10,6 +10,7 @@ from autotune.errors import TuneError
 from autotune.machine.limits import free_memory
 from autotune.machine.rank_group import RankGroup
 from autotune.schema.units import format_bytes, plural
+from autotune.step.parallel import ShardedAccumulation
 from autotune.step.state import TrainingState
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,8 @@ def _hidden_state(state: TrainingState) -> str | None:
             "The model has lazy parameters, which a trial would initialise."
             " Run one forward pass before tuning."
         )
+    if ShardedAccumulation(state.modules).is_under_way:
+        return "FSDP holds gradients that it has not reduced yet. Tune after an optimizer step."
     for kind in {base for value in state.found for base in type(value).__mro__}:
         if kind is torch.cuda.CUDAGraph:
             return (

@@ -1,14 +1,16 @@
 """Saves what a step changes, and puts it back in place, bit for bit."""
 
 import copy
+from contextlib import suppress
+from types import MemberDescriptorType
 
 import torch
 from torch import nn
 
 from autotune.loaders import rng
-from autotune.loaders.reachable import attributes_of
+from autotune.loaders.reachable import attributes_of, slots_of
 from autotune.loaders.torch_internals import local_part
-from autotune.step.parallel import reshard
+from autotune.step.parallel import ShardedAccumulation, reshard
 from autotune.step.state import TrainingState
 
 MAX_MEMBERS = 1_000_000  # a longer container is taken for data
@@ -16,18 +18,24 @@ MAX_MEMBERS = 1_000_000  # a longer container is taken for data
 
 class Snapshot:
     def __init__(self, state: TrainingState) -> None:
-        self._modules = state.modules
+        self._modules, self._accumulation = state.modules, ShardedAccumulation(state.modules)
         self._values = [
             (tensor, local_part(tensor).data, local_part(tensor).detach().to("cpu", copy=True))
             for tensor in state.tensors + state.gradients()
         ]
         self._grads = [(t, t.grad, t.requires_grad) for t in state.tensors if t.is_leaf]
         self._containers: list[tuple[dict | list | set, dict | list]] = []
+        self._slots: list[tuple[object, MemberDescriptorType, object]] = []
+        self._remember(state.wrappers_own, depth=4)
         holders = state.modules + state.optimizers + state.schedulers + state.scalers
         for holder in holders + state.holders:
             # DDP's own attributes mirror its reducer, which cannot be rolled back.
             if not isinstance(holder, nn.parallel.DistributedDataParallel):
                 self._remember(attributes_of(holder), depth=4)
+            for slot in slots_of(type(holder)).values():
+                with suppress(AttributeError):  # not yet assigned
+                    self._slots.append((holder, slot, slot.__get__(holder)))
+                    self._remember(self._slots[-1][2], depth=3)
         self._modes = [(module, module.training) for module in state.modules]
         self._others = [(item, copy.deepcopy(item.state_dict())) for item in state.others]
         generators = state.generators + rng.global_generators()
@@ -48,6 +56,9 @@ class Snapshot:
 
     def restore(self) -> None:
         reshard(self._modules)
+        self._accumulation.undo()
+        for holder, slot, value in self._slots:
+            slot.__set__(holder, value)
         for item, saved in self._others:
             item.load_state_dict(copy.deepcopy(saved))
         for container, members in self._containers:

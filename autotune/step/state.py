@@ -14,7 +14,8 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from autotune.loaders import rng
-from autotune.loaders.reachable import attributes_of, is_users, reachable
+from autotune.loaders.reachable import attributes_of, is_users, reachable, slots_of
+from autotune.loaders.rebuild import wrappers_own
 from autotune.loaders.torch_internals import local_part, map_leaves, own_tensors
 from autotune.schema.units import MIB
 from autotune.step.parallel import reshard
@@ -40,7 +41,9 @@ class TrainingState:
     ) -> None:
         preserve = [item for item in preserve if has_state_dict(item)]
         found = list(reachable(step, *preserve, opaque=_WHOLE, width=1024))
-        found += (value for value in attributes_of(loader).values() if _is_frameworks(type(value)))
+        # Trials run a copy of the loader's wrapper, which shares these with the user's.
+        self.wrappers_own = [] if loader is None else wrappers_own(loader)
+        found += reachable(*self.wrappers_own, opaque=(*_WHOLE, Sampler), depth=3)
         # Modules may own optimizers and the like, as Lightning's do; but not our way into data.
         owned = [vars(m) for top in _of_kind(found, nn.Module) for m in top.modules()]
         extras = [v for attributes in owned for k, v in attributes.items() if k not in _MODULE_OWN]
@@ -59,8 +62,9 @@ class TrainingState:
         self.holders = _unique(
             item
             for item in found
-            if not issubclass(type(item), (type, Sampler, *known)) and type(item).__dictoffset__
-            if has_state_dict(type(item)) or _is_frameworks(type(item))
+            if not issubclass(type(item), (type, Sampler, *known))
+            if (has_state_dict(type(item)) and type(item).__dictoffset__)
+            or _is_frameworks(type(item))
         )
         self.found = found
         loose = _of_kind(found, torch.Tensor)
@@ -69,6 +73,7 @@ class TrainingState:
             + [p for o in self.optimizers for group in o.param_groups for p in group["params"]]
             + [t for o in self.optimizers for t in _tensors_in([o.state, o.param_groups])]
             + [t for holder in self.scalers + self.schedulers for t in _tensors_in(vars(holder))]
+            + [t for holder in self.holders for t in _tensors_in(_slotted(holder))]
             + [t for t in loose if t.requires_grad or tensor_bytes(t) <= LOOSE_TENSOR_BYTES]
         )
         self.tensors = list(filter(_has_memory, self.tensors))
@@ -113,6 +118,10 @@ class TrainingState:
                 vars(scheduler).update(_copy_containers(attributes))
 
         return rewind
+
+
+def _slotted(holder: object) -> list[object]:
+    return [getattr(holder, name, None) for name in slots_of(type(holder))]
 
 
 def _is_frameworks(kind: type) -> bool:

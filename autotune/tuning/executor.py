@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,17 +24,17 @@ from autotune.process.quarantine import Quarantine
 from autotune.process.quiet_context import QuietContext
 from autotune.process.supervisor import OUT_OF_TIME, Supervisor, over_limit
 from autotune.schema.records import Card, Effort, Failure, Footprint, Settings, StepKind, Timing
-from autotune.schema.units import format_bytes
 from autotune.step.calibration import Step, StepCost
 from autotune.step.in_caller import Calibration, CallerStep
+from autotune.step.parallel import sharded_in
 from autotune.tuning.caller_reads import hangs_here_too, refuse_unless_requests
+from autotune.tuning.device_room import forecast_peak, too_tight
 from autotune.tuning.step_placement import StepPlacement
 from autotune.tuning.wrapped_step import WrappedStep
 from search_spaces.knobs import Value
 
 log = logging.getLogger(__name__)
 
-DEVICE_HEADROOM = 0.9  # of its memory, the most that a searched batch size may take
 CALIBRATION_SECONDS = 3.0
 
 
@@ -63,6 +64,7 @@ class TrialExecutor:
         self.cards: dict[Settings, Card] = {}
         self.caller_only = False
         self._batches: dict[int | None, list[bytes]] = {}
+        self._peaks: dict[int, int] = {}  # on the device, by batch size
         self._cursor = 0
         # A wrapper may talk to the other ranks, which no child can.
         self._bare = bool(process_group()) and has_wrapper(source.loader)
@@ -195,6 +197,13 @@ class TrialExecutor:
         key = settings.step_knobs
         if key in self.calibrations:
             return self.calibrations[key]
+        is_chosen = self.source.has_batch_size and settings.size <= self.source.given.size
+        capacity = None if is_chosen else caller.device.capacity_bytes()
+        if sharded_in(caller.state.modules):
+            # No rehearsal spares FSDP's ranks from waiting for one that has run out of memory.
+            peak = forecast_peak(settings.size, self._peaks)
+            if failure := caller.group.first(too_tight(peak, capacity, "might reserve")):
+                return failure
         if settings.batch_size not in self._batches:
             loaded = self._load_batches(settings, expected)
             if failure := caller.group.first(loaded if isinstance(loaded, Failure) else None):
@@ -203,12 +212,12 @@ class TrialExecutor:
             self._batches[settings.batch_size] = loaded[0]
             self._cursor += loaded[1]
         seconds = caller.group.largest(min(CALIBRATION_SECONDS, self.preflight.budget / 20))
-        make_step = partial(self._step_for_loaded_batches, caller, settings)
-        found = caller.calibrate(make_step, settings, self._batches[settings.batch_size], seconds)
+        open_step = partial(self._step_for_loaded_batches, caller, settings)
+        found = caller.calibrate(open_step, settings, self._batches[settings.batch_size], seconds)
         if isinstance(found, Calibration):
-            found = (
-                caller.group.first(self._too_tight(caller, settings, found.device_bytes)) or found
-            )
+            self._peaks[settings.size] = found.device_bytes or 0
+            capacity = capacity and caller.device.capacity_bytes()
+            found = caller.group.first(too_tight(found.device_bytes, capacity)) or found
         self.calibrations[key] = found
         return found
 
@@ -224,23 +233,12 @@ class TrialExecutor:
                 return self._load_batches(settings, expected)
         return loaded
 
-    def _step_for_loaded_batches(self, caller: CallerStep, settings: Settings) -> Step:
+    def _step_for_loaded_batches(
+        self, caller: CallerStep, settings: Settings
+    ) -> AbstractContextManager[Step]:
         step = caller.step_for(settings)
         setup = replace(self._setup(settings.change(num_workers=0)), bare=False)
-        return WrappedStep(setup, step) if self._bare else step
-
-    def _too_tight(
-        self, caller: CallerStep, settings: Settings, peak: int | None
-    ) -> Failure | None:
-        """A batch size that the user has not chosen must leave room on the device."""
-        capacity = caller.device.capacity_bytes()
-        chosen = self.source.has_batch_size and (settings.batch_size or 0) <= (
-            self.source.given.batch_size or 0
-        )
-        if chosen or not peak or not capacity or peak <= DEVICE_HEADROOM * capacity:
-            return None
-        reason = f"the step reserved {format_bytes(peak)} of {format_bytes(capacity)}: no headroom"
-        return Failure("out-of-memory", reason)
+        return WrappedStep(setup, step) if self._bare else nullcontext(step)
 
     def _in_caller(
         self, caller: CallerStep, settings: Settings, effort: Effort, expected: float
@@ -298,9 +296,8 @@ class TrialExecutor:
         if effort.steps and (batches := self._batches.get(settings.batch_size)):
             if not failure.is_the_steps:
                 left = effort.steps - (measurement.steps if measurement else 0)
-                caller.run_remaining_steps(
-                    self._step_for_loaded_batches(caller, settings), batches[0], left
-                )
+                with self._step_for_loaded_batches(caller, settings) as step:
+                    caller.run_remaining_steps(step, batches[0], left)
         ran_out = failure.state == "timeout" and self.supervisor.remaining() <= 0
         return Outcome("real", failure=OUT_OF_TIME if ran_out else failure)
 

@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import queue
+import threading
 import time
 from contextlib import nullcontext
 
@@ -13,7 +15,19 @@ from torch.utils.data import DataLoader, TensorDataset, default_collate
 import autotune
 from autotune.machine.device import Accelerator
 from autotune.schema.records import Card
-from kit import FEW, FailsInWorkers, Rows, Slow, Training, codes, message, slow, slow_loader, tune
+from kit import (
+    FEW,
+    FailsInWorkers,
+    Rows,
+    Slow,
+    Training,
+    codes,
+    message,
+    slow,
+    slow_loader,
+    tune,
+    wait_for,
+)
 
 ONE = {"num_workers": 2, "prefetch_factor": 2}
 SIZES = {"batch_size": "auto", "num_workers": 1, "prefetch_factor": 2, "pin_memory": False}
@@ -93,6 +107,41 @@ class ReadsAhead:
     def __iter__(self):
         moved = ({"x": batch.pop(0).to("sim")} for batch in self.loader)
         return (batch for batch, _ in itertools.pairwise(moved))
+
+
+class Preloads(ReadsAhead):
+    def __iter__(self):
+        torch.empty(0, device="sim")
+        return iter([{"x": x.to("sim")} for x, _ in self.loader])
+
+
+class AugmentsOnAThread(ReadsAhead):
+    def __init__(self, loader):
+        self.loader, self.generator, self.seen = loader, torch.Generator(), []
+
+    def __iter__(self):
+        def produce():
+            for x, _ in self.loader:
+                self.seen.append(len(x))
+                ready.put({"x": (x + torch.rand((), generator=self.generator)).to("sim")})
+            ready.put(None)
+
+        torch.empty(0, device="sim")
+        ready = queue.Queue(4)
+        threading.Thread(target=produce, name="producer", daemon=True).start()
+        return iter(ready.get, None)
+
+
+def test_a_wrapper_keeps_its_state_and_leaves_no_thread():
+    loader = AugmentsOnAThread(slow_loader())
+    before = loader.generator.get_state()
+    assert tune(loader).config.num_workers == 2
+    assert torch.equal(before, loader.generator.get_state()) and not loader.seen
+    wait_for(lambda: all(thread.name != "producer" for thread in threading.enumerate()), 20)
+
+
+def test_a_wrapper_that_reads_its_whole_epoch_first_comes_to_an_end():
+    assert {trial.state for trial in tune(Preloads(DataLoader(Slow(160), 8))).trials} == {"ok"}
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,19 @@ def ddp(fails_in_step=1, **options):
     return model, sharded_loader(data), stepper(DistributedDataParallel(model, **options))
 
 
+def power_sgd():
+    from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import (
+        PowerSGDState,
+        powerSGD_hook,
+    )
+
+    model, data = parts()
+    wrapped = DistributedDataParallel(model)
+    state = PowerSGDState(None, start_powerSGD_iter=4, min_compression_rate=0.5)
+    wrapped.register_comm_hook(state, powerSGD_hook)
+    return model, sharded_loader(data), stepper(wrapped)
+
+
 def fsdp():
     from torch.distributed.fsdp import fully_shard
 
@@ -75,7 +88,19 @@ def fsdp():
     for module in (model[0], model[4], model):
         fully_shard(module, mesh=mesh)
     assert TrainingState(model).saved_bytes() < 0.7 * whole
-    return model, sharded_loader(data), stepper(model)
+    optimizer = torch.optim.Adam(model.parameters())
+    model.steps = 0
+
+    def step(batch):
+        model.steps += 1
+        model.set_requires_gradient_sync(model.steps % 4 == 0)
+        model(batch[0]).square().mean().backward()
+        if model.steps % 4 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+        time.sleep(0.05)
+
+    return model, sharded_loader(data), step
 
 
 def accelerate():
@@ -116,6 +141,7 @@ KINDS = {
     "static-graph": lambda: ddp(static_graph=True),
     "static-graph-later": lambda: ddp(4, static_graph=True),
     "ddp-later": lambda: ddp(4, gradient_as_bucket_view=True),
+    "power-sgd": power_sgd,
     "fsdp": fsdp,
     "accelerate": accelerate,
     "fabric": fabric,

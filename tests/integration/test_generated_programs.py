@@ -8,6 +8,8 @@ from generated import Program
 
 from kit import adaptive
 
+RARE = (209, 251)  # one read writes to its own row of an array, and of a list
+
 
 @pytest.fixture(autouse=True)
 def same_start_method_afterwards():
@@ -15,7 +17,7 @@ def same_start_method_afterwards():
     multiprocessing.set_start_method("fork", force=True)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", 16))))
+@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("PROGRAMS", 16))), *RARE}))
 def test_it_prints_the_same(seed, capsys):
     program = Program.from_seed(seed)
     assert program.run(adaptive, seconds=0.003) == program.run(), program

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from autotune.config import config_of
 from autotune.machine.limits import usable_cores
 from autotune.report.text import plain_text
 from autotune.result import load_run
@@ -79,9 +80,10 @@ def test_ranks_per_node_runs_that_many_loaders_at_once(run_step, tmp_path):
     assert result.config.tuned_for.ranks == 2 and "per process" in str(result)
 
 
-@pytest.mark.parametrize("kind", ["static-graph", "static-graph-later", "ddp-later", "fsdp"])
+@pytest.mark.parametrize("kind", ["static-graph static-graph-later", "ddp-later power-sgd fsdp"])
 def test_a_parallel_job_that_runs_out_of_memory_ends_with_its_twins_weights(kind):
-    assert python(*torchrun(), JOB.with_name("parallel_job.py"), kind).stdout.count("same") == 2
+    printed = python(*torchrun(), JOB.with_name("parallel_job.py"), *kind.split()).stdout
+    assert printed.count("is the same") == 2 * len(kind.split())
 
 
 @pytest.mark.parametrize("how", ["tune", "run"])
@@ -102,4 +104,5 @@ def test_two_nodes_of_two_ranks(how, tmp_path):
     assert len({one.node for one in run.ranks}) == run.limits.ranks == 2
     assert re.findall(r"rank (\d)", message(run, "slow-rank")) == ["3"]
     assert run.ranks[3].settings.num_workers and "rank 2 has" in " ".join(plain_text(run).split())
+    assert config_of(run).num_workers == max(one.settings.num_workers for one in run.ranks)
     assert how == "tune" or "from the node of rank 0" in second.stderr

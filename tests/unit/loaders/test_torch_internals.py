@@ -20,17 +20,21 @@ NAMES = {
     " _set_SIGCHLD_handler",
     "utils.data._utils.fetch": "_MapDatasetFetcher _IterableDatasetFetcher fetch",
     "utils.data._utils.worker": "_worker_info WorkerInfo",
-    "utils.data._utils.pin_memory": "pin_memory",
+    "utils.data._utils.pin_memory": "pin_memory _pin_memory_loop",
     "overrides": "_version",
     "_tensor_str": "_values",
     "utils._pytree": "tree_map",
     "nn.modules.module": "_parameters _buffers _modules",
     "distributed.distributed_c10d": "_get_default_store",
+    "distributed.fsdp._fully_shard._fully_shard": "_get_fsdp_state _fsdp_param_group",
+    "distributed.fsdp._fully_shard._fsdp_param_group": "_partial_reduce_output",
+    "distributed.fsdp._fully_shard._fsdp_param": "_unsharded_param",
     "distributed.tensor._api": "_local_tensor",
     "nn.parallel.distributed": "_static_graph_delay_allreduce_enqueued _reset_state",
     "utils.backend_registration": "_C _get_privateuse1_backend_name",
 }
 LISTED = [(f"torch.{module}", name) for module, names in NAMES.items() for name in names.split()]
+ONLY_IN_NEWER = ("_fsdp_param_groups",)
 # Of Python's own library.
 NOT_TORCH = (
     "_exit _getframe _replace _config _children _finalizer_registry _run_after_forkers _inst _rand"
@@ -64,7 +68,7 @@ def test_this_torch_has(module, name):
 
 def test_the_list_is_complete():
     used = {name.removeprefix("_DataLoader") for name in private_names(INTERNALS)}
-    assert used - {"_utils", "_pytree"} <= {name for _, name in LISTED}
+    assert used - {"_utils", "_pytree", *ONLY_IN_NEWER} <= {name for _, name in LISTED}
 
 
 def test_no_other_module_uses_any():
