@@ -53,7 +53,7 @@ def glimpse_of(generator: Generator) -> object:
     if generator is random._inst:
         return _fields_of(generator, random.Random.__mro__[1]), vars(generator).get("gauss_next")
     if generator is np.random.mtrand._rand:
-        if type(bits := np.random.get_bit_generator()) is np.random.MT19937:
+        if type(bits := np.random.mtrand.get_bit_generator()) is np.random.MT19937:
             words = ctypes.string_at(bits.ctypes.state_address, _MT_BYTES)
             return words, _fields_of(generator, np.random.RandomState)  # with a spare normal number
     state = state_of(generator)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -27,6 +28,7 @@ from autotune.measure.trial_loop import Consumer, TrialLoop, instrument
 from autotune.process.failures import EmptyLoader
 from autotune.process.isolation import keep_alive
 from autotune.process.messages import MessageFile
+from autotune.process.openmp import with_threads
 from autotune.schema.records import Effort, Footprint, Settings, Timing, Workload
 from autotune.step.calibration import Step, StepCost
 from autotune.step.replay import Replay
@@ -81,8 +83,18 @@ def run_trial(
     rewind: Callable[[], None] | None,
     messages: MessageFile,
 ) -> Measured:
-    if setup.settings.threads:
-        torch.set_num_threads(setup.settings.threads)
+    only_receives = step is None and setup.settings.num_workers
+    measure = partial(_measure, setup, effort, step, rewind, messages)
+    return with_threads(1 if only_receives else setup.settings.threads, measure)
+
+
+def _measure(
+    setup: TrialSetup,
+    effort: Effort,
+    step: Step | StepCost | None,
+    rewind: Callable[[], None] | None,
+    messages: MessageFile,
+) -> Measured:
     consumer = Consumer(on_progress=messages.expect, tell=messages.send)
     if isinstance(step, StepCost):
         replay = Replay(step, has_workers=setup.settings.num_workers > 0)

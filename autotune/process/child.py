@@ -9,30 +9,26 @@ import secrets
 import signal
 import subprocess
 import sys
-import threading
 import time
 import types
 import warnings
 from collections.abc import Callable
-from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, ExitStack, suppress
-from functools import lru_cache, partial
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 import cloudpickle
-import threadpoolctl
 import torch
 
 from autotune.loaders.describe import start_method
 from autotune.loaders.torch_internals import raise_on_worker_deaths
+from autotune.process import openmp
 from autotune.process.failures import failure_of
 from autotune.process.forking import FORKS, forget_garbage, quiet_fork
 from autotune.process.isolation import isolate, leave_parent
 from autotune.process.messages import Finished, Message, MessageFile
 from autotune.process.quarantine import Quarantine
 
-_OMP_PAUSE_SOFT = 1
 OUTPUT_BYTES = 4000  # of what a failed child printed, kept for its report
 
 Task = Callable[[MessageFile], object]
@@ -76,7 +72,7 @@ class Child:
 
 
 def _fork(task: Task, messages: MessageFile, quarantine: Quarantine) -> int:
-    needs_thread = not _release_openmp_pool()
+    is_released = openmp.release_pool()
     with quiet_fork() as mask:
         pid = os.fork()
     if pid:
@@ -87,22 +83,11 @@ def _fork(task: Task, messages: MessageFile, quarantine: Quarantine) -> int:
         isolate(messages.scratch, messages.path.with_suffix(".log"))
         leave_parent()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask | {signal.SIGINT})
-        _serve(partial(_on_a_new_thread, task) if needs_thread else task, messages)
+        if not is_released:
+            openmp.avoid_broken_pool()
+        _serve(task, messages)
     finally:
         os._exit(1)
-
-
-def _release_openmp_pool() -> bool:
-    """A fork of a thread that has a GNU OpenMP pool hangs in its first parallel operation.
-    The pool comes back when it is next needed. False where the library is too old for this."""
-    pauses = _openmp_pauses(len(sys.modules))
-    return all(pause and pause(_OMP_PAUSE_SOFT) == 0 for pause in pauses)
-
-
-@lru_cache(maxsize=1)
-def _openmp_pauses(modules_loaded: int) -> list[Callable[[int], int] | None]:
-    libraries = threadpoolctl.ThreadpoolController().select(prefix="libgomp").lib_controllers
-    return [getattr(library.dynlib, "omp_pause_resource_all", None) for library in libraries]
 
 
 def _serve(task: Task, messages: MessageFile) -> NoReturn:
@@ -120,40 +105,6 @@ def _serve(task: Task, messages: MessageFile) -> NoReturn:
     messages.send(outcome)
     time.sleep(60)  # the parent ends the whole family
     os._exit(0)
-
-
-def _on_a_new_thread(task: Task, messages: MessageFile) -> object:
-    """A new thread gets an OpenMP pool of its own, in place of the one that the fork broke."""
-    outcome: Future[object] = Future()
-    threads, modes = torch.get_num_threads(), _thread_modes()
-
-    def work() -> None:
-        try:
-            torch.set_num_threads(threads)
-            with ExitStack() as stack:
-                for mode in modes:
-                    stack.enter_context(mode())
-                outcome.set_result(task(messages))
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=work, daemon=True).start()
-    while not wait([outcome], timeout=0.25).done:  # wakes up for signals
-        pass
-    return outcome.result()
-
-
-def _thread_modes() -> list[Callable[[], AbstractContextManager[object]]]:
-    """torch keeps these per thread."""
-    grad, dtype = torch.is_grad_enabled(), torch.get_autocast_dtype("cpu")
-    modes: list[Callable[[], AbstractContextManager[object]]] = [
-        lambda: torch.set_grad_enabled(grad)
-    ]
-    if torch.is_inference_mode_enabled():
-        modes.append(torch.inference_mode)
-    if torch.is_autocast_enabled("cpu"):
-        modes.append(lambda: torch.autocast("cpu", dtype))
-    return modes
 
 
 class _MainAwarePickler(cloudpickle.Pickler):

@@ -102,7 +102,7 @@ def settle(loader):
     while not batches._tuner.settled:
         workers.append(int(next(batches)[0]))
         time.sleep(0.01)
-    return batches._tuner._report.run, workers
+    return batches._tuner._publisher.report.run, workers
 
 
 class Counting(Slow):

@@ -16,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import autotune
-from autotune.process import child
+from autotune.process import openmp
 from kit import FEW, ROOT, Slow, Training, codes, message, slow_loader, tune, wait
 
 
@@ -228,7 +228,7 @@ def test_hand_written_state_is_restored_or_named():
 
 
 def test_code_that_is_tied_to_its_thread():
-    if not child._release_openmp_pool():
+    if not openmp.release_pool():
         pytest.skip("this torch's OpenMP needs trials on a new thread")
 
     class Rows(Slow):

@@ -1,7 +1,6 @@
 """Measurements that could lie."""
 
 import functools
-import multiprocessing
 import os
 import re
 import subprocess
@@ -20,24 +19,29 @@ from kit import FEW, Slow, codes, message, python, slow_loader, tune
 
 
 class Cached(Slow):
-    def __init__(self, length):
+    """Like a system's cache, it is outside any process. Each file has a byte for every read."""
+
+    def __init__(self, length, folder):
         super().__init__(length)
-        self.reads = multiprocessing.RawArray("i", length)
+        self.folder = str(folder)
 
     def __getitem__(self, index):
-        self.reads[index] += 1
-        return super().__getitem__(index) if self.reads[index] == 1 else (torch.ones(4), index)
+        with open(f"{self.folder}/{index}", "ab") as file:
+            is_cached = file.tell() > 0
+            file.write(b".")
+        return (torch.full((4,), float(index)), index) if is_cached else super().__getitem__(index)
 
 
-def test_trials_do_not_profit_from_each_others_reads(run_step):
-    data = Cached(50_000)
+def test_trials_do_not_profit_from_each_others_reads(run_step, tmp_path):
+    data = Cached(50_000, tmp_path)
     result = tune(DataLoader(data, 8, shuffle=True), run_step=run_step)
     assert "first read" in message(result, "cold-cache")
-    assert sum(count > 1 for count in data.reads) <= 12  # those that the data check compares
+    reads = [file.stat().st_size for file in tmp_path.iterdir()]
+    assert len(reads) > 200 and sum(count > 1 for count in reads) <= 12 + 16  # those of the checks
 
 
-def test_a_small_dataset_is_timed_warm_throughout():
-    result = tune(DataLoader(Cached(160), 8, shuffle=True))
+def test_a_small_dataset_is_timed_warm_throughout(tmp_path):
+    result = tune(DataLoader(Cached(160, tmp_path), 8, shuffle=True))
     assert "cached ones" in message(result, "cold-cache")
 
 

@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from autotune.config import config_of
 from autotune.machine.limits import usable_cores
@@ -16,6 +17,7 @@ from kit import ROOT, free_port, message, python, slow_loader, torchrun, tune
 
 pytestmark = pytest.mark.programs
 JOB = ROOT / "tests" / "integration" / "ranked_job.py"
+FSDP = pytest.mark.skipif(torch.__version__ < (2, 7), reason="FSDP2 does not run on the CPU")
 
 
 @pytest.fixture
@@ -80,7 +82,10 @@ def test_ranks_per_node_runs_that_many_loaders_at_once(run_step, tmp_path):
     assert result.config.tuned_for.ranks == 2 and "per process" in str(result)
 
 
-@pytest.mark.parametrize("kind", ["static-graph static-graph-later", "ddp-later power-sgd fsdp"])
+@pytest.mark.parametrize(
+    "kind",
+    ["static-graph static-graph-later", "ddp-later power-sgd", pytest.param("fsdp", marks=FSDP)],
+)
 def test_a_parallel_job_that_runs_out_of_memory_ends_with_its_twins_weights(kind):
     printed = python(*torchrun(), JOB.with_name("parallel_job.py"), *kind.split()).stdout
     assert printed.count("is the same") == 2 * len(kind.split())
