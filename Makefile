@@ -23,7 +23,8 @@ test-programs: .venv/ready
 	$(BIN)/pytest -q -n 2 -m programs
 
 test-device: .venv/ready
-	$(BIN)/pytest -q -n 3 tests/device
+	$(BIN)/pytest -q -n 4 --dist worksteal tests/device -m "not alone"
+	$(BIN)/pytest -q -n 2 tests/device -m alone
 
 test-ecosystem: .venv-ecosystem/ready
 	$(ECOSYSTEM)/pytest -q -n 2 tests/ecosystem

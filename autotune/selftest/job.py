@@ -77,7 +77,7 @@ def queued_work(seconds: float, device: torch.device) -> Callable[[], None]:
     while True:
         matrix = torch.full((size, size), 1 / size, device=device)
         each = min(seconds_of(lambda: matrix @ matrix, device) for _ in range(3))  # noqa: B023
-        if each > seconds / 24 or size >= 8192:
+        if each > seconds / 8 or size >= 8192:
             break
         size *= 2
 

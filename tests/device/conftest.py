@@ -19,3 +19,9 @@ def device():
 @pytest.fixture
 def where():
     return {"device": "sim"}
+
+
+@pytest.fixture
+def loaders_pin():
+    if torch.__version__ < (2, 7):
+        pytest.skip("this torch's DataLoader pins only for CUDA")

@@ -14,7 +14,7 @@ from autotune.result import load_run
 from kit import Rows, Slow, adaptive, slow
 
 
-def test_pinning_is_tuned_too(device):
+def test_pinning_is_tuned_too(device, loaders_pin):
     device.unpinned_copy_seconds = 0.03
     loader = autotune.adaptive(DataLoader(Slow(4000), 2, num_workers=2))
     for batch in itertools.islice(loader, 1000):

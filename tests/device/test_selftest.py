@@ -1,30 +1,53 @@
-"""`autotune selftest` on an accelerator."""
+"""`autotune selftest`, with an accelerator and without."""
 
 from pathlib import Path
 
-from kit import python
+import pytest
+import torch
 
-START = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); import simdev"
+from kit import cli, python
+
+ON_DEVICE = f"import sys; sys.path.append({str(Path(__file__).parent)!r}); import simdev"
+DEVICE = f"{ON_DEVICE}; from autotune.machine.device import Accelerator as Device"
 
 
-def selftest(fault, *arguments, code=0):
-    program = f"{START}\n{fault}\nfrom autotune.cli import main; main()"
+def selftest(before, *arguments, code=0):
+    program = f"{before}\nfrom autotune.cli import main; main()"
     return python("-c", program, "selftest", *arguments, code=code).stdout
 
 
-def test_it_passes_and_skips_nothing():
-    printed = selftest("")
-    assert "Simulated device" in printed and "skipped" not in printed
-    assert printed.count("| ok ") == 6
+@pytest.mark.alone
+def test_it_passes_on_the_device_and_skips_nothing():
+    printed = selftest(ON_DEVICE)
+    assert "Simulated device" in printed and printed.count("| ok ") == 6
 
 
-def test_it_fails_where_the_memory_statistics_are_ignored():
-    fault = (
-        "from autotune.machine.device import Accelerator; Accelerator.peak_bytes = lambda self: 1"
+@pytest.mark.alone
+def test_it_passes_on_the_cpu_and_says_what_it_skipped():
+    printed = cli("selftest", "--device", "cpu").stdout
+    assert printed.count("| ok ") == 3 and printed.count("| skipped ") == 3
+    assert f"torch {torch.__version__}" in printed
+
+
+@pytest.mark.parametrize(
+    ("check", "fault"),
+    [
+        ("state", "from autotune.step.snapshot import Snapshot; Snapshot.restore = lambda s: 0"),
+        ("gain", "from autotune.schema.records import Run; Run.speedup = 40.0"),
+        ("batch-size", f"{DEVICE}; Device.peak_bytes = lambda self: 1"),
+        ("overlap", f"{DEVICE}; Device.asynchronous = False"),
+    ],
+)
+def test_it_fails_with_a_fault(check, fault):
+    printed = selftest(fault, "--only", check, code=1)
+    assert "MISMATCH" in printed and "raised" not in printed
+
+
+def test_an_error_is_a_mismatch():
+    assert "raised" in selftest(
+        "import autotune.api; autotune.api.tune = int", "--only", "state", code=1
     )
-    assert "MISMATCH" in selftest(fault, "--only", "batch-size", code=1)
 
 
-def test_it_fails_where_the_device_is_not_waited_for():
-    fault = "from autotune.machine.device import Accelerator; Accelerator.asynchronous = False"
-    assert "MISMATCH" in selftest(fault, "--only", "overlap", code=1)
+def test_an_unknown_check_is_named():
+    assert "gain" in cli("selftest", "--only", "gian", code=2).stderr

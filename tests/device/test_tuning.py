@@ -60,14 +60,14 @@ def test_queued_work_is_timed_without_its_warm_up_or_a_wait_at_each_step(device)
     assert device.synchronizations < device.launches and "Simulated device" in str(result)
 
 
-def test_pinning_is_chosen_where_copies_gain_from_it(device):
+def test_pinning_is_chosen_where_copies_gain_from_it(device, loaders_pin):
     device.unpinned_copy_seconds = 0.05
     result = tune(slow_loader(), lambda batch: batch[0].to("sim", non_blocking=True), space=ONE)
     assert result.config.pin_memory and "blocking-copy" not in codes(result)
     assert {t.settings.pin_memory for t in result.trials if t.stage == "confirm"} == {False, True}
 
 
-def test_without_a_step_the_copy_is_timed(device):
+def test_without_a_step_the_copy_is_timed(device, loaders_pin):
     device.unpinned_copy_seconds = 0.05
     assert tune(slow_loader(), None, space=ONE).config.pin_memory
 
