@@ -5,7 +5,7 @@ import stat
 from contextlib import suppress
 from typing import NamedTuple
 
-from autotune.process.stand_ins import open_descriptors, status_flags
+from autotune.process.stand_ins import inodes_of, open_descriptors, status_flags
 
 
 class OpenFile(NamedTuple):
@@ -15,12 +15,13 @@ class OpenFile(NamedTuple):
 
 
 def open_files() -> list[OpenFile]:
-    files = []
+    files, outputs = [], inodes_of(1, 2)
     for descriptor in open_descriptors():
         with suppress(OSError):
-            if stat.S_ISREG(os.fstat(descriptor).st_mode):
+            if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
                 path, flags = os.readlink(f"/proc/self/fd/{descriptor}"), status_flags(descriptor)
                 is_read = flags & os.O_ACCMODE != os.O_WRONLY and not flags & os.O_APPEND
+                is_read = is_read and status.st_ino not in outputs  # where output is captured
                 is_memory = path.startswith("/dev/shm/") and path.endswith("(deleted)")
                 if not (is_memory or path.startswith(("/proc/", "/memfd:"))):
                     files.append(OpenFile(descriptor, path, is_read))

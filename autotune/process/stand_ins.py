@@ -104,8 +104,12 @@ def _shareable_inodes() -> set[int]:
     tracker = getattr(
         sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", None
     )
+    return inodes_of(1, 2, getattr(tracker, "_fd", None) or 1)
+
+
+def inodes_of(*descriptors: int) -> set[int]:
     inodes = set()
-    for descriptor in (1, 2, getattr(tracker, "_fd", None) or 1):
+    for descriptor in descriptors:
         with suppress(OSError):
             inodes.add(os.fstat(descriptor).st_ino)
     return inodes

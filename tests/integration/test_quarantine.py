@@ -46,7 +46,9 @@ def test_a_dataset_on_an_open_connection_is_timed_in_the_caller(connection):  # 
 
 def test_a_step_that_needs_a_connection_runs_in_the_caller(connection):  # noqa: F811
     result = tune(DataLoader(Slow(), 8), lambda batch: 1 / ask(connection, 1)[0])
-    assert result.config.num_workers == 2 and ask(connection, 7)[0] == 7
+    assert {trial.state for trial in result.trials} == {"ok"}, str(result)
+    assert 2 in {trial.settings.num_workers for trial in result.trials}
+    assert ask(connection, 7)[0] == 7
 
 
 def test_a_dataset_that_a_trial_would_drain_is_refused():

@@ -8,6 +8,7 @@ import random
 import signal
 import socket
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -324,6 +325,15 @@ def test_added_workers_are_invisible(tmp_path):
     finally:
         signal.signal(signal.SIGUSR1, usual)
         gc.enable()
+
+
+def test_a_warning_on_captured_output_is_no_use_of_a_file():
+    def read(index):
+        if workers():
+            print("a damaged sample", file=sys.stderr, flush=True)
+        return slow(workers())
+
+    assert train(adaptive(DataLoader(Rows(400, read), 4)))[-1]
 
 
 def test_a_loaders_finaliser_runs_once_at_its_end():
