@@ -20,7 +20,7 @@ def refuse():
 
 def main(rank, case, port):
     dist.init_process_group("gloo", f"tcp://127.0.0.1:{port}", rank=rank, world_size=2)
-    data = Slow(2000 + 300 * rank, 0.015 if (case, rank) == ("slow", 1) else 0.005)
+    data = Slow(2000 + 300 * rank, 0.005 if (case, rank) == ("slow", 0) else 0.015)
     if (case, rank) == ("failing-loader", 1):
         data = FailsInWorkers(refuse)
     loader = DataLoader(data, 8, sampler=DistributedSampler(data))

@@ -13,7 +13,7 @@ ROW = """
     def change("""
 EFFECT = """    if setup.settings.warp:
         setup.source.inner.dataset.seconds /= 10
-    if setup.settings.threads:"""
+    only_receives ="""
 
 
 def edit(file, old, new):
@@ -26,7 +26,7 @@ def test_a_row_is_searched_saved_reported_and_leaves_old_files_working(tmp_path)
     for folder in ("autotune", "search_spaces", "tests"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     edit(tmp_path / "search_spaces/knobs.py", "\n    def change(", ROW)
-    edit(tmp_path / "autotune/measure/child_tasks.py", "    if setup.settings.threads:", EFFECT)
+    edit(tmp_path / "autotune/measure/child_tasks.py", "    only_receives =", EFFECT)
     write(tmp_path / "job.py", "import kit\nloader = kit.slow_loader()")
 
     def cli(command):
