@@ -245,9 +245,9 @@ class LiveTuner:
             candidates.append(self.given)
         elif has_read_here or self.why_untuned:
             candidates = [self.given]
-        return Ranking(
-            Predictor(trials, candidates, self.given, self.workload, limits), self.policy
-        )
+        # A leap that overshoots is paid for by the training, so the first one is shorter.
+        policy = replace(self.policy, first_leap=self.policy.first_workers)
+        return Ranking(Predictor(trials, candidates, self.given, self.workload, limits), policy)
 
     def effort_for(self, settings: Settings) -> Effort | None:
         """How long to measure the loop with these settings. None where there is no need."""

@@ -116,4 +116,9 @@ def is_users(module: str | None) -> bool:
 
 
 def is_users_file(file: str) -> bool:
-    return bool(file) and not file.startswith((*_LIBRARIES, "<built-in", "<frozen"))
+    is_installed = "site-packages" in file or "dist-packages" in file  # in any environment
+    return (
+        bool(file)
+        and not is_installed
+        and not file.startswith((*_LIBRARIES, "<built-in", "<frozen"))
+    )

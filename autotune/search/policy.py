@@ -60,7 +60,7 @@ class SearchPolicy:
     confirm_cost: float = 0.02  # of the time trained, that confirmation rounds may lose,
     confirm_savings: float = 0.05  # plus this share of the time that tuning has saved
     live_preflight_seconds: float = 180.0  # scales the waits for a slow first read
-    first_workers: int = 6  # at most, until the step has been timed
+    first_workers: int = 6  # at most, until some have been timed
     first_workers_gain: float = 0.15  # that they must promise before they are tried
     glance_batches: int = 3  # an iterator that is dropped after so few was only glanced at
     audit_seconds: float = 10.0  # at least, between comparisons of a batch with a fresh read,

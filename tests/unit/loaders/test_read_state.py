@@ -12,6 +12,7 @@ from autotune.checks.epoch_changes import epoch_hook, other_change
 from autotune.checks.read_writes import WriteJudge
 from autotune.loaders.batches import digest, size_of
 from autotune.loaders.describe import all_transforms_of, describe, is_shuffled
+from autotune.loaders.reachable import is_users_file
 from autotune.loaders.read_state import ReadState
 from autotune.loaders.sample_rows import SampleRows
 from autotune.measure.memory_growth import python_objects
@@ -164,3 +165,15 @@ def test_which_writes_of_reads_last(held, read, lasts):
         read_all()
         judge.observe(read_all)
     assert bool(judge.lasting()) == lasts and judge.paths
+
+
+@pytest.mark.parametrize(
+    ("file", "is_own"),
+    [
+        ("/home/me/.local/lib/python3.11/site-packages/datasets/table.py", False),
+        ("/usr/lib/python3/dist-packages/PIL/Image.py", False),
+        ("/home/me/project/data.py", True),
+    ],
+)
+def test_packages_of_any_environment_are_not_the_users_code(file, is_own):
+    assert is_users_file(file) == is_own
