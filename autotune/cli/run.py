@@ -12,10 +12,13 @@ from typer import Argument, Option
 
 from autotune.cli.options import (
     Html,
+    Knobs,
     MemoryLimit,
     Output,
     Record,
+    Space,
     Verbose,
+    read_space,
 )
 from autotune.cli.output import (
     FAILED,
@@ -37,6 +40,8 @@ def run(
     tune_only: Annotated[
         bool, Option("--tune-only", help="Stop the program once the answer is settled.")
     ] = False,
+    space: Space = None,
+    knobs: Knobs = None,
     memory_limit: MemoryLimit = None,
     html: Html = None,
     record: Record = None,
@@ -45,16 +50,23 @@ def run(
     """Run an unmodified program, and tune its loaders while it trains."""
     from autotune.live.launch import launch
     from autotune.live.run_directory import RunOptions
+    from autotune.live.space import live_space
     from autotune.schema.arguments import parse_memory_limit
 
-    if config and (output or tune_only or html or record or memory_limit):
+    if config and (output or tune_only or html or record or memory_limit or space or knobs):
         raise TuneError("--config applies settings without tuning, so it takes no other option.")
     check_outputs(output, html, record)
+    searched = (
+        live_space(read_space(space, knobs), "Search that with `autotune tune`.")
+        if space or knobs
+        else None
+    )
     options = RunOptions(
-        parse_memory_limit(memory_limit),
+        parse_memory_limit(memory_limit) or (searched.memory_limit if searched else None),
         _load_configs(config) if config else None,
         verbose,
         tune_only,
+        searched,
     )
     code, runs, is_reported_elsewhere = launch(command, options, meanwhile=_import_the_report)
     for name, one in runs.items():

@@ -1,7 +1,7 @@
 """`autotune tune`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
@@ -10,15 +10,18 @@ from autotune.cli.options import (
     TARGET_HELP,
     Html,
     Json,
+    Knobs,
     Markdown,
     MemoryLimit,
     Output,
     Ranks,
     Record,
+    Space,
     Step,
     StepTime,
     Text,
     Verbose,
+    read_space,
 )
 from autotune.cli.output import (
     INTERRUPTED,
@@ -29,24 +32,14 @@ from autotune.cli.output import (
     users_output_on_stderr,
 )
 from autotune.cli.targets import resolve
-from autotune.errors import TuneError
-from autotune.schema.arguments import parse_space
-
-if TYPE_CHECKING:
-    from search_spaces import SearchSpace
 
 
 def tune(
     target: Annotated[str, Argument(help=TARGET_HELP)],
     step: Step = None,
     step_time: StepTime = None,
-    space: Annotated[
-        Text, Option(help="A TOML file, or a preset: default, full, inference, low-memory.")
-    ] = None,
-    knobs: Annotated[
-        list[str] | None,
-        Option("--set", help="One knob of the space: batch_size=auto, =64, =32,64 or =16..256."),
-    ] = None,
+    space: Space = None,
+    knobs: Knobs = None,
     time_budget: Annotated[str, Option(help="The longest to tune for: 90, or 2m.")] = "120",
     memory_limit: MemoryLimit = None,
     device: Annotated[Text, Option(help="Where batches go, like cuda:0.")] = None,
@@ -65,7 +58,7 @@ def tune(
 ) -> None:
     """Time a loader under several settings, and recommend the best."""
     check_outputs(output, html, record)
-    searched = _space(space, knobs or [])
+    searched = read_space(space, knobs)
     try:
         with users_output_on_stderr():
             source, step_function = resolve(target), resolve(step)
@@ -97,15 +90,3 @@ def tune(
     if is_lead_rank():
         show(result._run, json, markdown)
         save({"train": result._run}, output, html, record)
-
-
-def _space(space: str | None, knobs: list[str]) -> "SearchSpace":
-    changes: dict[str, object] = {}
-    for knob in knobs:
-        name, equals, value = knob.partition("=")
-        if not equals:
-            raise TuneError(f"--set takes knob=value, like batch_size=auto, not {knob!r}.")
-        low, dots, high = value.partition("..")
-        listed = value.split(",") if "," in value else value
-        changes[name.strip().replace("-", "_")] = {"min": low, "max": high} if dots else listed
-    return parse_space({**dict(parse_space(space)), **changes})

@@ -1,18 +1,20 @@
 """`adaptive`: a loader that tunes itself."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 from torch.utils.data import DataLoader
 
 from autotune.cache import entry_in
 from autotune.live.dispatch import iterate
+from autotune.live.space import live_space
 from autotune.live.tuner import LiveTuner
 from autotune.loaders.rebuild import inner_loader, rebuild, settings_of
 from autotune.loaders.torch_internals import attributes_without_iterator
 from autotune.schema.arguments import parse_memory_limit
 from autotune.schema.files import PathLike
 from autotune.search.policy import DEFAULT_POLICY, SearchPolicy
+from search_spaces import SearchSpace
 
 Loader = TypeVar("Loader")
 
@@ -22,34 +24,42 @@ def adaptive(
     *,
     cache: PathLike | None = None,
     memory_limit: int | str | None = None,
+    space: SearchSpace | Mapping[str, object] | PathLike | None = None,
     _policy: SearchPolicy = DEFAULT_POLICY,
 ) -> Loader:
     """A copy of `loader` that tunes its workers, prefetch and pinning while you train with it.
 
     Args:
         loader: A DataLoader, a subclass, or a wrapper around one.
+        space: As for `tune`, less the knobs that would change a running training.
         cache: A folder in which the outcome is kept, so that the next job starts with it.
         memory_limit: The host memory that loading may add: bytes, or "8GiB".
     """
     if cache is not None:
         entry_in(cache)
+    searched = live_space(space, "Search that before training, with autotune.tune.")
+    limit = parse_memory_limit(memory_limit) or searched.memory_limit
     copy = rebuild(loader, settings_of(loader))
-    _make_adaptive(inner_loader(copy), cache, parse_memory_limit(memory_limit), _policy)
+    _make_adaptive(inner_loader(copy), cache, limit, _policy, searched)
     return copy
 
 
 def _make_adaptive(
-    loader: DataLoader, cache: PathLike | None, memory_limit: int | None, policy: SearchPolicy
+    loader: DataLoader,
+    cache: PathLike | None,
+    memory_limit: int | None,
+    policy: SearchPolicy,
+    space: SearchSpace | None,
 ) -> DataLoader:
     """The tuner lives on a class of its own, so that a framework's rebuilt loader keeps it."""
     base = getattr(type(loader), "_autotune_base", type(loader))
-    tuner = LiveTuner(cache, memory_limit, policy)
+    tuner = LiveTuner(cache, memory_limit, policy, space=space)
 
     def __iter__(self: DataLoader) -> Iterator[object]:
         return iterate(self, tuner, base.__iter__, base.__iter__ is not DataLoader.__iter__)
 
     def __reduce_ex__(self: DataLoader, protocol: int) -> tuple[object, ...]:
-        return _unpickle, (base, cache, memory_limit), attributes_without_iterator(self)
+        return _unpickle, (base, cache, memory_limit, space), attributes_without_iterator(self)
 
     members = {"__iter__": __iter__, "__reduce_ex__": __reduce_ex__, "_autotune_base": base}
     loader.__class__ = type(base.__name__, (base,), members)
@@ -57,7 +67,10 @@ def _make_adaptive(
 
 
 def _unpickle(
-    base: type[DataLoader], cache: PathLike | None, memory_limit: int | None
+    base: type[DataLoader],
+    cache: PathLike | None,
+    memory_limit: int | None,
+    space: SearchSpace | None = None,
 ) -> DataLoader:
     """Saved pickles name this function: it must keep its place and its arguments."""
-    return _make_adaptive(object.__new__(base), cache, memory_limit, DEFAULT_POLICY)
+    return _make_adaptive(object.__new__(base), cache, memory_limit, DEFAULT_POLICY, space)

@@ -87,7 +87,7 @@ def _tuner_for(loader: DataLoader) -> LiveTuner:
     if key not in _tuners:
         log.debug("found a loader of %s, built at %s", type(loader.dataset).__name__, site)
         policy = SearchPolicy(confirm_cost=math.inf) if _options().is_disposable else SearchPolicy()
-        _tuners[key] = LiveTuner(None, _options().memory_limit, policy)
+        _tuners[key] = LiveTuner(None, _options().memory_limit, policy, space=_options().space)
         _tuners[key].time.own_seconds = import_seconds
     return _tuners[key]
 

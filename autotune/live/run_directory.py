@@ -14,6 +14,7 @@ from autotune.schema.records import RankResult, Run
 
 if TYPE_CHECKING:
     from autotune.config import LoaderConfig
+    from search_spaces import SearchSpace
 
 VARIABLE, OPTIONS = "AUTOTUNE_RUN", "AUTOTUNE_RUN_OPTIONS"
 
@@ -32,6 +33,7 @@ class RunOptions:
     configs: dict[str, LoaderConfig] | None  # to apply, in place of tuning
     verbose: bool = False
     is_disposable: bool = False  # the program ends with the tuning, which may take its time
+    space: SearchSpace | None = None
 
     def encoded(self) -> str:
         """For the program's environment, which unlike a temporary folder cannot vanish."""

@@ -66,7 +66,9 @@ class LiveTuner:
         memory_limit: int | None,
         policy: SearchPolicy = DEFAULT_POLICY,
         clock: Clock = SYSTEM_CLOCK,
+        space: SearchSpace | None = None,
     ) -> None:
+        self.space = space or SearchSpace()
         self._cache, self._memory_limit = cache, memory_limit
         self.policy, self.clock, self.pid = policy, clock, os.getpid()
         self.trials: list[Trial] = []
@@ -105,7 +107,8 @@ class LiveTuner:
         _tuners.add(self)
         if self._cache is not None and not why_untuned:
             identity = ("adaptive", self._fingerprint, self.given, self._memory_limit)
-            self._entry = entry_in(self._cache, *identity)
+            other_space = [self.space] if self.space != SearchSpace() else []
+            self._entry = entry_in(self._cache, *identity, *other_space)
             if run := read_entry(self._entry, self.limits):
                 self.workload, self.trials = run.workload, list(run.trials)
                 self.wanted = run.recommended.settings
@@ -225,7 +228,9 @@ class LiveTuner:
         return self.checks.clearance.permits(settings, self.given, self.given)
 
     def _candidates(self) -> list[Settings]:
-        space = SearchSpace(pin_memory="keep" if devices.device_in_use().why_no_pinning else "auto")
+        space = self.space
+        if devices.device_in_use().why_no_pinning:
+            space = space.model_copy(update={"pin_memory": "keep"})
         grid = lay_out(space, self.given, {}, self.workload, self.limits)
         return [s for s in grid.settings() if s.num_workers and self._permits(s)]
 

@@ -63,7 +63,7 @@ def test_pickles_open():
     loader = pickle.loads((RELEASE / "adaptive.pickle").read_bytes())
     assert (loader.dataset, loader.batch_size) == (range(64), 8)
     assert type(loader) is not DataLoader and isinstance(loader, DataLoader)
-    assert loader.__reduce_ex__(4)[1] == (DataLoader, None, 2**30)
+    assert loader.__reduce_ex__(4)[1] == (DataLoader, None, 2**30, None)
 
 
 def test_cache_entries_are_still_found(tmp_path, monkeypatch):

@@ -1,0 +1,17 @@
+"""Which knobs may move while a training runs."""
+
+from __future__ import annotations
+
+from autotune.errors import TuneError
+from autotune.schema.arguments import parse_space
+from search_spaces import SearchSpace
+
+CHANGE_THE_TRAINING = ("batch_size", "persistent_workers", "in_order", "threads")
+
+
+def live_space(space: object, remedy: str) -> SearchSpace:
+    """Raises if it opens a knob that would change a running training."""
+    parsed = parse_space(space)
+    if opened := [name for name in CHANGE_THE_TRAINING if getattr(parsed, name) != "keep"]:
+        raise TuneError(f"Changing {', '.join(opened)} would change a running training. {remedy}")
+    return parsed
