@@ -107,13 +107,14 @@ def tune(
             entry = None if cache is None else request.cache_entry(cache, cache_key, limits.ranks)
             entry = None if group.rank else entry
             run = group.exchange(read_entry(entry, limits) if entry else None)[0]
+            reads = None
             if run is None:
-                run = _session().run_session(request, group, limits, progress)
+                run, reads = _session().run_session(request, group, limits, progress)
                 if entry:
                     write_entry(entry, run)
         finally:
             group.leave()
-    return Result(run, request.source)
+    return Result(run, request.source, reads)
 
 
 def _session() -> ModuleType:

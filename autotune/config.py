@@ -21,7 +21,7 @@ from autotune.errors import TuneError
 from autotune.schema import files
 from autotune.schema.records import Fingerprint, Run
 from autotune.schema.wording import printable
-from search_spaces.knobs import KNOBS, LOADER_KNOBS, WORKER_KNOBS
+from search_spaces.knobs import KNOBS, LOADER_KNOBS, READ_KNOBS, WORKER_KNOBS, Settings
 from search_spaces.text import explain, unknown_name
 
 Loader = TypeVar("Loader")
@@ -29,6 +29,8 @@ TRAINING = "train"
 _warned: set[str] = set()
 
 if TYPE_CHECKING:
+    from autotune.fast.fast_reads import FastReads
+
     _OneFieldPerKnob = BaseModel
 else:
     _OneFieldPerKnob = create_model(
@@ -45,6 +47,8 @@ class LoaderConfig(_OneFieldPerKnob):
 
     model_config = ConfigDict(frozen=True)
 
+    sample_cache_bytes: int | None = Field(None, gt=0)  # the most that one rank may add to it
+    sample_cache_dir: str | None = None
     samples_per_second: float | None = Field(None, gt=0, allow_inf_nan=False, repr=False)
     tuned_for: Fingerprint | None = Field(None, repr=False)
 
@@ -76,12 +80,22 @@ class LoaderConfig(_OneFieldPerKnob):
                 raise ValueError(f"{name} needs num_workers above 0; remove it, or add workers")
         return self
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle lacks the knobs of later releases."""
+        super().__setstate__({**state, "__dict__": {**vars(type(self)()), **state["__dict__"]}})
+
+    @property
+    def _shortcuts(self) -> dict[str, Any]:
+        return {name: value for name in READ_KNOBS if (value := getattr(self, name))}
+
     def kwargs(self) -> dict[str, Any]:
         """Arguments for `DataLoader`. `threads` is not one: only `apply` sets it."""
-        arguments = self.model_dump(include=set(LOADER_KNOBS), exclude_none=True)
-        if self.num_workers == 0:
-            arguments["prefetch_factor"] = None
-        return arguments
+        if self._shortcuts:
+            raise TuneError(
+                f"This config uses {', '.join(self._shortcuts)}, which a stock DataLoader has no"
+                " argument for. Use config.apply(loader), or `autotune run --config FILE`."
+            )
+        return stock_arguments(self)
 
     def apply(
         self, loader: Loader, *, on_mismatch: Literal["warn", "error", "ignore"] = "warn"
@@ -94,7 +108,8 @@ class LoaderConfig(_OneFieldPerKnob):
 
         if on_mismatch not in ("warn", "error", "ignore"):
             raise TuneError(unknown_name("on_mismatch", on_mismatch, ("warn", "error", "ignore")))
-        rebuilt = rebuild(loader, settings_of(loader).change(**self.kwargs()))
+        rebuilt = rebuild(loader, settings_of(loader).change(**stock_arguments(self)))
+        apply_shortcuts(self, rebuilt)
         if self.tuned_for and on_mismatch != "ignore":
             changed = differences(self.tuned_for, take_fingerprint(rebuilt))
             listed = printable("; ".join(changed))
@@ -113,6 +128,29 @@ class LoaderConfig(_OneFieldPerKnob):
         save_configs(path, {TRAINING: self})
 
 
+def stock_arguments(config: LoaderConfig) -> dict[str, Any]:
+    arguments = config.model_dump(include=set(LOADER_KNOBS), exclude_none=True)
+    if config.num_workers == 0:
+        arguments["prefetch_factor"] = None
+    return arguments
+
+
+def apply_shortcuts(config: LoaderConfig, loader: object, reads: FastReads | None = None) -> None:
+    """To the loader itself. `reads` is what tuning has learned of its dataset."""
+    if not config._shortcuts:
+        return
+    from autotune.fast.fast_reads import FastReads
+    from autotune.fast.loader import give_shortcuts
+    from autotune.fast.room import cache_folder
+    from autotune.fast.survey import Wishes
+
+    folder = cache_folder(config.sample_cache_dir)
+    wishes = Wishes(folder, config.sample_cache_bytes, bool(config.read_threads))
+    reads = reads or FastReads(wishes)
+    reads.wishes = wishes
+    give_shortcuts(loader, Settings().change(**config._shortcuts), reads)
+
+
 def _reject_unknown(given: object, valid: list[str]) -> None:
     for name in given if isinstance(given, Mapping) else ():
         if name not in valid:
@@ -122,6 +160,9 @@ def _reject_unknown(given: object, valid: list[str]) -> None:
 def config_of(run: Run) -> LoaderConfig:
     settings = run.settings
     knobs = {name: getattr(settings, name) for name in run.tuned}
+    knobs = {name: value for name, value in knobs.items() if value or name not in READ_KNOBS}
+    if run.cache and settings.sample_cache:
+        knobs |= {"sample_cache_bytes": run.cache.most_bytes, "sample_cache_dir": run.cache.folder}
     if run.given.persistent_workers and settings.num_workers == 0:
         knobs["persistent_workers"] = False
     speed = float(f"{run.recommended.samples_per_second:.4g}")
@@ -132,10 +173,19 @@ def save_configs(path: files.PathLike, configs: Mapping[str, LoaderConfig]) -> N
     """Write named configs. The first is the training loader's."""
     from autotune.machine.ranks import is_lead_rank
 
-    loaders = {name: c.model_dump(mode="json", exclude_none=True) for name, c in configs.items()}
+    loaders = {name: _saved(config) for name, config in configs.items()}
     if is_lead_rank():
         body = {"default": next(iter(loaders)), "loaders": loaders}
-        files.write_text(path, files.to_json(files.CONFIG_FORMAT, body))
+        files.write_text(
+            path,
+            files.to_json(files.CONFIG_FORMAT, body, any(c._shortcuts for c in configs.values())),
+        )
+
+
+def _saved(config: LoaderConfig) -> dict[str, object]:
+    unused = set(READ_KNOBS) - config._shortcuts.keys()
+    unused |= set() if config.sample_cache else {"sample_cache_bytes", "sample_cache_dir"}
+    return config.model_dump(mode="json", exclude_none=True, exclude=unused)
 
 
 def load_configs(path: files.PathLike) -> dict[str, LoaderConfig]:

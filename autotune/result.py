@@ -6,22 +6,24 @@ from dataclasses import asdict
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from autotune.config import LoaderConfig, config_of, parse_run
+from autotune.config import LoaderConfig, apply_shortcuts, config_of, parse_run, stock_arguments
 from autotune.errors import TuneError
 from autotune.machine.ranks import is_lead_rank
 from autotune.report.text import plain_text
 from autotune.schema import files
 from autotune.schema.records import Basis, Finding, Run, Trial
+from search_spaces.knobs import READ_KNOBS
 
 if TYPE_CHECKING:
+    from autotune.fast.fast_reads import FastReads
     from autotune.loaders.source import Source
 
 
 class Result:
     """A recommendation, and the measurements behind it. Print it for the report."""
 
-    def __init__(self, run: Run, source: Source) -> None:
-        self._run, self._source = run, source
+    def __init__(self, run: Run, source: Source, reads: FastReads | None = None) -> None:
+        self._run, self._source, self._reads = run, source, reads
 
     @property
     def config(self) -> LoaderConfig:
@@ -37,7 +39,9 @@ class Result:
         if threads := self.config.threads:
             torch.set_num_threads(threads)
         with rng.keeping_states(rng.global_generators()):
-            return self._source.build(self._source.given.change(**self.config.kwargs()))
+            loader = self._source.build(self._source.given.change(**stock_arguments(self.config)))
+        apply_shortcuts(self.config, loader, self._reads)
+        return loader
 
     @property
     def samples_per_second(self) -> float:
@@ -82,7 +86,8 @@ class Result:
 
 
 def run_as_json(run: Run) -> str:
-    return files.to_json(files.RUN_FORMAT, {"basis": run.basis, "run": asdict(run)})
+    body = {"basis": run.basis, "run": asdict(run)}
+    return files.to_json(files.RUN_FORMAT, body, any(name in READ_KNOBS for name in run.tuned))
 
 
 def load_run(path: files.PathLike) -> Run:

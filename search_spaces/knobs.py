@@ -37,6 +37,7 @@ class Knob:
     ladder: tuple[int, ...] = _DOUBLINGS  # the values of a range that are candidates
     with_workers: Value = None  # if set, it is void without workers, and this is torch's default
     changes_step: bool = False  # so the step is timed again for each value
+    changes_reads: bool = False  # no stock DataLoader has it, and it is used only where it is safe
     modelled: bool = False  # else each value is simply tried on the best settings
     loader_argument: bool = True
     statement: str | None = None  # how Python code sets one that is no DataLoader argument
@@ -121,6 +122,29 @@ class Settings:
         statement="torch.set_num_threads({})",
         variable="OMP_NUM_THREADS",
     ).default(None)
+    sample_cache: bool = Knob(
+        column="cache",
+        drawback="It takes memory.",
+        changes_reads=True,
+        modelled=True,
+        loader_argument=False,
+    ).default(False)
+    read_threads: int = Knob(
+        column="readers",
+        drawback="Storage gets more requests at once.",
+        lowest=0,
+        auto=lambda job: (0, 0),  # the reads themselves decide
+        changes_reads=True,
+        modelled=True,
+        loader_argument=False,
+    ).default(0)
+    batched_reads: bool = Knob(
+        column="batched",
+        drawback="None.",
+        changes_reads=True,
+        modelled=True,
+        loader_argument=False,
+    ).default(False)
 
     def change(self, **knobs: Value) -> Settings:
         """A copy with these knobs, and whatever else must follow for a DataLoader to accept it."""
@@ -143,6 +167,11 @@ class Settings:
         return _step_knobs(self)
 
     @property
+    def read_knobs(self) -> tuple[Value, ...]:
+        """Settings that agree in these read a batch in the same way. All are off in stock."""
+        return _read_knobs(self)
+
+    @property
     def queued(self) -> int:
         """How many batches are requested ahead."""
         return self.num_workers * (self.prefetch_factor or 0)
@@ -151,4 +180,6 @@ class Settings:
 KNOBS = {row.name: cast(Knob, row.metadata["knob"]) for row in fields(Settings)}
 LOADER_KNOBS = tuple(name for name, knob in KNOBS.items() if knob.loader_argument)
 WORKER_KNOBS = tuple(name for name, knob in KNOBS.items() if knob.with_workers is not None)
+READ_KNOBS = tuple(name for name, knob in KNOBS.items() if knob.changes_reads)
+_read_knobs = attrgetter(*READ_KNOBS)
 _step_knobs = attrgetter(*(name for name, knob in KNOBS.items() if knob.changes_step))

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -27,7 +27,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-PRESETS = ("default", "full", "inference", "low-memory")
+PRESETS = ("default", "fast", "full", "inference", "low-memory")
 
 
 class Range(BaseModel):
@@ -60,6 +60,7 @@ class SearchSpace(_OneFieldPerKnob):
     model_config = ConfigDict(frozen=True)
 
     memory_limit: int | None = None
+    sample_cache_dir: str | None = None
 
     if TYPE_CHECKING:  # the fields come from the knob table
 
@@ -111,6 +112,15 @@ class SearchSpace(_OneFieldPerKnob):
     @classmethod
     def _read_size(cls, given: object) -> int | None:
         return None if given is None else parse_bytes(given)
+
+    @field_validator("sample_cache_dir", mode="before")
+    @classmethod
+    def _read_folder(cls, given: object) -> object:
+        return os.fspath(given) if isinstance(given, os.PathLike) else given
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle lacks the knobs of later releases."""
+        super().__setstate__({**state, "__dict__": {**vars(type(self)()), **state["__dict__"]}})
 
     @model_validator(mode="after")
     def _is_possible(self) -> SearchSpace:

@@ -18,6 +18,10 @@ class Clearance:
     may_turn_on_persistence: bool = True
     findings: list[Finding] = field(default_factory=list)
 
+    @property
+    def limits_workers(self) -> bool:
+        return self.keeps_side or self.trusted is not None or not self.max_workers
+
     def add(self, other: Clearance) -> None:
         self.max_workers = min(self.max_workers, other.max_workers)
         self.refused |= other.refused

@@ -5,7 +5,6 @@ import itertools
 import socket
 from contextlib import suppress
 from dataclasses import dataclass, field
-from enum import Enum
 from multiprocessing.synchronize import SemLock
 from types import FunctionType
 
@@ -13,13 +12,13 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from autotune.checks.read_writes import WriteJudge, outermost
 from autotune.checks.worker_reads import SEED
 from autotune.loaders import rng
-from autotune.loaders.batches import digest, leaves
+from autotune.loaders.batches import digest, identified_in, leaves, parts_of
 from autotune.loaders.index_plan import Entry, IndexPlan
-from autotune.loaders.reachable import container_base, is_users, reachable
+from autotune.loaders.reachable import container_base, reachable
 from autotune.loaders.read_state import THOROUGH, SharedWrites
+from autotune.loaders.read_writes import WriteJudge, outermost
 from autotune.loaders.sample_rows import SampleRows
 from autotune.loaders.torch_internals import uncollated_reader
 from autotune.process.messages import MessageFile
@@ -75,7 +74,7 @@ class SideEffectCheck:
         self.judge.observe(read_all)
         if len(batches) == 4:
             self._are_views = bool(_addresses(batches[0]) & _addresses(batches[2]))
-            first, other, again = (_identified_in(batch) for batch in batches[:3])
+            first, other, again = (identified_in(batch) for batch in batches[:3])
             self._holds_originals = bool(first & again - other)
 
     def outcome(self, is_a_cache: bool, repeats: bool, in_training: bool) -> SideEffects:
@@ -118,23 +117,9 @@ def _is_shared_by_forks(handle: io.IOBase | socket.socket) -> bool:
     return False
 
 
-def _parts(batch: object) -> list[object]:
-    return list(reachable(batch, opaque=(type, FunctionType), depth=4))
-
-
-def _identified_in(batch: object) -> set[int]:
-    """The user's own objects in it that are told apart by identity."""
-    return {
-        id(part)
-        for part in _parts(batch)
-        if is_users(type(part).__module__) and type(part).__eq__ is object.__eq__
-        if not issubclass(type(part), (type, Enum))
-    }
-
-
 def _addresses(batch: object) -> set[int]:
     """Of its tensors, arrays and mutable containers."""
-    addresses = {id(part) for part in _parts(batch) if container_base(part) in (dict, list)}
+    addresses = {id(part) for part in parts_of(batch) if container_base(part) in (dict, list)}
     for _, leaf in leaves(batch):
         with suppress(Exception):
             if isinstance(leaf, torch.Tensor | np.ndarray):

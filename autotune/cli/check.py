@@ -11,6 +11,7 @@ from autotune.cli.targets import resolve
 from autotune.errors import TuneError
 from autotune.schema.units import format_rate
 from autotune.schema.wording import printable
+from search_spaces.knobs import KNOBS
 
 if TYPE_CHECKING:
     from autotune.config import LoaderConfig
@@ -53,6 +54,7 @@ def check(
 
 
 def _mismatches(config: "LoaderConfig", target: object, ranks_per_node: int | None) -> list[str]:
+    from autotune.config import stock_arguments
     from autotune.machine.fingerprint import differences, take_fingerprint
 
     loader = None
@@ -60,7 +62,7 @@ def _mismatches(config: "LoaderConfig", target: object, ranks_per_node: int | No
         from autotune.loaders.source import open_source
 
         source = open_source(target)
-        loader = source.build(source.given.change(**config.kwargs()))
+        loader = source.build(source.given.change(**stock_arguments(config)))
     if config.tuned_for is None:
         return []
     return differences(config.tuned_for, take_fingerprint(loader, ranks_per_node))
@@ -73,11 +75,12 @@ def _measure(
     from autotune.api import tune
     from autotune.loaders.source import open_source
 
-    pins = config.model_dump(exclude={"samples_per_second", "tuned_for"})
+    pins = config.model_dump(include=set(KNOBS))
     fixed = open_source(target).fixed
     space = {
         knob: "keep" if value is None or knob in fixed else value for knob, value in pins.items()
     }
+    space["sample_cache_dir"] = config.sample_cache_dir
     result = tune(target, step, space=space, step_time=step_time, ranks_per_node=ranks)
     now, then = result.samples_per_second, config.samples_per_second
     text = f"It measured {format_rate(now)} samples/s"

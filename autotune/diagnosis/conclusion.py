@@ -7,6 +7,7 @@ from dataclasses import replace
 from autotune.diagnosis import verdict
 from autotune.diagnosis.account import account
 from autotune.diagnosis.findings import Evidence, diagnose
+from autotune.diagnosis.shortcuts import on_shortcuts
 from autotune.model.statistics import compare
 from autotune.schema.records import Finding, Run, Settings
 from autotune.schema.wording import describe_settings
@@ -41,7 +42,10 @@ def conclude(run: Run, ranking: Ranking, evidence: Evidence) -> Run:
     predictor, chosen = ranking.predictor, run.recommended.settings
     log.debug("recommending %s", describe_settings(chosen))
     timing = predictor.timings[chosen][-1]
-    parts = account(predictor.timings[chosen], evidence.reads.parts, evidence.copy_seconds)
+    # The profile is of stock reads, and does not divide these.
+    is_profiled = not (chosen.sample_cache or chosen.batched_reads)
+    profile = evidence.reads.parts if is_profiled else ()
+    parts = account(predictor.timings[chosen], profile, evidence.copy_seconds)
     run = replace(run, breakdown=tuple(p for p in parts if p.kind != "step" or run.step != "none"))
     if run.yours and chosen != run.given and run.recommended.confirmed:
         shown = compare(chosen, run.given, predictor.trials, ranking.policy.student_t)
@@ -56,4 +60,5 @@ def conclude(run: Run, ranking: Ranking, evidence: Evidence) -> Run:
     if not evidence.is_final:  # a training is waiting, and the rest is costly
         return replace(run, findings=diagnose(run, evidence, []))
     run = replace(run, curve=verdict.curve(predictor, chosen) if run.verdict else ())
-    return replace(run, findings=diagnose(run, evidence, verdict.over_limits(ranking, chosen)))
+    findings = diagnose(run, evidence, verdict.over_limits(ranking, chosen))
+    return replace(run, findings=(*findings, *on_shortcuts(run, predictor)))

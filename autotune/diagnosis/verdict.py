@@ -95,8 +95,10 @@ def over_limits(ranking: Ranking, chosen: Settings) -> list[OverLimit]:
 
 
 def _same_step(predictor: Predictor, chosen: Settings) -> list[Settings]:
-    same = (chosen.step_knobs, chosen.in_order)
-    return [s for s in predictor.candidates if (s.step_knobs, s.in_order) == same] or [chosen]
+    def kind(settings: Settings) -> object:
+        return settings.step_knobs, settings.in_order, settings.read_knobs
+
+    return [s for s in predictor.candidates if kind(s) == kind(chosen)] or [chosen]
 
 
 def curve(predictor: Predictor, chosen: Settings) -> tuple[tuple[int, float], ...]:

@@ -69,7 +69,8 @@ class Epochs(Forwarding, Restartable):
             self._segments.pop().stop()
         with guarded(tuner):
             if kept and self._keeps(kept):
-                epoch.is_seeded = tuner.is_seeded
+                tuner.refresh_shortcuts(epoch.loader, keeps_workers=True)
+                epoch.is_seeded, epoch.reads = tuner.is_seeded, tuner.shortcuts.reads
                 self._segments.append(kept)
                 kept.restart(epoch)
                 return self._deliver_from(kept)
@@ -79,6 +80,8 @@ class Epochs(Forwarding, Restartable):
         may_have_grown = False
         with guarded(tuner):
             state = self._check(0)
+            tuner.refresh_shortcuts(epoch.loader)
+            epoch.reads = tuner.shortcuts.reads
             if tuner.given.num_workers and tuner.is_seeded:
                 self._workers_copy = WorkersCopy(state, epoch.harmless)
             if tuner.is_seeded and not tuner.given.num_workers:
@@ -188,6 +191,7 @@ class Epochs(Forwarding, Restartable):
             if drift.is_lasting:
                 tuner.start_over()
             with guarded(tuner):
+                tuner.estimate_shortcuts(self._epoch.loader)
                 tuner.start_round_if_due()
                 tuner.update_report()
             self._switch(even_to_the_same=drift.is_lasting)
@@ -256,6 +260,7 @@ class Epochs(Forwarding, Restartable):
         self._epoch.watch = None  # it holds on to what the script may now replace
         self._learn(epoch_ended=True)
         with guarded(self._tuner):
+            self._tuner.estimate_shortcuts(self._epoch.loader)
             self._tuner.update_report()
         self._epoch.order.finish()
 

@@ -10,7 +10,7 @@ from types import FrameType
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from autotune.config import LoaderConfig
+from autotune.config import LoaderConfig, apply_shortcuts, stock_arguments
 from autotune.live import dispatch
 from autotune.live.announce import say
 from autotune.live.run_directory import RunOptions
@@ -108,7 +108,7 @@ def _configure(loader: DataLoader, configs: list[LoaderConfig]) -> None:
         _say_once(f"no config was tuned for {facts['dataset']}, so it runs as given")
         return
     _configured.append(facts["dataset"])
-    knobs = config.kwargs()
+    knobs = stock_arguments(config)
     is_its_own = (config.tuned_for and same_kind and same_length) or is_shuffled(loader)
     if loader.batch_size is None or not is_its_own:
         knobs.pop("batch_size", None)
@@ -118,6 +118,7 @@ def _configure(loader: DataLoader, configs: list[LoaderConfig]) -> None:
     vars(loader).pop(ORIGINAL, None)
     if adds_workers and child.FORKS:
         set_worker_context(loader, QuietContext())
+    apply_shortcuts(config, loader)
     if config.threads:
         torch.set_num_threads(config.threads)
     _say_once(f"{facts['dataset']} gets {describe_settings(settings)}")

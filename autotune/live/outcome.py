@@ -6,7 +6,7 @@ from autotune.diagnosis.conclusion import conclude
 from autotune.diagnosis.findings import Evidence
 from autotune.live.checks import LiveChecks
 from autotune.model.predictor import Predictor
-from autotune.schema.records import Finding, Fingerprint, PooledResult, Run, Trial
+from autotune.schema.records import CacheUse, Finding, Fingerprint, PooledResult, Run, Trial
 from autotune.search.decision import Ranking
 
 SUMMED_ERROR = 0.15  # of a speed that is added up from two measurements
@@ -17,6 +17,8 @@ class Job(NamedTuple):
     seconds: float
     trials: tuple[Trial, ...]  # also those from before its pace shifted
     is_settled: bool
+    read_knobs: tuple[str, ...] = ()  # that the space opens
+    cache: CacheUse | None = None
 
 
 def run_of(
@@ -26,7 +28,8 @@ def run_of(
     pinning = ("pin_memory",) if len({s.pin_memory for s in predictor.candidates}) > 1 else ()
     run = Run(
         given=predictor.given,
-        tuned=("num_workers", "prefetch_factor", *pinning),
+        tuned=("num_workers", "prefetch_factor", *pinning, *job.read_knobs),
+        cache=job.cache,
         recommended=best,
         yours=_yours(predictor, best, checks.inline_seconds()),
         limits=predictor.limits,
@@ -48,12 +51,15 @@ def _yours(predictor: Predictor, best: PooledResult, inline: float) -> PooledRes
     given = predictor.given
     if given in predictor.timings:
         return best if best.settings == given else predictor.pooled(given)
+    timing, memory = predictor.timings[best.settings][-1], predictor.forecast.host_bytes(given)
+    if given.num_workers and any(best.settings.read_knobs):
+        (speed,) = predictor.modelled([given])
+        waiting = max(0.0, 1 - timing.step_pace * speed / timing.samples_per_batch)
+        return PooledResult(given, speed, SUMMED_ERROR, waiting, memory, 1, replayed=True)
     if given.num_workers or not inline:
         return None
-    timing = predictor.timings[best.settings][-1]
     period = max(inline + timing.step, timing.device)  # loading overlaps queued work
     speed, waiting = timing.samples_per_batch / period, 1 - timing.step_pace / period
-    memory = predictor.forecast.host_bytes(given)
     return PooledResult(given, speed, SUMMED_ERROR, waiting, memory, 1, replayed=True)
 
 

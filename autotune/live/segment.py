@@ -7,12 +7,14 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 
 import torch
 from torch.utils.data import DataLoader
 
 from autotune.checks import crossing
+from autotune.fast.fast_reads import FastReads
 from autotune.live.audit import Auditor
 from autotune.live.order import END, EpochOrder
 from autotune.live.seeding import BatchSeeds
@@ -44,6 +46,7 @@ class Epoch:
     number: int  # among those of persistent workers
     is_seeded: bool = False  # batch by batch; else it is loaded exactly as the user's loader does
     harmless: tuple[str, ...] = ()  # paths that reads write
+    reads: FastReads | None = None
     # Where the user has no workers:
     seeds: BatchSeeds | None = None
     reads_are_random: bool = False
@@ -111,11 +114,12 @@ class Segment(Iterator[object]):
             loader.worker_init_fn = self._setup = self._worker_setup(loader)
         if is_timed and settings.num_workers and (log := unnamed_log(self)):
             loader.worker_init_fn = self._read_log = ReadLog(log, loader.worker_init_fn)
+        make: Callable[[], Iterator[object]] = partial(torch_internals.stock_iterator, loader)
         if settings.num_workers:
             on_wait = _nothing if self.is_users else _HangWatch(self._quarantine)
-            self.batches = torch_internals.WatchedIterator(loader, on_wait, _shut_down)
-        else:
-            self.batches = torch_internals.stock_iterator(loader)
+            make = partial(torch_internals.WatchedIterator, loader, on_wait, _shut_down)
+        reads = epoch.reads if any(settings.read_knobs) else None
+        self.batches = reads.make_iterator(loader, settings, make) if reads else make()
         self.ready = perf_counter()
         if not self.is_users:
             torch_internals.ignore_worker_deaths(self.batches)

@@ -23,7 +23,8 @@ from autotune.live.checks import LiveChecks
 from autotune.live.drift import DriftDetector
 from autotune.live.first_workers import first_workers
 from autotune.live.program_time import ProgramTime, lost_seconds
-from autotune.live.run_directory import Role
+from autotune.live.run_directory import Role, RunDirectory
+from autotune.live.shortcuts import LiveShortcuts
 from autotune.loaders.describe import is_shuffled, length_of
 from autotune.loaders.index_plan import IndexPlan
 from autotune.loaders.read_state import ReadState
@@ -52,6 +53,7 @@ from autotune.search.grid import lay_out
 from autotune.search.policy import DEFAULT_POLICY, SearchPolicy
 from autotune.search.proposals import propose
 from search_spaces import SearchSpace
+from search_spaces.knobs import READ_KNOBS
 
 log = logging.getLogger(__name__)
 
@@ -69,6 +71,7 @@ class LiveTuner:
         space: SearchSpace | None = None,
     ) -> None:
         self.space = space or SearchSpace()
+        self.shortcuts = LiveShortcuts(self.space)
         self._cache, self._memory_limit = cache, memory_limit
         self.policy, self.clock, self.pid = policy, clock, os.getpid()
         self.trials: list[Trial] = []
@@ -140,7 +143,8 @@ class LiveTuner:
         is_first, given = self.checks.probe is None, self.given
         self.is_seeded &= not is_first
         check = self.checks.run(loader, plan, state, self.workload, self.limits)
-        self.workload, probe = check.workload, self.checks.probe
+        self.workload = replace(check.workload, shortcuts=self.workload.shortcuts)
+        probe = self.checks.probe
         assert probe
         others = (given.change(num_workers=count) for count in (1, given.num_workers + 1))
         if check.failure:
@@ -155,8 +159,34 @@ class LiveTuner:
             self.stop_tuning("workers would now change the data", for_safety=True)
         elif is_first:
             self.is_seeded = True
+            if self.shortcuts.are_open and not self.checks.clearance.limits_workers:
+                self.workload = self.shortcuts.look_at(loader, self.workload, self.limits)
+            self.wanted = self.shortcuts.on(self.wanted)
             if not given.num_workers and not self.trials:
                 self._choose_first_workers(probe)
+
+    def refresh_shortcuts(self, loader: DataLoader, keeps_workers: bool = False) -> None:
+        """As an epoch begins. A cache that has filled, or was dropped, calls for other settings."""
+        if self.why_untuned or not (before := self.workload.shortcuts):
+            return
+        self.shortcuts.begin_epoch(loader, keeps_workers)
+        now = self.shortcuts.phase(before, self.workload.samples)
+        if now != before:
+            timings = [trial.timing for trial in self.trials[self._since :] if trial.timing]
+            if before.is_filling and timings:
+                self.shortcuts.first_speed = timings[-1].samples_per_second
+            self.workload = replace(self.workload, shortcuts=now)
+            self.start_over()
+
+    def estimate_shortcuts(self, loader: DataLoader) -> None:
+        """Once, for a report to say what a space that opens them might gain."""
+        report = self._publisher.report
+        is_due = report and self.settled and not (self.workload.shortcuts or self.why_untuned)
+        if not (is_due and RunDirectory.of_this_program()) or self.checks.clearance.limits_workers:
+            return
+        if report and report.run.recommended.waiting > self.policy.idle_waiting:
+            self.workload = self.shortcuts.look_at(loader, self.workload, self.limits)
+            self._publish(self._run(self._ranking(), report.run.recommended))
 
     def add_finding(self, finding: Finding) -> None:
         """Once for each code."""
@@ -207,7 +237,7 @@ class LiveTuner:
             for s in predictor.untried()
             if s.num_workers <= most and s.queued <= 2 * s.num_workers
         ]
-        self.wanted = max(modest, key=lambda s: (s.num_workers, s.queued), default=self.given)
+        self.wanted = max(modest, key=lambda s: (s.num_workers, s.queued), default=self.wanted)
         self.reserved = predictor.forecast.host_bytes(self.wanted)
         log.debug("starting with %s", describe_settings(self.wanted))
 
@@ -231,8 +261,9 @@ class LiveTuner:
         space = self.space
         if devices.device_in_use().why_no_pinning:
             space = space.model_copy(update={"pin_memory": "keep"})
-        grid = lay_out(space, self.given, {}, self.workload, self.limits)
-        return [s for s in grid.settings() if s.num_workers and self._permits(s)]
+        grid = lay_out(space, self.given, {}, replace(self.workload, shortcuts=None), self.limits)
+        shortened = dict.fromkeys(map(self.shortcuts.on, grid.settings()))
+        return [s for s in shortened if s.num_workers and self._permits(s)]
 
     def _ranking(self) -> Ranking:
         # The probe had no step, so only its memory counts.
@@ -241,15 +272,14 @@ class LiveTuner:
         limits, candidates = self.limits, self._candidates()
         # A read in this process may open a handle that breaks later workers.
         has_read_here = any(t.timing and not t.settings.num_workers for t in self.trials)
-        if (
-            has_read_here
-            and self.checks.profile.leaves_no_trace
-            and self._adds_workers
-            and not self.why_untuned
-        ):
-            candidates.append(self.given)
-        elif has_read_here or self.why_untuned:
+        own = list(dict.fromkeys([self.given, self.shortcuts.on(self.given)]))
+        may_return = self.checks.profile.leaves_no_trace and self._adds_workers
+        if self.why_untuned:
             candidates = [self.given]
+        elif has_read_here and not may_return:
+            candidates = own
+        elif has_read_here or (self.shortcuts.knobs and (may_return or self.given.num_workers)):
+            candidates = list(dict.fromkeys(candidates + own))
         # A leap that overshoots is paid for by the training, so the first one is shorter.
         policy = replace(self.policy, first_leap=self.policy.first_workers)
         return Ranking(Predictor(trials, candidates, self.given, self.workload, limits), policy)
@@ -295,7 +325,10 @@ class LiveTuner:
             if contest.outcome == "open" and (is_ahead or contest.rounds):
                 self._challenger = contest.challenger
                 return contest.challenger
-        return next((result.settings for result in ranking.standings()), None)
+        best = next((result.settings for result in ranking.standings()), None)
+        if self.shortcuts.knobs and self.given in ranking.predictor.untried():
+            self._challenger = best  # the user's settings have yet to run
+        return best
 
     def start_round_if_due(self) -> None:
         """Run the user's settings and then the challenger, once the training can afford that."""
@@ -303,12 +336,26 @@ class LiveTuner:
             return
         policy, recent = self.policy, self.trials[self._since :]
         last = {trial.settings: trial for trial in recent if trial.timing}
-        pair = [last[self.given], last[self._challenger]]
+        if self.workload.shortcuts and self.workload.shortcuts.is_filling:
+            return
+        pair = [
+            last.get(self.given) or self._expected_trial(last[self._challenger]),
+            last[self._challenger],
+        ]
         cost = lost_seconds([*pair, *(trial for trial in recent if trial.stage == "confirm")])
         slow, fast = (trial.timing.period for trial in pair if trial.timing)
         saved = max(0.0, slow - fast) * self.time.batches
         if cost < policy.confirm_cost * self.time.loop_seconds + policy.confirm_savings * saved:
             self._round, self.wanted, self._cost = [self.given, self._challenger], self.given, 0.0
+
+    def _expected_trial(self, challenger: Trial) -> Trial:
+        """Of the user's settings, by the model."""
+        assert challenger.timing
+        (speed,) = self._ranking().predictor.modelled([self.given])
+        period = challenger.timing.samples_per_batch / speed
+        batches = self.given.queued + self.policy.live.min_batches
+        timing = replace(challenger.timing, period=period, batches=batches)
+        return replace(challenger, timing=timing, seconds=batches * period + timing.startup_seconds)
 
     @property
     def is_measuring(self) -> bool:
@@ -339,7 +386,11 @@ class LiveTuner:
         self.settled = True
         timings = [t.timing for t in self.trials if t.timing and t.settings == self.wanted]
         # A rank that needs no workers may, once the rank that it waits for has some.
-        may_change = self.wanted.num_workers or (process_group() and self._adds_workers)
+        may_change = (
+            self.wanted != self.given
+            or self.wanted.num_workers
+            or (process_group() and self._adds_workers)
+        )
         if timings and may_change and not self.why_untuned:
             self.drift = DriftDetector(timings[-1], self.wanted, self._retunes, self.policy)
 
@@ -354,7 +405,9 @@ class LiveTuner:
         if best.settings == self.given:  # it needs no proof
             best = replace(best, confirmed=self.settled and self._challenger is None)
         seconds, trials = self.clock.now() - self._began, tuple(self.trials)
-        job = outcome.Job(self._fingerprint, seconds, trials, self.settled)
+        opened = tuple(knob for knob in READ_KNOBS if getattr(self.space, knob) != "keep")
+        cache = self.shortcuts.use(self.workload.shortcuts) if best.settings.sample_cache else None
+        job = outcome.Job(self._fingerprint, seconds, trials, self.settled, opened, cache)
         return outcome.run_of(ranking, best, self.checks, self._urgent_findings(best), job)
 
     def _urgent_findings(self, best: PooledResult) -> tuple[Finding, ...]:

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autotune.checks.read_writes import WriteJudge, records_in
 from autotune.live.seeding import MAX_GENERATORS, BatchSeeds, generators_of
 from autotune.loaders import torch_internals
 from autotune.loaders.index_plan import Entry
 from autotune.loaders.read_state import ReadState
 from autotune.loaders.read_walk import Reads
+from autotune.loaders.read_writes import WriteJudge, records_in
 from autotune.loaders.sample_rows import SampleRows
 from autotune.loaders.torch_internals import Fetch
 from autotune.process.open_files import OpenFile, positions_in

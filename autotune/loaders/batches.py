@@ -7,12 +7,14 @@ from collections import UserDict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
 
-from autotune.loaders.reachable import attributes_of, container_base
+from autotune.loaders.reachable import attributes_of, container_base, is_users, reachable
 from autotune.loaders.torch_internals import sparse_values
 
 Digest = dict[str, bytes]
@@ -20,7 +22,7 @@ MAX_DEPTH = 8
 _SCALARS = (str, bytes, int, float, type(None), np.generic)
 
 
-def leaves(batch: object) -> Iterator[tuple[str, object]]:
+def leaves(batch: object, depth: int = MAX_DEPTH) -> Iterator[tuple[str, object]]:
     """Each tensor, array or plain value, with the path that leads to it."""
     entered: set[int] = set()  # parts may refer to each other
 
@@ -34,7 +36,7 @@ def leaves(batch: object) -> Iterator[tuple[str, object]]:
                 name = key if type(key) in (str, int) else type(key).__name__
                 yield from walk(member, f"{path}/{name}", depth - 1)
 
-    return walk(batch, "", MAX_DEPTH)
+    return walk(batch, "", depth)
 
 
 def _members(value: Any) -> Iterable[tuple[object, object]] | None:
@@ -133,3 +135,40 @@ def _content(leaf: object) -> bytes | memoryview:
         return repr(leaf).encode() if isinstance(leaf, (list, *_SCALARS)) else pickle.dumps(leaf)
     except Exception:  # content that cannot be read is compared by its type alone
         return type(leaf).__name__.encode()
+
+
+def exact_digest(sample: object) -> list[object]:
+    """Also tells apart equal bytes in another shape, type or order."""
+    return [
+        (
+            path,
+            type(leaf).__name__,
+            _form(leaf),
+            hashlib.sha1(_content(leaf), usedforsecurity=False).digest(),
+        )
+        for path, leaf in leaves(sample, 2 * MAX_DEPTH)
+    ]
+
+
+def _form(leaf: Any) -> str:
+    if issubclass(type(leaf), torch.Tensor | np.ndarray):
+        return f"{leaf.dtype} {tuple(leaf.shape)}"
+    return (
+        f"{getattr(leaf, 'mode', '')} {getattr(leaf, 'size', '')}"
+        if hasattr(leaf, "tobytes")
+        else ""
+    )
+
+
+def parts_of(batch: object) -> list[object]:
+    return list(reachable(batch, opaque=(type, FunctionType), depth=4))
+
+
+def identified_in(batch: object) -> set[int]:
+    """The user's own objects in it that are told apart by identity."""
+    return {
+        id(part)
+        for part in parts_of(batch)
+        if is_users(type(part).__module__) and type(part).__eq__ is object.__eq__
+        if not issubclass(type(part), (type, Enum))
+    }

@@ -13,6 +13,7 @@ from autotune.loaders.rebuild import inner_loader
 from autotune.loaders.torch_internals import stages_of
 from autotune.schema.records import Fingerprint
 
+TRANSFORM_WORDS = ("transform", "augment", "preprocess")  # in the name of an attribute
 Slot = tuple[object, Callable[[object], None]]  # a transform, and how to put another in its place
 
 
@@ -92,7 +93,7 @@ def reads_whole_batches(dataset: object) -> bool:
 
 def _stages_in(attributes: dict[str, object], depth: int = 4) -> Iterator[Slot]:
     for name, value in list(attributes.items()):
-        named = any(word in str(name) for word in ("transform", "augment", "preprocess"))
+        named = any(word in str(name) for word in TRANSFORM_WORDS)
         if _stages(value) is not None or (named and callable(value)):
             yield from _expand(attributes, name, depth)
         elif named and type(value) is list and all(map(callable, value[:64])):

@@ -18,6 +18,7 @@ from search_spaces.knobs import KNOBS, LOADER_KNOBS, Settings
 
 Loader = TypeVar("Loader")
 ORIGINAL = "_autotune_original"
+PLAIN_CLASS = "_autotune_plain"  # of a class that adds shortcuts to it
 _KNOB_WORDS = {"batch_size": "batch", "num_workers": "worker", "prefetch_factor": "prefetch"}
 
 
@@ -136,6 +137,10 @@ def _without_finaliser(kind: type) -> type:
     if not hasattr(kind, "__del__"):
         return kind
     return type(kind.__name__, (kind,), {"__del__": lambda self: None})
+
+
+def drop_shortcuts(loader: DataLoader) -> None:
+    loader.__class__ = vars(type(loader)).get(PLAIN_CLASS, type(loader))
 
 
 def stock_copy(loader: DataLoader) -> DataLoader:

@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from autotune.errors import TuneError, user_traceback
 from autotune.loaders.rebuild import (
+    PLAIN_CLASS,
+    drop_shortcuts,
     holds_dataloader,
     inner_loader,
     is_dataloader,
@@ -90,7 +92,9 @@ def open_source(source: Any, loader_kwargs: Mapping[str, Any] | None = None) -> 
     if loader_kwargs is not None and not is_dataset:
         raise TuneError("loader_kwargs goes with a Dataset. Set them on your loader instead.")
     if is_loader:
-        rebuild(source, settings_of(source))
+        copy = rebuild(source, settings_of(source))
+        if hasattr(type(inner_loader(source)), PLAIN_CLASS):  # its shortcuts are searched anew
+            drop_shortcuts(inner_loader(source := copy))
         return Source(source, _fixed_by_loader(source))
     if is_dataset:
         return _from_dataset(source, dict(loader_kwargs or {}))

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -124,6 +126,39 @@ def intercepting_all_iterators(
         yield
     finally:
         DataLoader._get_iterator = usual  # type: ignore[method-assign]
+
+
+def subclass_with_iterators(
+    base: type[DataLoader],
+    make: Callable[[DataLoader, Callable[[], Iterator[Any]]], Iterator[Any]],
+    members: dict[str, object],
+) -> type[DataLoader]:
+    """The same for every loader of a new class."""
+
+    def _get_iterator(self: DataLoader) -> Iterator[Any]:
+        return make(self, lambda: base._get_iterator(self))
+
+    return type(base.__name__, (base,), {**members, "_get_iterator": _get_iterator})
+
+
+def fetching_through(
+    iterator: Any, fetch: Callable[[Any, Callable[[], object]], object]
+) -> Iterator[Any]:
+    """For one with no workers. `fetch` gets the indices, and the function that would read them."""
+    usual = iterator._dataset_fetcher.fetch
+    iterator._dataset_fetcher = SimpleNamespace(fetch=lambda i: fetch(i, lambda: usual(i)))
+    return iterator
+
+
+def on_restart(iterator: Any, call: Callable[[], None]) -> None:
+    """As persistent workers begin another epoch."""
+    reset = weakref.WeakMethod(iterator._reset)  # a cycle would keep the workers alive
+
+    def _reset(*arguments: object, **named: object) -> None:
+        call()
+        reset()(*arguments, **named)  # type: ignore[misc]
+
+    iterator._reset = _reset
 
 
 def is_intercepted(loader: DataLoader) -> bool:

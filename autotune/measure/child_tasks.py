@@ -12,6 +12,8 @@ import cloudpickle
 import torch
 
 from autotune.errors import TuneError
+from autotune.fast.fast_reads import FastReads
+from autotune.fast.loader import give_shortcuts
 from autotune.loaders.batches import size_of
 from autotune.loaders.index_plan import IndexPlan, PlanSampler
 from autotune.loaders.rebuild import (
@@ -47,6 +49,7 @@ class TrialSetup:
     plan: IndexPlan | None
     start: int
     bare: bool = False  # without its wrapper, which works only in the caller
+    reads: FastReads | None = None
 
     def build(self, pin: bool = False) -> tuple[Any, PlanSampler | None]:
         """Pinning needs the device, so only the caller does it."""
@@ -62,6 +65,8 @@ class TrialSetup:
             stock_copy(inner_loader(loader)) if self.bare else loader,
             settings.batch_size,
         )
+        if self.reads:
+            give_shortcuts(loader, settings, self.reads)
         if self.plan is None or (
             self.plan.batch_size is None and size != self.source.given.batch_size
         ):

@@ -13,6 +13,7 @@ from time import perf_counter, process_time
 from typing import NamedTuple
 
 from autotune.loaders.torch_internals import Fetch, wrap_fetches
+from autotune.machine.clock import run_queue_clock
 from autotune.process.isolation import exit_if_a_batch_cannot_be_sent, keep_temporaries_in
 
 
@@ -95,12 +96,3 @@ def unnamed_log(owner: object) -> Path | None:
         return None
     weakref.finalize(owner, lambda pid: pid == os.getpid() and remove(), os.getpid())
     return path
-
-
-def run_queue_clock() -> Callable[[], float]:
-    """Seconds that this thread has waited for a core. Always 0 where the kernel does not say."""
-    try:
-        stats = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-    except OSError:
-        return float
-    return lambda: int(os.pread(stats, 96, 0).split()[1]) / 1e9

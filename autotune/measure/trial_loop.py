@@ -264,6 +264,8 @@ class TrialLoop:
     def _whole_epochs_are_enough(self) -> bool:
         if self.effort.steps:
             return False
+        if self.effort.is_single_pass:
+            return True
         effort, elapsed = self.effort, self._clock.now() - self._started
         first, *later = [meter.ended - meter.started for meter in self._passes]
         if not later:  # the first holds costs that a job pays once, above all the workers' start

@@ -8,6 +8,7 @@ from statistics import fmean, median, median_low
 import numpy as np
 
 from autotune.model.queue import Costs
+from autotune.model.read_modes import as_read_by
 from autotune.schema.records import Settings, Timing, Trial, Workload
 
 _OPTIMISTIC_RECEIVE = 1e-4
@@ -22,8 +23,15 @@ _CROWDED = 1.15  # reads that take this many times longer are more than noise
 Timed = tuple[Settings, Timing]
 
 
-def costs_for(target: Settings, trials: Sequence[Trial], workload: Workload, cores: float) -> Costs:
-    """For the batch size, threads and pinning of `target`. Needs one trial that was timed."""
+def costs_for(
+    target: Settings,
+    trials: Sequence[Trial],
+    workload: Workload,
+    cores: float,
+    first_epoch: bool = False,
+) -> Costs:
+    """For the batch size, threads, pinning and reads of `target`. Needs one timed trial."""
+    trials = as_read_by(target, trials, workload.shortcuts, first_epoch)
     runs = [(trial.settings, trial.timing) for trial in trials if trial.timing]
     size = target.size
 

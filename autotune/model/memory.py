@@ -47,6 +47,18 @@ class MemoryForecast:
         return settings.queued * footprint.batch * scale + self._largest(settings)
 
     def host_bytes(self, settings: Settings) -> int:
+        found = self.workload.shortcuts
+        is_held = found and settings.sample_cache and found.is_in_memory
+        return self.loading_bytes(settings) + (found.cache_bytes if found and is_held else 0)
+
+    def cache_room(self, settings: Settings) -> int:
+        """The most that the cache may take beside the loading, however large samples turn out."""
+        found = self.workload.shortcuts
+        assert found
+        left = self.limits.memory - self.loading_bytes(settings)
+        return max(1, min(found.room, left) if found.is_in_memory else found.room)
+
+    def loading_bytes(self, settings: Settings) -> int:
         """With a full queue, and with all that builds up until an epoch's end."""
         footprint, scale, own = self._like(settings)
         batch, queue = footprint.batch * scale, self._queue_bytes(settings)

@@ -17,6 +17,7 @@ _CAPPED = 0.1  # a fall that suggests a cap on the speed, such as the storage's
 _CAP_EASING = 0.3  # the power of the worker count by which such a cap is hoped to ease
 _LATE = 2.5  # the power by which a loss between two trials is hoped to set in late
 _SET_UP_SECONDS = 0.1  # of any trial
+_EPOCHS = 10  # that a training is taken to have
 _LIMIT_STATES = ("memory", "shared-memory", "open-files")
 
 
@@ -43,6 +44,7 @@ class Predictor:
         self.candidates = candidates
         self._untried: list[Settings] | None = None
         self._modelled: dict[Settings, float] = {}
+        self._filling: dict[Settings, float] = {}  # the first epoch over a later one
         self._model(self.timings)
         self._residuals = {settings: self._residual(settings) for settings in self.timings}
 
@@ -53,7 +55,7 @@ class Predictor:
         groups: dict[object, list[Settings]] = defaultdict(list)
         for settings in wanted:
             if settings not in self._modelled:
-                groups[settings.step_knobs].append(settings)
+                groups[settings.step_knobs, settings.read_knobs].append(settings)
         for group in groups.values():
             size = group[0].batch_size
             batches = self.workload.epoch_batches(size) or NOMINAL_BATCHES
@@ -63,6 +65,16 @@ class Predictor:
             seconds = epoch_seconds(self.costs(group[0]), group, batches, self.limits.cores)
             speeds = samples / (seconds + self.workload.sampler_seconds + 1e-9)
             self._modelled.update(zip(group, map(float, speeds), strict=True))
+            found, cores = self.workload.shortcuts, self.limits.cores
+            if group[0].sample_cache and found and not found.is_filling:
+                costs = costs_for(group[0], self.trials, self.workload, cores, first_epoch=True)
+                first = epoch_seconds(costs, group, batches, cores)
+                self._filling.update(zip(group, map(float, first / seconds), strict=True))
+
+    def after_filling(self, settings: Settings) -> float:
+        """What is left of a later epoch's speed over a whole training, whose first is slower."""
+        self._model([settings])
+        return _EPOCHS / (_EPOCHS - 1 + max(1.0, self._filling.get(settings, 1.0)))
 
     def modelled(self, settings: Sequence[Settings]) -> list[float]:
         """Samples a second by the model alone."""
@@ -86,13 +98,20 @@ class Predictor:
     def speeds(self, settings: Sequence[Settings]) -> dict[Settings, float]:
         """Samples a second: measured if tried, else an optimistic prediction."""
         modelled = zip(settings, self.modelled(settings), strict=True)
-        return {one: speed * math.exp(self._correction(one)) for one, speed in modelled}
+        return {
+            one: speed * math.exp(self._correction(one)) * self.after_filling(one)
+            for one, speed in modelled
+        }
 
     def _correction(self, settings: Settings) -> float:
         if settings in self._residuals:
             return self._residuals[settings]
         workers = settings.num_workers
-        similar = [s for s in self._residuals if (s.num_workers > 0) == (workers > 0)]
+        similar = [
+            s
+            for s in self._residuals
+            if (s.num_workers > 0) == (workers > 0) and s.read_knobs == settings.read_knobs
+        ]
         same = [
             s
             for s in similar
@@ -168,6 +187,8 @@ class Predictor:
                 settings.num_workers >= failed.num_workers
                 and (settings.queued + 2) * size >= (failed.queued + 2) * failed_size
             )
+        if any(failed.read_knobs) and trial.state != "step-error":
+            return settings.read_knobs == failed.read_knobs
         if failed.pin_memory and trial.failure and trial.failure.cause == "pinning":
             return settings.pin_memory
         sizes_that_work = {s.batch_size for s in self.timings}

@@ -55,6 +55,7 @@ def summarise(run: Run) -> Summary:
     paragraphs = [
         about_the_comparison(run),
         about_the_program(run),
+        _cache(run),
         _verdict(run),
         _breakdown(run),
         _device(run),
@@ -105,6 +106,23 @@ def _figures(run: Run, result: PooledResult) -> list[str]:
         "-" if run.step == "none" else f"{result.waiting:.0%}",
         f"~{format_bytes(result.host_memory_bytes)}",
     ]
+
+
+def _cache(run: Run) -> str:
+    found, best = run.workload.shortcuts, run.recommended
+    if not (found and run.cache and best.settings.sample_cache):
+        return ""
+    place = "in memory" if found.is_in_memory else f"in {run.cache.folder}"
+    text = (
+        f"The cache keeps each sample {found.cut}: ~{format_bytes(found.cache_bytes * found.ranks)}"
+        f" {place}, for ~{found.share:.0%} of the data."
+    )
+    if found.is_filling:
+        return f"{text} The figures are for the first epoch, which fills it."
+    first = run.cache.first_samples_per_second
+    speed = f"runs at {format_rate(first)} samples/s" if first else "was not timed"
+    later = format_rate(best.samples_per_second)
+    return f"{text} The first epoch, which fills it, {speed}; later epochs run at {later}."
 
 
 def _verdict(run: Run) -> str:
@@ -175,6 +193,8 @@ def _ranks(run: Run) -> list[str]:
 
 def _code(run: Run) -> list[str]:
     config = config_of(run)
+    if any(run.settings.read_knobs):
+        return ['loader = autotune.load("loader.json").apply(loader)  # once the config is saved']
     arguments = [f"{k}={v}" for k, v in config.kwargs().items() if v is not None]
     lines = [f"DataLoader(..., {', '.join(arguments)})"] if arguments else []
     return lines + statements(config)

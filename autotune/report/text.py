@@ -92,6 +92,7 @@ def json_report(run: Run) -> str:
         "program": run.program and {**asdict(run.program), "speedup": run.program_speedup},
         "verdict": run.verdict and asdict(run.verdict),
         "breakdown": [asdict(part) for part in run.breakdown],
+        "cache": _cache(run),
         "ranks": [asdict(one) for one in run.ranks],
         "findings": [asdict(finding) for finding in run.findings],
         "trials": [
@@ -107,3 +108,14 @@ def json_report(run: Run) -> str:
         "seconds": run.seconds,
     }
     return json.dumps(body, indent=2)
+
+
+def _cache(run: Run) -> dict[str, object] | None:
+    if not (run.cache and (found := run.workload.shortcuts)):
+        return None
+    return {
+        "cut": found.cut,
+        "bytes": found.cache_bytes * found.ranks,
+        "share": found.share,
+        "first_epoch_samples_per_second": run.cache.first_samples_per_second,
+    }

@@ -13,7 +13,7 @@ from search_spaces.text import read_document
 
 CONFIG_FORMAT = "loader-autotune/config"
 RUN_FORMAT = "loader-autotune/run"
-VERSIONS = {CONFIG_FORMAT: 1, RUN_FORMAT: 1}
+VERSIONS = {CONFIG_FORMAT: 2, RUN_FORMAT: 2}
 MAX_RUN_BYTES = 16 * 2**20
 
 PathLike = str | os.PathLike[str]
@@ -67,8 +67,11 @@ def _replace(target: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def to_json(kind: str, body: Mapping[str, object]) -> str:
-    return json.dumps({"format": kind, "version": VERSIONS[kind], **body}, indent=2) + "\n"
+def to_json(kind: str, body: Mapping[str, object], has_read_knobs: bool = False) -> str:
+    """Version 2 adds those knobs. Any other file stays one that older releases open."""
+    return (
+        json.dumps({"format": kind, "version": 2 if has_read_knobs else 1, **body}, indent=2) + "\n"
+    )
 
 
 def read_json(path: PathLike) -> tuple[str, dict[str, object]]:

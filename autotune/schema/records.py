@@ -10,7 +10,7 @@ from typing import Literal
 
 from search_spaces.knobs import Settings
 
-Stage = Literal["probe", "search", "headroom", "confirm", "what-if", "live"]
+Stage = Literal["probe", "search", "headroom", "confirm", "what-if", "live", "first-epoch"]
 State = Literal[
     "ok",
     "error",  # the loader raised
@@ -36,6 +36,8 @@ Cause = Literal[
     "inherited",  # a fork needed a connection or a pipe of the program's
 ]
 Basis = Literal["measured", "estimated", "absent"]
+STORE_BYTES = 40  # that a cache takes for each sample, beside the sample
+NO_WAITS = "reads hardly wait"  # as the reason for no threads
 WHOLE_MACHINE = "the machine"  # as the source of a limit
 
 
@@ -53,6 +55,7 @@ class Effort:
     cutoff_seconds: float = math.inf  # for the whole trial, which then estimates from what it has
     hopeless_below: float = 0.0  # samples a second
     steps: int | None = None  # an exact count instead, for ranks that must step together
+    is_single_pass: bool = False
 
 
 @dataclass(frozen=True)
@@ -153,6 +156,63 @@ class Growth:
 
 
 @dataclass(frozen=True)
+class Shortcuts:
+    """What `sample_cache`, `read_threads` and `batched_reads` can do for a dataset, as a few
+    reads have shown. Times and sizes are for one sample."""
+
+    read_cpu: float = 0.0  # in the stock way
+    read_blocked: float = 0.0
+    rows: int = 0  # of the dataset
+    cut: str = ""  # how a sample is kept, in words; empty where it cannot be
+    depth: int | None = None  # the stages of a pipeline that repeat; None: the whole read
+    helper: str = ""  # or the dataset's function whose result is kept
+    hit_cpu: float = 0.0
+    fill_cpu: float = 0.0  # a first read, with storing it
+    sample_bytes: int = 0
+    room: int = 0  # bytes that this rank may add to the cache
+    ranks: int = 1  # that share it
+    is_in_memory: bool = True
+    is_filling: bool = False  # during a training's first epoch
+    threads: int = 0  # that are safe and of use
+    can_batch: bool = False
+    batched_cpu: float = 0.0
+    harmless: tuple[str, ...] = ()  # paths that reads write
+    identity: str = ""  # equal on ranks with the same data
+    why_no_cache: str = ""
+    why_no_threads: str = ""
+    why_no_batching: str = ""
+
+    @property
+    def offered(self) -> dict[str, int]:
+        """The value of each knob that is worth trying."""
+        values = {"sample_cache": bool(self.cut), "read_threads": self.threads}
+        return {k: v for k, v in {**values, "batched_reads": self.can_batch}.items() if v}
+
+    @property
+    def share(self) -> float:
+        """Of the data, that the cache holds."""
+        return min(1.0, self.room * self.ranks / self._whole_bytes)
+
+    @property
+    def cache_bytes(self) -> int:
+        """Of one rank."""
+        return min(self.room, self._whole_bytes // self.ranks)
+
+    @property
+    def _whole_bytes(self) -> int:
+        return max(1, self.rows * (self.sample_bytes + STORE_BYTES))
+
+
+@dataclass(frozen=True)
+class CacheUse:
+    """Of a recommendation with `sample_cache`, whose own speed is that of later epochs."""
+
+    most_bytes: int  # for one rank
+    folder: str | None
+    first_samples_per_second: float | None  # measured, in the epoch that fills it
+
+
+@dataclass(frozen=True)
 class Workload:
     """What is known of the data before any trial."""
 
@@ -166,6 +226,7 @@ class Workload:
     worker_start_cpu: float = 0.0  # the CPU seconds that it took to start
     growth: Growth = Growth()
     cached_seconds: float | None = None  # to load a sample that the dataset itself has kept
+    shortcuts: Shortcuts | None = None  # None: nobody has looked
 
     def epoch_batches(self, batch_size: int | None) -> int | None:
         if batch_size is None or self.samples is None:
@@ -301,6 +362,7 @@ class Run:
     comparison: Comparison | None = None  # of the recommendation with yours, where confirmed
     program: Program | None = None
     ranks: tuple[RankResult, ...] = ()  # where there are several
+    cache: CacheUse | None = None
 
     @property
     def settings(self) -> Settings:

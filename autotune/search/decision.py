@@ -71,23 +71,32 @@ class Ranking:
     def cheapest_of_the_fastest(
         self, speeds: Mapping[Settings, float], doubt: float = 0.0
     ) -> Settings:
-        """The smallest batch that is as fast; among ties, the fewest workers, then threads.
+        """The smallest batch that is as fast; then no cache, the fewest workers, and threads.
         `doubt` widens the tie."""
         rivals = self._smallest_batches(speeds)
         enough = max(speeds[settings] for settings in rivals) / (1 + self.policy.tie + doubt)
 
         def cost(one: Settings) -> tuple[float, ...]:
             is_change = one != self.predictor.given
-            return one.num_workers, one.threads or 1, is_change, -self.score(one, speeds[one])
+            return (
+                one.sample_cache,
+                one.num_workers,
+                one.threads or 1,
+                is_change,
+                -self.score(one, speeds[one]),
+            )
 
         return min((settings for settings in rivals if speeds[settings] >= enough), key=cost)
 
     def _finalists(self) -> dict[Settings, float]:
         """Those with confirmation runs, and the leader if it has none but seems clearly ahead."""
         results = [self.predictor.pooled(settings) for settings in self.tried]
-        speeds = {r.settings: r.samples_per_second for r in results if r.confirmed}
+        weight = self.predictor.after_filling
+        speeds = {
+            r.settings: r.samples_per_second * weight(r.settings) for r in results if r.confirmed
+        }
         if self.leader and self.leader not in speeds:
-            speed = self.predictor.pooled(self.leader).samples_per_second
+            speed = self.predictor.pooled(self.leader).samples_per_second * weight(self.leader)
             if speed > max(speeds.values(), default=0.0) * (1 + self.policy.obvious_gain):
                 speeds[self.leader] = speed
         return speeds
@@ -162,9 +171,11 @@ class Ranking:
 
 
 def _takes_less(one: Settings, other: Settings) -> bool:
-    """A smaller batch; or fewer workers, threads, pinned or queued batches, and no more."""
+    """A smaller batch; or fewer workers, threads, pinned, cached or queued batches, and no more."""
     if one.size != other.size:
         return one.size < other.size
-    mine, theirs = ((s.num_workers, s.threads or 1, s.pin_memory) for s in (one, other))
+    mine, theirs = (
+        (s.num_workers, s.threads or 1, s.pin_memory, s.sample_cache) for s in (one, other)
+    )
     no_more = all(a <= b for a, b in zip(mine, theirs, strict=True))
     return no_more and (*mine, one.queued) < (*theirs, other.queued)

@@ -19,6 +19,7 @@ class Grid:
     given: Settings
     values: Mapping[str, tuple[int, ...]]  # for the knobs that are searched or pinned
     any_workers: range = range(0)  # allowed, though not all are among the values
+    together: tuple[str, ...] = ()  # shortcuts that are tried all at once
 
     def of(self, knob: str) -> tuple[int, ...]:
         return self.values.get(knob, (getattr(self.given, knob),))
@@ -36,6 +37,8 @@ class Grid:
         return replace(self.given, **pins)
 
     def is_legal(self, settings: Settings) -> bool:
+        if len({bool(getattr(settings, knob)) for knob in self.together}) > 1:
+            return False
         return settings.num_workers > 0 or self.values.get("persistent_workers") != (True,)
 
     def spans(self, settings: Settings) -> bool:
@@ -78,11 +81,17 @@ def lay_out(
 ) -> Grid:
     """`fixed` names the knobs that cannot change here, and why."""
     values: dict[str, tuple[int, ...]] = {}
-    any_workers = range(0)
+    any_workers, together = range(0), []
+    shortcuts = workload.shortcuts.offered if workload.shortcuts else {}
     for name, knob in KNOBS.items():
         asked, own = getattr(space, name), getattr(given, name)
         if name in fixed:
             _check_fixed(name, asked, own, fixed[name])
+        elif knob.changes_reads and asked != "keep" and name not in shortcuts:
+            values[name] = (own,)
+        elif knob.changes_reads and asked == "auto":
+            values[name] = (own, shortcuts[name])
+            together.append(name)
         elif isinstance(asked, tuple):
             values[name] = asked
         elif asked == "auto" and not knob.auto:
@@ -97,7 +106,7 @@ def lay_out(
                 offered.append(int(limits.cores))
             inside = {value for value in offered if low <= value <= high}
             values[name] = tuple(sorted(inside | ({own} if asked == "auto" and own else set())))
-    grid = Grid(given, values, any_workers)
+    grid = Grid(given, values, any_workers, tuple(together))
     if values.get("persistent_workers") == (True,) and grid.of("num_workers") == (0,):
         raise TuneError("persistent_workers=True needs workers. Let the space search num_workers.")
     log.debug("the space is %s", ", ".join(f"{k} {v[0]} to {v[-1]}" for k, v in values.items()))

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
 from autotune.model.predictor import Predictor
-from autotune.schema.records import Effort, Limits, Settings, Stage, Trial, Workload
+from autotune.schema.records import Effort, Limits, Settings, Stage, Timing, Trial, Workload
 from autotune.schema.wording import describe_settings
 from autotune.search.confirmation import is_settled, next_round, rivals_of
 from autotune.search.decision import Ranking
@@ -213,6 +213,22 @@ class Search:
                 promising = speeds[other] > (1 + self.policy.worth_mentioning) * speeds[best]
                 if promising and self._is_affordable(other, self.policy.what_if_reserve):
                     self._run(other, "what-if")
+
+    def has_time_to_gain(self) -> bool:
+        """Whether the recommendation still waits for data, and there is time to ask why."""
+        waits = any(r.waiting > self.policy.idle_waiting for r in self.ranking.standings()[:1])
+        return waits and self.runner.remaining() > self.policy.what_if_reserve
+
+    def time_first_epoch(self) -> Timing | None:
+        """Of a recommendation with a cache, which the other trials found full."""
+        best = next((result.settings for result in self.ranking.standings()), None)
+        if not (best and best.sample_cache and self._is_affordable(best)):
+            return None
+        # One pass: a second would find the cache full.
+        effort = replace(
+            self.policy.careful, cutoff_seconds=self.runner.remaining() / 2, is_single_pass=True
+        )
+        return self.runner.run(best, effort, "first-epoch").timing
 
     def _may_launch(self, settings: Settings) -> bool:
         why_not = self.ranking.predictor.why_unsafe(settings)

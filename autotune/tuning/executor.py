@@ -8,6 +8,7 @@ from functools import partial
 
 from autotune.checks.clearance import Clearance
 from autotune.checks.preflight import Check, Preflight
+from autotune.fast.survey import Wishes
 from autotune.loaders.describe import start_method
 from autotune.loaders.index_plan import draw_plan_from_copy
 from autotune.loaders.rebuild import has_wrapper, inner_loader
@@ -23,12 +24,22 @@ from autotune.process.messages import Message, WorkersStarted
 from autotune.process.quarantine import Quarantine
 from autotune.process.quiet_context import QuietContext
 from autotune.process.supervisor import OUT_OF_TIME, Supervisor, over_limit
-from autotune.schema.records import Card, Effort, Failure, Footprint, Settings, StepKind, Timing
+from autotune.schema.records import (
+    Card,
+    Effort,
+    Failure,
+    Footprint,
+    Settings,
+    Shortcuts,
+    StepKind,
+    Timing,
+)
 from autotune.step.calibration import Step, StepCost
 from autotune.step.in_caller import Calibration, CallerStep
 from autotune.step.parallel import sharded_in
 from autotune.tuning.caller_reads import hangs_here_too, refuse_unless_requests
 from autotune.tuning.device_room import forecast_peak, too_tight
+from autotune.tuning.shortcut_trials import ShortcutTrials
 from autotune.tuning.step_placement import StepPlacement
 from autotune.tuning.wrapped_step import WrappedStep
 from search_spaces.knobs import Value
@@ -60,6 +71,7 @@ class TrialExecutor:
         self.source, self.placement, self.supervisor = source, placement, supervisor
         self.copies = copies
         self.preflight = Preflight(source, supervisor, budget)
+        self.shortcuts = ShortcutTrials(self.preflight)
         self.calibrations: dict[tuple[Value, ...], Calibration | Failure] = {}
         self.cards: dict[Settings, Card] = {}
         self.caller_only = False
@@ -74,6 +86,10 @@ class TrialExecutor:
         if plan := self.preflight.plan:
             self._cursor = int(self.preflight.profile.indices_read / plan.indices_per_entry) + 1
         return check
+
+    def survey(self, wishes: Wishes, may_use_workers: bool) -> Shortcuts:
+        self.shortcuts.may_use_workers = may_use_workers
+        return self.shortcuts.survey(wishes)
 
     def check_workers(self, workers: int) -> Check:
         return self.preflight.check_workers(workers)
@@ -104,16 +120,28 @@ class TrialExecutor:
     def _setup(self, settings: Settings, copy: int = 0) -> child_tasks.TrialSetup:
         plan = self.preflight.plan
         apart = copy * len(plan.entries) // self.copies if plan else 0
-        return child_tasks.TrialSetup(
+        setup = child_tasks.TrialSetup(
             self.source, settings, self.preflight.workload, plan, self._cursor + apart, self._bare
         )
+        return self.shortcuts.applied_to(setup)
 
     def _patience(self, settings: Settings, expected: float = 0.0) -> float:
         return self.preflight.patience(settings.num_workers, expected, self.source.scale(settings))
 
-    def trial(self, settings: Settings, effort: Effort, real: bool, expected: float) -> Outcome:
+    def trial(
+        self,
+        settings: Settings,
+        effort: Effort,
+        real: bool,
+        expected: float,
+        first_epoch: bool = False,
+    ) -> Outcome:
         """`real` asks for the step itself rather than its replay, where that is possible.
         `expected` is the longest that a batch has taken so far."""
+        if failure := None if first_epoch else self.shortcuts.prepare(settings):
+            return Outcome("none", failure=failure)
+        if first_epoch:
+            self.shortcuts.forget_samples()
         if self.placement.caller is None:
             step = self._step_for_children(settings)
             outcome = self._in_children(settings, effort, step, expected)

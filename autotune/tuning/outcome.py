@@ -10,7 +10,7 @@ from autotune.loaders.rebuild import is_stateful
 from autotune.loaders.source import Fixed
 from autotune.machine import allocator
 from autotune.machine.fingerprint import take_fingerprint
-from autotune.schema.records import Card, Run, Settings, StepPlace
+from autotune.schema.records import CacheUse, Card, Run, Settings, StepPlace, Timing
 from autotune.schema.units import format_bytes, format_seconds, plural
 from autotune.search.search import Search
 from autotune.tuning.request import Request
@@ -26,7 +26,11 @@ _ADVICE = {
 
 
 def run_of(
-    request: Request, runner: RankRunner, search: Search, counters: Mapping[str, float]
+    request: Request,
+    runner: RankRunner,
+    search: Search,
+    counters: Mapping[str, float],
+    first_epoch: Timing | None = None,
 ) -> Run:
     """`counters` are the step's plain numbers, as they were before the trials."""
     ranking, given = search.ranking, runner.given
@@ -56,6 +60,12 @@ def run_of(
         world_size=runner.group.size,
         ranks=runner.rank_results(best.settings),
     )
+    if best.settings.sample_cache:
+        room, speed = (
+            predictor.forecast.cache_room(best.settings),
+            first_epoch.samples_per_second if first_epoch else None,
+        )
+        run = replace(run, cache=CacheUse(room, request.space.sample_cache_dir, speed))
     return conclude(run, ranking, _evidence(request, runner, best.settings, counters))
 
 

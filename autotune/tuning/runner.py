@@ -12,6 +12,7 @@ from autotune.checks.crossing import loop_writes
 from autotune.checks.preflight import EMPTY, Check
 from autotune.checks.same_stream import unverified_stream
 from autotune.errors import TuneError
+from autotune.fast.survey import HELD_BACK, Wishes, none_because
 from autotune.machine.rank_group import RankGroup
 from autotune.machine.ranks import node_name
 from autotune.process.failures import needs_caller
@@ -81,7 +82,9 @@ class RankRunner:
         """Returns the check as a trial, if it failed to run."""
         began, checks = self._now(), self._everywhere(command)
         shards = [w.shards for w in (self.workload, *(c.workload for c in checks)) if w.shards]
-        self.workload = replace(checks[0].workload, shards=min(shards, default=None))
+        self.workload = replace(
+            checks[0].workload, shards=min(shards, default=None), shortcuts=self.workload.shortcuts
+        )
         for check in checks:
             self.clearance.add(check.clearance)
             self.cold |= check.cold
@@ -154,13 +157,31 @@ class RankRunner:
             self.clearance.add(unverified_stream("time ran out", self.given, has_init))
         return failed
 
+    def survey(self, wishes: Wishes) -> None:
+        """After the check of the first workers. A shortcut needs every rank to have it."""
+        each = [none_because(HELD_BACK)]
+        if not self.clearance.limits_workers:
+            workers = any(self._checked.values())
+            each = self._everywhere(
+                partial(TrialExecutor.survey, wishes=wishes, may_use_workers=workers)
+            )
+        found = min(each, key=lambda one: (len(one.offered), one.room))
+        self.workload = replace(self.workload, shortcuts=found)
+
     def run(self, settings: Settings, effort: Effort, stage: Stage) -> Trial:
         began = self._now()
         expected = max((t.period * max(1, t.active_workers) for _, t in self._timed), default=0.0)
         if self.group.size > 1:
             effort = self._in_lockstep(settings, effort)
-        command = partial(TrialExecutor.trial, settings=settings, effort=effort)
-        outcomes = self._everywhere(partial(command, real=stage == "confirm", expected=expected))
+        command = partial(
+            TrialExecutor.trial,
+            settings=settings,
+            effort=effort,
+            first_epoch=stage == "first-epoch",
+        )
+        outcomes = self._everywhere(
+            partial(command, real=stage in ("confirm", "first-epoch"), expected=expected)
+        )
         outcome = slowest(outcomes, self.executor.supervisor.limits.ranks)
         timing, failure = outcome.timing, outcome.failure
         writes = [path for one in outcomes for path in one.step_writes]

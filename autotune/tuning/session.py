@@ -7,6 +7,8 @@ from functools import partial
 import torch
 
 from autotune.errors import TuneError
+from autotune.fast.fast_reads import FastReads
+from autotune.fast.survey import opens_shortcuts, wishes_of
 from autotune.loaders import rng
 from autotune.machine.rank_group import RankGroup
 from autotune.process.interrupts import noting_interrupts
@@ -24,7 +26,10 @@ from autotune.tuning.step_placement import place_step
 from search_spaces import SearchSpace
 
 
-def run_session(request: Request, group: RankGroup, limits: Limits, progress: bool | None) -> Run:
+def run_session(
+    request: Request, group: RankGroup, limits: Limits, progress: bool | None
+) -> tuple[Run, FastReads | None]:
+    """Also returns what was learned of this rank's reads."""
     if request.ranks_per_node and group.size > 1:
         raise TuneError("ranks_per_node stands in for ranks. Leave it out inside a process group.")
     rng.seed_globals(request.seed + group.rank)
@@ -45,7 +50,7 @@ def run_session(request: Request, group: RankGroup, limits: Limits, progress: bo
         outcome = follow(executor, group) if group.rank else _lead(request, executor, group, bar)
     if isinstance(outcome, TuneError):
         raise outcome
-    return outcome
+    return outcome, executor.shortcuts.reads if any(outcome.settings.read_knobs) else None
 
 
 def _lead(
@@ -63,21 +68,29 @@ def _lead(
         bar.add(trial)
 
     runner = RankRunner(executor, group, given, on_trial)
-    finish: Callable[[], Run] | None = None
+    finish: Callable[..., Run] | None = None
     outcome: Run | TuneError
     try:
         with noting_interrupts(interrupts):
+            wishes = wishes_of(request.space)
             limits = runner.tightest_limits()
             failed = runner.profile_without_workers()
             fixed = {knob: why.value for knob, why in source.fixed.items()}
-            grid = lay_out(_space_for(request, no_pinning), given, fixed, runner.workload, limits)
+            space = _space_for(request, no_pinning)
+            grid = lay_out(space, given, fixed, runner.workload, limits)
             runner.pinned = grid.pinned
+            failed += runner.check_first_workers(grid.of("num_workers"))
+            if opens_shortcuts(space):
+                runner.survey(wishes)
+                grid = lay_out(space, given, fixed, runner.workload, limits)
             search = Search(runner, grid, limits, request.policy, request.sampler)
             finish = partial(run_of, request, runner, search, request.state.counters())
-            for trial in failed + runner.check_first_workers(grid.of("num_workers")):
+            for trial in failed:
                 search.study.add(trial)
             search.run()
-            outcome = finish()
+            if not opens_shortcuts(space) and search.has_time_to_gain():
+                runner.survey(wishes)  # for the report to say what they might give
+            outcome = finish(search.time_first_epoch())
     except TuneError as error:
         outcome = error
     except KeyboardInterrupt:

@@ -9,11 +9,11 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from autotune.checks.epoch_changes import epoch_hook, other_change
-from autotune.checks.read_writes import WriteJudge
 from autotune.loaders.batches import digest, size_of
 from autotune.loaders.describe import all_transforms_of, describe, is_shuffled
 from autotune.loaders.reachable import is_users_file
 from autotune.loaders.read_state import ReadState
+from autotune.loaders.read_writes import WriteJudge
 from autotune.loaders.sample_rows import SampleRows
 from autotune.measure.memory_growth import python_objects
 from autotune.step.state import TrainingState

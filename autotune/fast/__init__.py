@@ -1,0 +1,1 @@
+"""`sample_cache`, `read_threads` and `batched_reads`: the same batches with less work."""

@@ -1,0 +1,106 @@
+"""A sample as bytes: a pickle, with the contents of its tensors, arrays and images beside it.
+
+Those contents are not copied on the way in, and are copied once on the way out.
+"""
+
+from __future__ import annotations
+
+import io
+import itertools
+import pickle
+import struct
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+
+from autotune.fast.store import ALIGNMENT, Pieces
+
+_START = struct.Struct("q8x")  # where in the record its pickle starts
+_RECORD = pickle.PickleBuffer(bytearray())  # is the whole record when the pickle is loaded
+_PADDING = bytes(ALIGNMENT)
+
+
+class _Encoder(pickle.Pickler):
+    def __init__(self) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, 5, buffer_callback=lambda buffer: buffer is not _RECORD)
+        self.pieces: list[bytes | memoryview] = []
+        self.end = _START.size
+
+    def append(self, content: bytes | memoryview) -> int:
+        start, spare = self.end, -len(content) % ALIGNMENT
+        self.pieces += (content, _PADDING[:spare]) if spare else (content,)
+        self.end += len(content) + spare
+        return start
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, torch.Tensor):
+            return self._tensor(value)
+        if kind in (np.ndarray, np.memmap) and value.size and value.dtype.kind in "biufc":
+            return _array, self._contents(np.asarray(value))
+        images = sys.modules.get("PIL.Image")
+        if images and issubclass(kind, images.Image):
+            if value.palette is None and value.width and value.height:
+                start = self.append(content := value.tobytes())
+                return _image, (_RECORD, start, len(content), value.mode, value.size, value.info)
+        return NotImplemented
+
+    def _tensor(self, tensor: Any) -> Any:
+        if not tensor.is_cpu or tensor.requires_grad:
+            raise pickle.PicklingError("a tensor is on a device, or needs gradients")
+        if type(tensor) is not torch.Tensor or vars(tensor):
+            return _as_subclass, (tensor.as_subclass(torch.Tensor), type(tensor), vars(tensor))
+        if tensor.dtype is torch.bfloat16:
+            return torch.Tensor.view, (tensor.view(torch.int16), torch.bfloat16)
+        if tensor.layout is not torch.strided or tensor.is_quantized or not tensor.numel():
+            return NotImplemented
+        return _tensor, self._contents(tensor.numpy(force=True))
+
+    def _contents(self, array: np.ndarray) -> tuple[object, ...]:
+        """The order of the axes in memory is kept: later steps may round differently without."""
+        back = None
+        if not array.flags.c_contiguous:
+            order = np.argsort([-abs(stride) for stride in array.strides], kind="stable")
+            array, back = array.transpose(order).copy(), np.argsort(order).tolist()
+        start = self.append(array.reshape(-1).view(np.uint8).data)
+        return _RECORD, start, array.shape, array.dtype.str, back
+
+
+def encode(sample: object) -> Pieces:
+    """They share memory with the sample."""
+    encoder = _Encoder()
+    encoder.dump(sample)
+    start = encoder.append(encoder.file.getvalue())
+    return [_START.pack(start), *encoder.pieces]
+
+
+def decode(record: bytes | memoryview) -> Any:
+    """What it returns shares no memory with the record."""
+    return pickle.loads(record[_START.unpack_from(record)[0] :], buffers=itertools.repeat(record))
+
+
+def _array(record: Any, start: int, shape: Any, kind: str, back: list[int] | None) -> np.ndarray:
+    array = np.ndarray(shape, kind, record, start).copy()
+    return array if back is None else array.transpose(back)
+
+
+def _tensor(record: Any, start: int, shape: Any, kind: str, back: list[int] | None) -> torch.Tensor:
+    return torch.from_numpy(_array(record, start, shape, kind, back))
+
+
+def _as_subclass(plain: torch.Tensor, kind: Any, attributes: dict[str, object]) -> torch.Tensor:
+    tensor = plain.as_subclass(kind)
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def _image(record: Any, start: int, length: int, mode: str, size: Any, info: Any) -> object:
+    from PIL import Image
+
+    image = Image.new(mode, size, None)
+    image.frombytes(memoryview(record)[start : start + length])
+    image.info = info
+    return image

@@ -1,0 +1,49 @@
+"""Gives a loader its shortcuts. Its dataset, sampler and collate_fn stay the user's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from autotune.errors import TuneError
+from autotune.fast.fast_reads import FastReads
+from autotune.fast.survey import Wishes
+from autotune.loaders import torch_internals
+from autotune.loaders.rebuild import PLAIN_CLASS, drop_shortcuts, inner_loader
+from search_spaces.knobs import Settings
+
+NOT_STOCK = "the loader iterates in a way of its own"
+
+
+def give_shortcuts(loader: Any, settings: Settings, reads: FastReads) -> None:
+    """They live on a class of their own, so that a framework's rebuilt loader keeps them."""
+    drop_shortcuts(inner := inner_loader(loader))
+    if not any(settings.read_knobs):
+        return
+    if not torch_internals.has_stock_iterator(inner):
+        raise TuneError(
+            f"sample_cache, read_threads and batched_reads cannot be used: {NOT_STOCK}."
+        )
+    base = type(inner)
+
+    def make_iterator(self: DataLoader, usual: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        reads.begin_epoch(self, settings)
+        iterator = reads.make_iterator(self, settings, usual)
+        torch_internals.on_restart(iterator, reads.note_epoch)
+        return iterator
+
+    def __reduce_ex__(self: DataLoader, protocol: int) -> tuple[object, ...]:
+        arguments = (base, vars(settings), tuple(reads.wishes))
+        return _unpickle, arguments, torch_internals.attributes_without_iterator(self)
+
+    members = {"__reduce_ex__": __reduce_ex__, PLAIN_CLASS: base}
+    inner.__class__ = torch_internals.subclass_with_iterators(base, make_iterator, members)
+
+
+def _unpickle(base: type[DataLoader], knobs: dict[str, Any], wishes: tuple[Any, ...]) -> DataLoader:
+    """Saved pickles name this function: it must keep its place and its arguments."""
+    loader = object.__new__(base)
+    give_shortcuts(loader, Settings(**knobs), FastReads(Wishes(*wishes)))
+    return loader

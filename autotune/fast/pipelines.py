@@ -1,0 +1,121 @@
+"""A dataset's transform pipelines and helper functions, and standing in for them during a read."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from autotune.loaders.describe import TRANSFORM_WORDS, datasets_in
+from autotune.loaders.reachable import attributes_of, reachable
+
+StandIn = Callable[[int, Callable[..., Any], tuple[Any, ...], dict[str, Any]], object]
+_ABSENT = object()
+
+
+class Site(NamedTuple):
+    """Something that a read calls: an attribute of `holder`, which may be `__call__`."""
+
+    holder: Any
+    name: str
+
+    @property
+    def function(self) -> Any:
+        return self.holder if self.name == "__call__" else getattr(self.holder, self.name)
+
+
+def pipelines_of(dataset: object) -> list[Site]:
+    """Every Compose-like object within reach, and each transform that stands alone."""
+    found = reachable(dataset, width=16)
+    sites = [Site(v, "__call__") for v in found if not issubclass(type(v), type) and stages_of(v)]
+    for holder in datasets_in(dataset):
+        for name, value in attributes_of(holder).items():
+            if any(word in str(name) for word in TRANSFORM_WORDS) and callable(value):
+                is_object = isinstance(
+                    inspect.getattr_static(type(value), "__call__"), FunctionType
+                )
+                # torchvision's `transforms` only calls the other two.
+                if not stages_of(value) and type(value).__name__ != "StandardTransform":
+                    sites.append(Site(value, "__call__") if is_object else Site(holder, name))
+    return sites
+
+
+def helpers_of(dataset: object) -> list[Site]:
+    """Its methods, and the functions among its attributes."""
+    return [
+        Site(holder, name)
+        for holder in datasets_in(dataset)
+        for name in dir(holder)
+        if not name.startswith("__")
+        and type(inspect.getattr_static(holder, name, None)) is FunctionType
+    ]
+
+
+def _stage_attribute(pipeline: object) -> str | None:
+    for name, value in attributes_of(pipeline).items() if callable(pipeline) else ():
+        if type(value) in (list, tuple) and value and all(map(callable, value[:64])):
+            return name if type(pipeline) is not FunctionType else None
+    return None
+
+
+def stages_of(pipeline: Any) -> Sequence[Any]:
+    if issubclass(type(pipeline), nn.Sequential):
+        return list(pipeline)
+    name = _stage_attribute(pipeline)
+    return attributes_of(pipeline)[name] if name else ()
+
+
+def part_of(pipeline: Any, stages: slice) -> Any:
+    """The same pipeline with only those stages."""
+    if issubclass(type(pipeline), nn.Sequential):
+        return pipeline[stages]
+    twin, name = copy.copy(pipeline), _stage_attribute(pipeline)
+    vars(twin)[name] = vars(pipeline)[name][stages]
+    return twin
+
+
+@contextmanager
+def standing_in(sites: Sequence[Site], stand_in: StandIn) -> Iterator[None]:
+    """`stand_in` gets the site's number, what was to be called, and the arguments. A method is
+    replaced on its class, since Python looks for `__call__` only there."""
+    undo: list[tuple[Any, str, object]] = []
+    methods: dict[tuple[type, str], dict[int, int]] = {}
+    try:
+        for number, (holder, name) in enumerate(sites):
+            if name in (own := attributes_of(holder)) and name != "__call__":
+                undo.append((own, name, own[name]))
+                own[name] = _function(stand_in, number, own[name])
+            else:
+                methods.setdefault((type(holder), name), {})[id(holder)] = number
+        usual = {(kind, name): getattr(kind, name) for kind, name in methods}
+        for (kind, name), numbers in methods.items():
+            before = vars(kind).get(name, _ABSENT)
+            setattr(kind, name, _method(stand_in, numbers, usual[kind, name]))
+            undo.append((kind, name, before))
+        yield
+    finally:
+        for place, name, before in reversed(undo):
+            if isinstance(place, dict):
+                place[name] = before
+            elif before is _ABSENT:
+                delattr(place, name)
+            else:
+                setattr(place, name, before)
+
+
+def _function(stand_in: StandIn, number: int, usual: Any) -> Callable[..., object]:
+    return lambda *arguments, **named: stand_in(number, usual, arguments, named)
+
+
+def _method(stand_in: StandIn, numbers: dict[int, int], usual: Any) -> Callable[..., object]:
+    def method(self: object, /, *arguments: object, **named: object) -> object:
+        if id(self) not in numbers:
+            return usual(self, *arguments, **named)
+        return stand_in(numbers[id(self)], usual.__get__(self), arguments, named)
+
+    return method

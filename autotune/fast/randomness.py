@@ -1,0 +1,67 @@
+"""Notices a read that is random: by the generators that it moves, or the entropy that it takes."""
+
+from __future__ import annotations
+
+import os
+import random
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from autotune.loaders import rng
+from autotune.loaders.reachable import is_users
+
+
+@contextmanager
+def entropy_from(source: Callable[[int], bytes]) -> Iterator[None]:
+    """In place of the system's, which seeds every generator of Python and NumPy that is given no
+    seed."""
+    system, seed = os.urandom, random.Random.seed
+
+    def urandom(count: int) -> bytes:
+        caller: Any = sys._getframe(1)
+        is_an_id = caller.f_globals.get("__name__") == "uuid"  # as clients give their requests
+        if is_an_id and not is_users(caller.f_back.f_globals.get("__name__")):
+            return system(count)
+        return source(count)
+
+    def seed_from_source(self: random.Random, a: Any = None, version: int = 2) -> None:
+        seed(self, source(32) if a is None else a, version)
+
+    own, kind = vars(random), random.Random
+    os.urandom, own["_urandom"], kind.seed = urandom, urandom, seed_from_source  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        os.urandom, own["_urandom"], kind.seed = system, system, seed  # type: ignore[method-assign]
+
+
+class Draws:
+    """Since it was made."""
+
+    def __init__(self, owned: Sequence[rng.Generator]) -> None:
+        self._generators = [*rng.global_generators(), *owned]
+        self._states = list(map(rng.state_of, self._generators))
+        self._glimpses = list(map(rng.glimpse_of, self._generators))
+        self._took_entropy = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        system = os.urandom
+
+        def noted(count: int) -> bytes:
+            self._took_entropy = True
+            return system(count)
+
+        with entropy_from(noted):
+            yield
+
+    @property
+    def happened(self) -> bool:
+        return self._took_entropy or list(map(rng.glimpse_of, self._generators)) != self._glimpses
+
+    def undo(self) -> None:
+        self._took_entropy = False
+        for generator, state in zip(self._generators, self._states, strict=True):
+            rng.set_state(generator, state)

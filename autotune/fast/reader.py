@@ -1,0 +1,251 @@
+"""Makes one process's batches, from the store and on threads. Whatever is in doubt is read in the
+stock way, with the random generators as the stock way would have found them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from enum import IntEnum
+from time import monotonic
+from typing import Any
+
+import numpy as np
+from torch.utils.data import default_collate
+
+from autotune.fast import batched
+from autotune.fast.cut import Cut, are_alike, read_one
+from autotune.fast.deferred import NeedsTheResult
+from autotune.fast.helper_cache import HelperCache
+from autotune.fast.randomness import Draws
+from autotune.fast.state import DatasetState
+from autotune.fast.store import Field, Pieces, SampleStore
+from autotune.loaders.read_walk import Reads
+from autotune.process.interrupts import is_from_a_signal_handler
+from autotune.schema.records import Settings, Shortcuts
+
+CHECK_SECONDS, MOST_CHECKS = 0.005, 4  # of cached samples that are read again as an epoch starts
+CHECK_COST = 0.005  # of the time, for reading more of them again
+SETBACKS = 4  # batches that had to be read again, before their share is looked at
+SETBACK_SHARE = 0.5
+
+
+class Dropped(IntEnum):
+    CHANGED = 1
+    DIFFERED = 2
+    BY_WORKER = 3
+
+
+class Reader:
+    def __init__(
+        self,
+        reads: Reads,
+        settings: Settings,
+        found: Shortcuts,
+        store: SampleStore | None,
+        state: DatasetState,
+    ) -> None:
+        self._dataset, self._collate = reads.dataset, reads.collate_fn
+        self._found, self._store, self._state = found, store, state
+        self._is_batched = settings.batched_reads and found.can_batch
+        self._is_batched &= self._collate is default_collate
+        self._threads = settings.read_threads if found.threads and settings.read_threads > 1 else 0
+        self._cut = Cut(self._dataset, found.depth if store or self._threads else None)
+        self._helper = None
+        if found.helper and store:
+            self._helper = HelperCache(self._dataset, found.helper, store)
+        self._pool: ThreadPoolExecutor | None = None
+        self._has_read = False
+        self._epoch, self._checks_due, self._next_check = -1, 0, 0.0
+        self._batches = self._setbacks = 0
+        self.changed: list[str] = []  # the paths by which the script ended the shortcuts
+
+    def fetch(self, indices: Any, plain: Callable[[], object]) -> object:
+        """`plain` reads and collates them in the stock way."""
+        store, state = self._store, self._state
+        # Putting generators back from another thread would undo the loop's own draws.
+        if threading.current_thread() is not threading.main_thread():
+            return plain()
+        if self._is_batched:
+            return self._in_one_step(indices, plain)
+        if (store or self._threads) and (changed := state.changes()):
+            self.changed = changed
+            self._end(Dropped.CHANGED)
+        elif store and store.header[Field.DROPPED]:
+            self._store = None
+        samples = None
+        if (self._store or self._threads) and (positions := self._positions(indices)):
+            self._batches += 1
+            samples = self._by_helper(positions) if self._helper else self._by_cut(positions)
+        if samples is not None:
+            return self._collate(samples)
+        try:
+            return plain()
+        finally:
+            if self._store or self._threads:
+                state.reads_left_no_trace()
+
+    def _end(self, why: Dropped) -> None:
+        if self._store:
+            self._store.drop(why)
+        self._store, self._threads = None, 0
+
+    def _positions(self, indices: Any) -> list[int] | None:
+        if type(indices) is not list or not indices:
+            return None
+        if not all(type(index) is int or isinstance(index, np.integer) for index in indices):
+            return None
+        fits = not self._store or 0 <= min(indices) <= max(indices) < self._store.slots
+        return indices if fits else None
+
+    def _in_one_step(self, indices: Any, plain: Callable[[], object]) -> object:
+        draws = Draws(self._state.generators)
+        try:
+            with draws.watching():
+                batch = batched.read_batch(self._dataset, indices)
+            if not draws.happened:
+                return batch
+        except Exception as error:
+            if is_from_a_signal_handler(error):
+                raise
+        draws.undo()
+        self._is_batched = False
+        return plain()
+
+    def _plan_checks(self, store: SampleStore) -> None:
+        seconds = max(1e-5, self._found.read_cpu + self._found.read_blocked)
+        if (epoch := store.header[Field.EPOCH]) != self._epoch:
+            self._epoch = epoch
+            self._checks_due = max(1, min(MOST_CHECKS, int(CHECK_SECONDS / seconds)))
+        elif monotonic() > self._next_check:
+            self._checks_due = max(1, self._checks_due)
+        else:
+            return
+        self._next_check = monotonic() + max(seconds, 1e-3) / CHECK_COST
+
+    def _by_helper(self, indices: list[int]) -> list[object]:
+        helper, store, state = self._helper, self._store, self._state
+        assert helper and store
+        self._plan_checks(store)
+        helper.checks_due = self._checks_due
+        try:
+            samples = helper.read(indices, state.stamps.of(indices), state.generators)
+        finally:
+            is_clean, self._checks_due = state.reads_left_no_trace(), helper.checks_due
+        if helper.has_differed:
+            self._end(Dropped.DIFFERED)
+        elif is_clean and helper.new:
+            store.put(helper.new)
+        store.add(HITS=helper.hits, MISSES=len(indices) - helper.hits)
+        return samples
+
+    def _by_cut(self, indices: list[int]) -> list[object] | None:
+        """None: the batch is still to be read."""
+        store, state, cut = self._store, self._state, self._cut
+        records: list[Any] = [None] * len(indices)
+        wanted, checked = list(range(len(indices))), []
+        if store:
+            self._plan_checks(store)
+            stamps = state.stamps.of(indices)
+            records = list(map(store.get, indices, stamps))
+            wanted = [place for place, record in enumerate(records) if record is None]
+            store.add(HITS=len(indices) - len(wanted), MISSES=len(wanted))
+            if self._checks_due:
+                checked = [p for p, record in enumerate(records) if record][: self._checks_due]
+                self._checks_due -= len(checked)
+            if wanted and store.is_full and not self._threads:
+                wanted = []
+            wanted = [place for place in wanted if not store.is_refused(indices[place])]
+        if not (wanted or checked or cut.defers or None in records):
+            return list(map(cut.finish, records))
+
+        draws = Draws(state.generators)
+        if wanted or checked:
+            fresh = self._start([indices[place] for place in (*wanted, *checked)], draws)
+            if fresh is None:
+                return None
+            pairs = zip(checked, fresh[len(wanted) :], strict=True)
+            if not all(new is None or are_alike(records[place], new) for place, new in pairs):
+                self._end(Dropped.DIFFERED)
+                return None
+            new = [(p, record) for p, record in zip(wanted, fresh, strict=False) if record]
+            if store and new and self._is_clean and not store.is_full:
+                store.put([(indices[place], stamps[place], [record]) for place, record in new])
+            for place, record in new:
+                records[place] = record
+        return self._finish(indices, records, draws)
+
+    def _finish(self, indices: list[int], records: list[Any], draws: Draws) -> list[object] | None:
+        samples = []
+        try:
+            for index, record in zip(indices, records, strict=True):
+                if record is None:
+                    samples.append(read_one(self._dataset, index))
+                    continue
+                try:
+                    samples.append(self._cut.finish(record))
+                except Exception as error:  # the read may have meant to catch it
+                    if is_from_a_signal_handler(error):
+                        raise
+                    draws.undo()
+                    self._note_setback()
+                    return None
+        finally:
+            self._state.reads_left_no_trace()
+        return samples
+
+    def _start(self, indices: list[int], draws: Draws) -> Sequence[bytes | None] | None:
+        """The record of each read that is repeatable. None if threads have made a mess."""
+        with self._cut.opened(), draws.watching():
+            # A first read opens handles, so it has no company.
+            first = [] if self._has_read else [self._record(indices[0])]
+        self._has_read, self._is_clean = True, not first or self._state.reads_left_no_trace()
+        rest = indices[len(first) :]
+        side_by_side = self._threads > 1 and len(rest) > 1
+        if side_by_side and not self._pool:
+            self._pool = ThreadPoolExecutor(self._threads, "autotune-read")
+        with self._cut.opened(), draws.watching():
+            each = self._pool.map if side_by_side and self._pool else map
+            records = [*first, *each(self._record, rest)]
+        self._is_clean &= self._state.reads_left_no_trace(side_by_side)
+        if side_by_side and not self._is_clean:
+            draws.undo()
+            self._threads = 0
+            return None
+        if draws.happened:
+            draws.undo()
+            self._note_setback()
+            records = [self._record_unless_random(index, draws) for index in indices]
+            self._state.reads_left_no_trace()
+        return records
+
+    def _record(self, index: int) -> bytes | None:
+        try:
+            pieces: Pieces = self._cut.start(index)
+        except NeedsTheResult:
+            self._refuse(index)
+        except Exception as error:  # the stock read will raise it, in its turn
+            if is_from_a_signal_handler(error):
+                raise
+        else:
+            return b"".join(pieces)  # at once: the next read may fill the same buffer
+        return None
+
+    def _record_unless_random(self, index: int, draws: Draws) -> bytes | None:
+        with self._cut.opened(), draws.watching():
+            record = self._record(index)
+        if not draws.happened:
+            return record
+        draws.undo()
+        self._refuse(index)
+        return None
+
+    def _refuse(self, index: int) -> None:
+        if self._store:
+            self._store.refuse(index)
+
+    def _note_setback(self) -> None:
+        """A store remembers which reads are random. Threads alone would pay again and again."""
+        self._setbacks += 1
+        if self._setbacks >= max(SETBACKS, SETBACK_SHARE * self._batches):
+            self._threads = 0

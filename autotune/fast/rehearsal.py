@@ -1,0 +1,198 @@
+"""Reads a few samples in the stock way and in each other way, and compares. For a child."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import random
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from statistics import median
+from time import perf_counter, process_time
+from typing import Any, NamedTuple, TypeVar
+
+from autotune.fast import codec
+from autotune.fast.cut import Cut, are_alike, read_one
+from autotune.fast.deferred import NeedsTheResult
+from autotune.fast.helper_cache import HelperCache
+from autotune.fast.pipelines import helpers_of, standing_in
+from autotune.fast.randomness import Draws, entropy_from
+from autotune.fast.state import state_of
+from autotune.fast.store import Field, SampleStore
+from autotune.fast.traces import why_not_skippable
+from autotune.loaders import rng
+from autotune.loaders.batches import exact_digest
+from autotune.machine.clock import run_queue_clock
+from autotune.process.failures import failure_of
+
+SEEDS = (11, 12)
+COPY_SECONDS = 1e-9  # for each byte that is written to the store
+Answer = TypeVar("Answer")
+
+
+class Unfit(Exception):
+    """Says why a way of reading cannot be used."""
+
+
+class Cost(NamedTuple):
+    cpu: float
+    blocked: float
+
+
+class Option(NamedTuple):
+    """A cut that gives the stock samples. Times are for one sample."""
+
+    words: str
+    depth: int | None
+    helper: str
+    hit_cpu: float
+    fill_cpu: float
+    sample_bytes: int
+    records: Sequence[bytes] = ()
+
+
+class Rehearsal:
+    def __init__(self, dataset: Any, indices: list[int], on_read: Callable[[], None]) -> None:
+        self.dataset, self.indices, self._on_read = dataset, indices, on_read
+        self._queued, self.owned = run_queue_clock(), state_of(dataset).walk.generators
+        self._expected: dict[int, object] = {}  # by seed
+
+    def timed(self, function: Callable[[], Answer]) -> tuple[Answer, Cost]:
+        queued, began, cpu = self._queued(), perf_counter(), process_time()
+        answer = function()
+        cpu, seconds = process_time() - cpu, perf_counter() - began - (self._queued() - queued)
+        self._on_read()
+        return answer, Cost(min(cpu, max(seconds, 0.0)), max(0.0, seconds - cpu))
+
+    def outcome(self, seed: int, read: Callable[[], Sequence[object]]) -> tuple[object, Cost]:
+        """The samples and the generators afterwards, with even unseeded ones made repeatable."""
+        rng.seed_globals(seed, self.owned)
+        with entropy_from(random.Random(seed).randbytes):
+            samples, (cpu, blocked) = self.timed(read)
+        states = list(map(rng.glimpse_of, [*rng.global_generators(), *self.owned]))
+        return (exact_digest(samples), states), Cost(
+            cpu / len(self.indices), blocked / len(self.indices)
+        )
+
+    def read_as_stock(self) -> list[object]:
+        many = getattr(self.dataset, "__getitems__", None)
+        samples = many(self.indices) if many else [self.dataset[index] for index in self.indices]
+        if type(samples) is not list:
+            raise Unfit("its __getitems__ makes whole batches")
+        return samples
+
+    def set_expectation(self, seed: int) -> Cost:
+        self._expected[seed], cost = self.outcome(seed, self.read_as_stock)
+        return cost
+
+    def _compare(self, read: Callable[[], Sequence[object]]) -> float:
+        """Returns the seconds for a sample."""
+        seconds = []
+        for seed, expected in self._expected.items():
+            found, cost = self.outcome(seed, read)
+            if found != expected:
+                raise Unfit("two reads of one sample differ")
+            seconds.append(sum(cost))
+        return min(seconds)
+
+    def try_cut(self, depth: int | None) -> Option:
+        try:
+            return self._try_cut(Cut(self.dataset, depth), depth)
+        except NeedsTheResult:
+            raise Unfit("the read goes on with the result of its random transforms") from None
+        except Unfit:
+            raise
+        except Exception as error:
+            raise Unfit(f"a sample cannot be stored ({failure_of(error).reason})") from None
+
+    def _try_cut(self, cut: Cut, depth: int | None) -> Option:
+        records: list[bytes] = []
+        costs, draws = [], Draws(self.owned)
+
+        def start(index: int) -> None:
+            records.insert(0, b"".join(cut.start(index)))
+
+        with cut.opened(), draws.watching():
+            # Backwards, in case a sample depends on the one before it.
+            why_not = why_not_skippable(lambda: start(self.indices[-1]))
+            for index in self.indices[-2::-1]:
+                if draws.happened or why_not:
+                    break
+                costs.append(self.timed(lambda: start(index))[1].cpu)  # noqa: B023
+        if draws.happened or why_not:
+            raise Unfit(why_not or "the read is random before any transform")
+        if depth is not None and not cut.first_deferred:
+            raise Unfit("the read is random, and has no transform pipeline")
+        hit = self._compare(lambda: list(map(cut.finish, records)))
+        size = sum(map(len, records)) // len(records)
+        words = f"as it is before {cut.first_deferred}" if cut.first_deferred else "whole"
+        fill = median(costs) + hit + COPY_SECONDS * size
+        return Option(words, depth, "", hit, fill, size, records)
+
+    def slowest_helpers(self, least_seconds: float) -> list[str]:
+        """Those that take this long in a read, the slowest first."""
+        sites, seconds = helpers_of(self.dataset), dict[str, float]()
+
+        def clocked(
+            site: int, usual: Any, values: tuple[Any, ...], named: dict[str, Any]
+        ) -> object:
+            began = perf_counter()
+            result = usual(*values, **named)
+            seconds[sites[site].name] = seconds.get(sites[site].name, 0.0) + perf_counter() - began
+            return result
+
+        with suppress(Exception), standing_in(sites, clocked):
+            read_one(self.dataset, self.indices[0])
+        slow = [name for name in seconds if seconds[name] > least_seconds]
+        return sorted(slow, key=lambda name: -seconds[name])
+
+    def try_helper(self, name: str, rows: int) -> Option:
+        count, site = len(self.indices), next(s for s in helpers_of(self.dataset) if s.name == name)
+        store = SampleStore.open(str(os.getpid()), rows, 2**36)
+        cache, start, reasons = HelperCache(self.dataset, name, store), store.header[Field.END], []
+
+        def read() -> list[object]:
+            return cache.read(self.indices, [0] * count, self.owned)
+
+        def traced(_: int, usual: Any, values: tuple[Any, ...], named: dict[str, Any]) -> object:
+            results: list[object] = []
+            reasons.append(why_not_skippable(lambda: results.append(usual(*values, **named))))
+            return results[0]
+
+        with standing_in([site], traced):
+            read_one(self.dataset, self.indices[0])
+        fill = self.timed(read)[1].cpu / count
+        store.put(cache.new)
+        hit = self._compare(read)
+        if any(reasons) or cache.hits < count:
+            raise Unfit(f"{name} is random too")
+        size = (store.header[Field.END] - start) // count
+        words = f"as {type(site.holder).__name__}.{name} returns it"
+        return Option(words, None, name, hit, fill + COPY_SECONDS * size, size)
+
+    def check_side_by_side(self, option: Option) -> None:
+        cut, state = Cut(self.dataset, option.depth), state_of(self.dataset)
+        if handles := state.walk.handles:
+            raise Unfit(f"reads share {next(iter(handles))}")
+        with cut.opened():
+            cut.start(self.indices[-1])
+            if written := state.changes(only_users=True):
+                raise Unfit(f"reads write to {written[0]}")
+            with ThreadPoolExecutor(4 * len(self.indices)) as pool:
+                try:
+                    records = list(pool.map(lambda i: b"".join(cut.start(i)), 4 * self.indices))
+                except Exception as error:
+                    raise Unfit(f"a read fails on a thread ({failure_of(error).reason})") from None
+        if not all(map(are_alike, records, 4 * list(option.records))):
+            raise Unfit("reads side by side give other samples")
+
+    def identity(self, option: Option, rows: int) -> str:
+        """Equal on ranks whose datasets seem to be the same."""
+        seen: list[object] = [rows, option.words]
+        cut = Cut(self.dataset, option.depth)
+        for index in (0, rows // 2, rows - 1):
+            rng.seed_globals(SEEDS[0], self.owned)
+            with suppress(Exception, NeedsTheResult), cut.opened():
+                seen.append(exact_digest(codec.decode(b"".join(cut.start(index)))))
+        return hashlib.sha256(repr(seen).encode()).hexdigest()

@@ -1,0 +1,62 @@
+"""`sample_cache`, `read_threads` and `batched_reads` during training.
+
+They are on from the first batch, where the dataset allows them: a trial without the cache would
+leave holes in it. The user's own settings run later, once the training can afford that.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torch.utils.data import DataLoader
+
+from autotune.fast.fast_reads import FastReads
+from autotune.fast.store import Field
+from autotune.fast.survey import opens_shortcuts, wishes_of
+from autotune.schema.records import CacheUse, Limits, Settings, Shortcuts, Workload
+from autotune.search.grid import lay_out
+from search_spaces import SearchSpace
+from search_spaces.knobs import READ_KNOBS
+
+FILLED = 0.5  # of the samples that the cache can hold: from here on an epoch is a later one
+
+
+class LiveShortcuts:
+    def __init__(self, space: SearchSpace) -> None:
+        self._space, self._wishes = space, wishes_of(space)
+        self.are_open = opens_shortcuts(space)
+        self.reads: FastReads | None = None
+        self.knobs: dict[str, int] = {}  # those that are on
+        self.first_speed: float | None = None
+
+    def look_at(self, loader: DataLoader, workload: Workload, limits: Limits) -> Workload:
+        self.reads = FastReads(self._wishes, limits)
+        found = self.reads.look_at(loader)
+        grid = lay_out(self._space, Settings(), {}, replace(workload, shortcuts=found), limits)
+        self.knobs = {knob: value for knob in READ_KNOBS if (value := max(grid.of(knob)))}
+        is_filling = "sample_cache" in self.knobs
+        return replace(workload, shortcuts=replace(found, is_filling=is_filling))
+
+    def on(self, settings: Settings) -> Settings:
+        return settings.change(**self.knobs)
+
+    def begin_epoch(self, loader: DataLoader, keeps_workers: bool) -> None:
+        if self.reads and self.knobs and keeps_workers:
+            self.reads.note_epoch()
+        elif self.reads and self.knobs:
+            self.reads.begin_epoch(loader, self.on(Settings()))
+
+    def phase(self, known: Shortcuts, samples: float | None) -> Shortcuts:
+        """`known`, for the epoch that begins."""
+        if not (self.reads and known.cut and "sample_cache" in self.knobs):
+            return known
+        if not (store := self.reads.store):
+            why = self.reads.why_off or "the dataset has changed"
+            return replace(known, cut="", is_filling=False, why_no_cache=why)
+        enough = FILLED * min(known.rows, (samples or known.rows) * known.ranks)
+        return replace(known, is_filling=not store.is_full and store.header[Field.HELD] < enough)
+
+    def use(self, found: Shortcuts | None) -> CacheUse | None:
+        if not (found and found.cut and "sample_cache" in self.knobs):
+            return None
+        return CacheUse(max(1, found.room), self._space.sample_cache_dir, self.first_speed)

@@ -1,0 +1,118 @@
+"""For one rank: what its trials of `sample_cache`, `read_threads` and `batched_reads` need."""
+
+from __future__ import annotations
+
+import copy
+import secrets
+from dataclasses import replace
+from functools import partial
+from time import perf_counter
+
+from torch.utils.data import DataLoader
+
+from autotune.checks.preflight import Preflight
+from autotune.fast.fast_reads import FastReads
+from autotune.fast.loader import NOT_STOCK, give_shortcuts
+from autotune.fast.store import SampleStore
+from autotune.fast.survey import Wishes, none_because, survey
+from autotune.loaders.index_plan import Entry, IndexPlan
+from autotune.loaders.rebuild import keeps_an_iterator, rebuild, stock_copy
+from autotune.loaders.torch_internals import has_stock_iterator
+from autotune.measure.child_tasks import TrialSetup
+from autotune.process.isolation import keep_alive
+from autotune.process.messages import MessageFile
+from autotune.schema.records import Failure, Settings, Shortcuts
+
+FILL_SECONDS = 2.0  # the trials of later epochs go round the samples that were cached by then
+_SCATTER = 2654435761
+
+
+class ShortcutTrials:
+    def __init__(self, preflight: Preflight) -> None:
+        self._preflight = preflight
+        self.reads: FastReads | None = None  # for the loader that the user gets
+        self.may_use_workers = False  # to fill the cache
+        self._warm: tuple[FastReads, IndexPlan] | Failure | None = None
+
+    def survey(self, wishes: Wishes) -> Shortcuts:
+        preflight, inner = self._preflight, self._preflight.source.inner
+        found = none_because(NOT_STOCK)
+        if has_stock_iterator(inner) and not keeps_an_iterator(inner):
+            found = survey(inner, preflight.supervisor, wishes, preflight.patience(0))
+        self.reads = FastReads(wishes, preflight.supervisor.limits)
+        self.reads.adopt(inner.dataset, found)
+        return found
+
+    def prepare(self, settings: Settings) -> Failure | None:
+        """Fills the cache that all trials of later epochs share."""
+        if settings.sample_cache and self._warm is None:
+            try:
+                self._warm = self._fill(settings)
+            except OSError as error:
+                self._warm = Failure("error", f"the cache's file cannot be made ({error.strerror})")
+        return self._warm if settings.sample_cache and isinstance(self._warm, Failure) else None
+
+    def applied_to(self, setup: TrialSetup) -> TrialSetup:
+        if not any(setup.settings.read_knobs):
+            return setup
+        if setup.settings.sample_cache and isinstance(self._warm, tuple):
+            return replace(setup, reads=self._warm[0], plan=self._warm[1])
+        return replace(setup, reads=self._frozen(with_store=setup.settings.sample_cache))
+
+    def forget_samples(self) -> None:
+        """Each trial from here on starts with an empty cache."""
+        self._warm = None
+
+    def _frozen(self, with_store: bool) -> FastReads:
+        assert self.reads and self.reads.found
+        reads, found = copy.copy(self.reads), self.reads.found
+        reads.is_frozen = True
+        if with_store and found.cut:
+            key, folder = secrets.token_hex(16), reads.wishes.folder
+            reads.store = SampleStore.open(key, found.rows, found.room, folder)
+        return reads
+
+    def _fill(self, settings: Settings) -> tuple[FastReads, IndexPlan] | Failure:
+        preflight, reads = self._preflight, self._frozen(with_store=True)
+        plan, found, cores = preflight.plan, reads.found, preflight.supervisor.limits.cores
+        assert plan and found
+        kept = [
+            [i for i in entry if i * _SCATTER % 2**32 < found.share * 2**32]
+            for entry in plan.entries
+        ]
+        workers = max(1, int(cores)) if settings.num_workers or self.may_use_workers else 0
+        filling = preflight.source.given.change(
+            num_workers=workers, pin_memory=False, sample_cache=True, read_threads=found.threads
+        )
+        loader = rebuild(stock_copy(preflight.source.inner), filling)
+        seconds = min(FILL_SECONDS, preflight.budget / 10)
+        task = partial(_read, loader, filling, reads, kept, seconds)
+        count = preflight.supervisor.run(task, preflight.patience(workers))
+        if isinstance(count, Failure):
+            return count
+        if reads.store:
+            reads.store.add(IS_FULL=1)
+        return reads, replace(plan, entries=plan.entries[:count])
+
+
+def _read(
+    loader: DataLoader,
+    settings: Settings,
+    reads: FastReads,
+    entries: list[Entry],
+    seconds: float,
+    messages: MessageFile,
+) -> int:
+    """Returns how many of the entries are now cached."""
+    places = [place for place, entry in enumerate(entries) if entry]
+    vars(loader).update(
+        batch_sampler=[entries[place] for place in places], collate_fn=len, in_order=True
+    )
+    give_shortcuts(loader, settings, reads)
+    began, batches = perf_counter(), iter(loader)
+    keep_alive(batches)
+    for place, _ in zip(places, batches, strict=False):
+        messages.expect("batch")
+        if perf_counter() - began > seconds:
+            return place + 1
+    return len(entries)
