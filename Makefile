@@ -8,7 +8,7 @@ else
 VISION := torch==2.14.1 torchvision==0.29.1
 endif
 
-.PHONY: demo test test-unit test-programs test-device test-ecosystem test-gpu lint bench-quick bench bench-gains bench-more
+.PHONY: demo test test-unit test-programs test-device test-ecosystem test-gpu lint bench-quick bench bench-gains bench-race bench-more
 
 demo: .venv/ready
 	$(BIN)/python examples/image_folder.py
@@ -50,6 +50,10 @@ bench: .venv/ready
 bench-gains: .venv-ecosystem/ready
 	$(ECOSYSTEM)/pip install -q -e '.[bench-gains]'
 	$(ECOSYSTEM)/python benchmarks/gains.py
+
+bench-race: .venv-ecosystem/ready
+	$(ECOSYSTEM)/pip install -q -e '.[bench-race]'
+	$(ECOSYSTEM)/python benchmarks/race.py --rounds 3
 
 bench-more: .venv/ready
 	for name in same_process simulated during_training watch_cost idle_cost extremes faults; do \

@@ -21,6 +21,10 @@ import autotune
 CLASSES = 10
 
 
+def shrink(image):
+    return image.resize((96, 72), Image.BILINEAR)
+
+
 def random_crop(image):
     side = int(min(image.size) * random.uniform(0.6, 1))
     left, top = (random.randint(0, length - side) for length in image.size)
@@ -43,7 +47,7 @@ class Photos(Dataset):
         self.files = [file for file in files if file.suffix.lower() in (".jpg", ".jpeg")]
         folders = sorted({file.parent for file in self.files})
         self.labels = {name: number % CLASSES for number, name in enumerate(folders)}
-        self.transforms = [random_crop, jitter, to_tensor]
+        self.transforms = [shrink, random_crop, jitter, to_tensor]
 
     def __len__(self):
         return len(self.files)
@@ -95,7 +99,6 @@ def make_step():
 
 
 if __name__ == "__main__":
-    space = {"batch_size": [16, 32, 64], "threads": "auto"}
-    result = autotune.tune(make_loader(*sys.argv[1:]), make_step(), space=space, time_budget=45)
+    result = autotune.tune(make_loader(*sys.argv[1:]), make_step(), space="fast", time_budget=60)
     print(result)
     result.config.save("loader.json")

@@ -26,7 +26,6 @@ def _refuse(*_: object) -> Any:
 
 class _Opaque:
     __bool__ = __eq__ = __hash__ = __repr__ = __format__ = _refuse
-    __class__ = property(_refuse)
 
 
 class _Index(_Opaque):
@@ -46,6 +45,8 @@ class _Index(_Opaque):
 
 
 class _Rows(_Opaque):
+    __class__ = property(_refuse)  # isinstance asks for it
+
     def __init__(self, tensor: torch.Tensor, casts: tuple[str, ...]) -> None:
         self._tensor, self._casts = tensor, casts
 
@@ -67,7 +68,7 @@ def _gather(sample: Any, rows: np.ndarray) -> object:
     kind = type(sample)
     if kind is _Rows:
         # NumPy's gather takes one core. torch's would wake its threads for some microseconds.
-        batch = torch.from_numpy(sample._tensor.numpy()[rows]).contiguous()
+        batch = torch.from_numpy(_take(sample._tensor.numpy(), rows)).contiguous()
         for name in sample._casts:
             batch = getattr(batch, name)()
         return batch
@@ -76,3 +77,8 @@ def _gather(sample: Any, rows: np.ndarray) -> object:
     if kind in (tuple, list):
         return [_gather(member, rows) for member in sample]
     raise NotBatchable
+
+
+def _take(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`take` is the faster, but would first copy a table that has gaps."""
+    return table.take(rows, axis=0) if table.flags.c_contiguous else table[rows]

@@ -85,7 +85,7 @@ class FastReads:
             is_stale = self._drop_if_stale(self._state, is_stale)
         if is_stale and not (self.why_off and not settings.read_threads):
             found = self.look_at(loader)
-            if settings.sample_cache and not (found.cut or self.why_off):
+            if settings.sample_cache and not (found.cut or found.can_batch or self.why_off):
                 self._turn_off(found.why_no_cache)
         if (
             settings.sample_cache

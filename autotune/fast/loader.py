@@ -38,7 +38,7 @@ def give_shortcuts(loader: Any, settings: Settings, reads: FastReads) -> None:
         arguments = (base, vars(settings), tuple(reads.wishes))
         return _unpickle, arguments, torch_internals.attributes_without_iterator(self)
 
-    members = {"__reduce_ex__": __reduce_ex__, PLAIN_CLASS: base}
+    members = {"__reduce_ex__": __reduce_ex__, PLAIN_CLASS: base, "_autotune_reads": reads}
     inner.__class__ = torch_internals.subclass_with_iterators(base, make_iterator, members)
 
 

@@ -18,6 +18,18 @@ StandIn = Callable[[int, Callable[..., Any], tuple[Any, ...], dict[str, Any]], o
 _ABSENT = object()
 
 
+class _Chain:
+    """A list of transforms that a read goes through by itself."""
+
+    def __init__(self, transforms: list[Any]) -> None:
+        self.transforms = transforms
+
+    def __call__(self, sample: object) -> object:
+        for transform in self.transforms:
+            sample = transform(sample)
+        return sample
+
+
 class Site(NamedTuple):
     """Something that a read calls: an attribute of `holder`, which may be `__call__`."""
 
@@ -26,7 +38,8 @@ class Site(NamedTuple):
 
     @property
     def function(self) -> Any:
-        return self.holder if self.name == "__call__" else getattr(self.holder, self.name)
+        value = self.holder if self.name == "__call__" else getattr(self.holder, self.name)
+        return _Chain(value) if type(value) is list else value
 
 
 def pipelines_of(dataset: object) -> list[Site]:
@@ -35,7 +48,10 @@ def pipelines_of(dataset: object) -> list[Site]:
     sites = [Site(v, "__call__") for v in found if not issubclass(type(v), type) and stages_of(v)]
     for holder in datasets_in(dataset):
         for name, value in attributes_of(holder).items():
-            if any(word in str(name) for word in TRANSFORM_WORDS) and callable(value):
+            is_named = any(word in str(name) for word in TRANSFORM_WORDS)
+            if is_named and type(value) is list and stages_of(_Chain(value)):
+                sites.append(Site(holder, name))
+            elif is_named and callable(value):
                 is_object = isinstance(
                     inspect.getattr_static(type(value), "__call__"), FunctionType
                 )
@@ -89,7 +105,8 @@ def standing_in(sites: Sequence[Site], stand_in: StandIn) -> Iterator[None]:
         for number, (holder, name) in enumerate(sites):
             if name in (own := attributes_of(holder)) and name != "__call__":
                 undo.append((own, name, own[name]))
-                own[name] = _function(stand_in, number, own[name])
+                function = _function(stand_in, number, sites[number].function)
+                own[name] = [function] if type(own[name]) is list else function
             else:
                 methods.setdefault((type(holder), name), {})[id(holder)] = number
         usual = {(kind, name): getattr(kind, name) for kind, name in methods}

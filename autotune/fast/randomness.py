@@ -5,12 +5,16 @@ from __future__ import annotations
 import os
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from autotune.loaders import rng
 from autotune.loaders.reachable import is_users
+
+READ_THREAD = "autotune-read"
+_known_states: dict[int, tuple[object, rng.State]] = {}  # of the global generators, by a glimpse
 
 
 @contextmanager
@@ -37,21 +41,31 @@ def entropy_from(source: Callable[[int], bytes]) -> Iterator[None]:
         os.urandom, own["_urandom"], kind.seed = system, system, seed  # type: ignore[method-assign]
 
 
+def _state_of(generator: rng.Generator, glimpse: object) -> rng.State:
+    """Getting it takes far longer than seeing that it has not moved."""
+    if _known_states.get(id(generator), (None,))[0] != glimpse:
+        _known_states[id(generator)] = glimpse, rng.state_of(generator)
+    return _known_states[id(generator)][1]
+
+
 class Draws:
     """Since it was made."""
 
     def __init__(self, owned: Sequence[rng.Generator]) -> None:
-        self._generators = [*rng.global_generators(), *owned]
-        self._states = list(map(rng.state_of, self._generators))
+        shared = rng.global_generators()
+        self._generators = [*shared, *owned]
         self._glimpses = list(map(rng.glimpse_of, self._generators))
+        self._states = [*map(_state_of, shared, self._glimpses), *map(rng.state_of, owned)]
         self._took_entropy = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        system = os.urandom
+        system, reader = os.urandom, threading.current_thread()
 
         def noted(count: int) -> bytes:
-            self._took_entropy = True
+            # A worker's other threads take entropy to hand its batches over.
+            thread = threading.current_thread()
+            self._took_entropy |= thread is reader or thread.name.startswith(READ_THREAD)
             return system(count)
 
         with entropy_from(noted):

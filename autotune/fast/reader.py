@@ -17,7 +17,7 @@ from autotune.fast import batched
 from autotune.fast.cut import Cut, are_alike, read_one
 from autotune.fast.deferred import NeedsTheResult
 from autotune.fast.helper_cache import HelperCache
-from autotune.fast.randomness import Draws
+from autotune.fast.randomness import READ_THREAD, Draws
 from autotune.fast.state import DatasetState
 from autotune.fast.store import Field, Pieces, SampleStore
 from autotune.loaders.read_walk import Reads
@@ -203,7 +203,7 @@ class Reader:
         rest = indices[len(first) :]
         side_by_side = self._threads > 1 and len(rest) > 1
         if side_by_side and not self._pool:
-            self._pool = ThreadPoolExecutor(self._threads, "autotune-read")
+            self._pool = ThreadPoolExecutor(self._threads, READ_THREAD)
         with self._cut.opened(), draws.watching():
             each = self._pool.map if side_by_side and self._pool else map
             records = [*first, *each(self._record, rest)]

@@ -171,7 +171,8 @@ class Rehearsal:
         words = f"as {type(site.holder).__name__}.{name} returns it"
         return Option(words, None, name, hit, fill + COPY_SECONDS * size, size)
 
-    def check_side_by_side(self, option: Option) -> None:
+    def check_side_by_side(self, option: Option, indices: list[int]) -> None:
+        """`indices` begin with those of its records. Each is read three times, all at once."""
         cut, state = Cut(self.dataset, option.depth), state_of(self.dataset)
         if handles := state.walk.handles:
             raise Unfit(f"reads share {next(iter(handles))}")
@@ -179,12 +180,13 @@ class Rehearsal:
             cut.start(self.indices[-1])
             if written := state.changes(only_users=True):
                 raise Unfit(f"reads write to {written[0]}")
-            with ThreadPoolExecutor(4 * len(self.indices)) as pool:
+            with ThreadPoolExecutor(3 * len(indices)) as pool:
                 try:
-                    records = list(pool.map(lambda i: b"".join(cut.start(i)), 4 * self.indices))
+                    records = list(pool.map(lambda i: b"".join(cut.start(i)), 3 * indices))
                 except Exception as error:
                     raise Unfit(f"a read fails on a thread ({failure_of(error).reason})") from None
-        if not all(map(are_alike, records, 4 * list(option.records))):
+        expected = [*option.records, *records[len(option.records) : len(indices)]]
+        if not all(map(are_alike, records, 3 * expected)):
             raise Unfit("reads side by side give other samples")
 
     def identity(self, option: Option, rows: int) -> str:

@@ -37,7 +37,7 @@ from search_spaces.knobs import READ_KNOBS
 log = logging.getLogger(__name__)
 
 MOST_SAMPLES, READ_SECONDS = 12, 0.02  # of one pass over the samples that are compared
-WORTH_CACHING = 0.8  # of a read's time, the most that may be left on a hit
+WORTH_CACHING = 0.9  # of a read's time, the most that may be left on a hit
 AS_GOOD = 1.15  # times the best cut's time: among those, the smallest wins
 HELPER_SHARE = 0.3  # of a read, that a function must take for its result to be cached
 MOST_THREADS, LEAST_WAIT = 32, 5e-4  # seconds that a read must wait, to be worth a thread
@@ -102,6 +102,7 @@ class _Survey:
         reads = DatasetAlone(loader.dataset)
         self.judge, self.shared = WriteJudge(reads), SharedWrites(reads)
         self.sample = read_one(loader.dataset, indices[0])  # it opens what is opened lazily
+        self._all_indices = list(indices)
         self.play = Rehearsal(loader.dataset, indices, partial(messages.expect, "batch"))
 
     def run(self, batch: list[int], limits: Limits, wishes: Wishes) -> Shortcuts:
@@ -139,8 +140,7 @@ class _Survey:
         sample, cost = play.timed(lambda: read_one(play.dataset, play.indices[0]))
         if identified_in(sample) & identified_in(self.sample):
             raise Unfit("samples hold objects of the dataset's, which a copy would not equal")
-        least = 4 if cost.blocked > cost.cpu and sum(cost) < 5 * READ_SECONDS else 2
-        del play.indices[max(least, int(READ_SECONDS / max(1e-6, sum(cost)))) :]
+        del play.indices[max(2, int(READ_SECONDS / max(1e-6, sum(cost)))) :]
         costs = [play.set_expectation(SEEDS[0])]
         judge.observe(lambda: costs.append(play.set_expectation(SEEDS[0])))
         costs.append(play.set_expectation(SEEDS[1]))
@@ -191,7 +191,7 @@ class _Survey:
         if option.helper:
             return {"why_no_threads": "the random part of a read cannot be put off"}
         try:
-            self.play.check_side_by_side(option)
+            self.play.check_side_by_side(option, self._all_indices)
         except Unfit as why:
             return {"why_no_threads": str(why)}
         return {

@@ -20,7 +20,7 @@ def photos(tmp_path, monkeypatch):
 
 
 def test_a_folder_is_tuned_and_its_config_reused(photos, tmp_path):
-    assert "random_crop" in python(EXAMPLES / "image_folder.py", photos, cwd=tmp_path).stdout
+    assert "before random_crop" in python(EXAMPLES / "image_folder.py", photos, cwd=tmp_path).stdout
     reused = python(EXAMPLES / "saved_config.py", "loader.json", photos, cwd=tmp_path)
     assert "epoch 1" in reused.stdout and "another job" not in reused.stderr
 

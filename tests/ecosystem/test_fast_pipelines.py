@@ -1,0 +1,86 @@
+"""Real pipelines are cut where their randomness begins, and give the stock batches."""
+
+import numpy as np
+import pytest
+import torch
+from fast_kit import as_stock
+from PIL import Image
+from torch.utils.data import Dataset
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("photos") / "class"
+    folder.mkdir()
+    for number in range(16):
+        pixels = np.random.default_rng(number).integers(0, 256, (600, 800, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(folder / f"{number}.jpg")
+    return sorted(map(str, folder.iterdir()))
+
+
+def torchvision_steps(version):
+    from torchvision import transforms
+    from torchvision.transforms import v2
+
+    t = v2 if version == 2 else transforms
+    return t.Compose([t.Resize(40), t.RandomCrop(32), t.PILToTensor()])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_image_folder(files, version):
+    from torchvision.datasets import ImageFolder
+
+    root = files[0].rsplit("/", 2)[0]
+    reads = as_stock(lambda: ImageFolder(root, torchvision_steps(version)), num_workers=2)
+    assert reads.found.cut == "as it is before RandomCrop" and reads.hit_share > 0.6
+
+
+def test_hugging_face(files):
+    import datasets
+
+    def make():
+        steps = torchvision_steps(1)
+        data = datasets.Dataset.from_dict({"image": files}).cast_column("image", datasets.Image())
+        return data.with_transform(lambda rows: {"pixels": [steps(i) for i in rows["image"]]})
+
+    reads = as_stock(make)
+    assert reads.found.cut == "as it is before RandomCrop" and reads.hit_share > 0.6
+
+
+def test_albumentations(files, monkeypatch):
+    monkeypatch.setenv("NO_ALBUMENTATIONS_UPDATE", "1")
+    import albumentations as a
+
+    class Photos(Dataset):
+        def __init__(self):
+            steps = [a.RandomCrop(32, 32), a.HorizontalFlip(), a.Normalize(), a.ToTensorV2()]
+            self.transform = a.Compose(steps, seed=1)
+
+        def __len__(self):
+            return len(files)
+
+        def __getitem__(self, index):
+            return self.transform(image=np.array(Image.open(files[index])))["image"], index
+
+    reads = as_stock(Photos)
+    assert reads.found.cut == "as it is before RandomCrop" and reads.hit_share > 0.6
+
+
+def test_monai(files):
+    from monai import data, transforms
+
+    def make():
+        steps = [
+            transforms.LoadImaged("image", ensure_channel_first=True, reader="PILReader"),
+            transforms.Resized("image", (40, 40)),
+            transforms.RandFlipd("image", 0.5),
+            transforms.RandGaussianNoised("image", 0.5),
+        ]
+        return data.Dataset(
+            [{"image": file} for file in files], transforms.Compose(steps).set_random_state(1)
+        )
+
+    reads = as_stock(
+        make, collate_fn=lambda rows: torch.stack([r["image"].as_tensor() for r in rows])
+    )
+    assert reads.found.cut == "as it is before RandFlipd" and reads.hit_share > 0.6

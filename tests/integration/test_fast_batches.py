@@ -1,0 +1,323 @@
+"""The shortcuts change how samples are loaded, and never what they are."""
+
+import multiprocessing
+import os
+import random
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+from fast_kit import ALL, Compose, Data, Scale, as_stock, decode, fast, noise, reads_of
+from torch import nn
+from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, get_worker_info
+
+from kit import Rows
+
+WORKERS = pytest.mark.parametrize("num_workers", [0, 2])
+
+
+class Owning:
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __call__(self, sample):
+        return sample + self.generator.random()
+
+
+class Loop(Data):
+    def __init__(self, *transforms):
+        super().__init__()
+        self.transforms = list(transforms)
+
+    def __getitem__(self, index):
+        sample = self.read(index)
+        for transform in self.transforms:
+            sample = transform(sample)
+        return sample
+
+
+class TwoViews(Data):
+    def __getitem__(self, index):
+        sample = self.read(index)
+        return {"views": [self.transform(sample), self.transform(sample).double() / 2], "i": index}
+
+
+class GoesOn(Data):
+    def __getitem__(self, index):
+        return torch.cat([self.transform(self.read(index)), torch.rand(1)])
+
+
+class Pair(Compose):
+    def __call__(self, sample, label):
+        return super().__call__(sample), label + 1
+
+
+class Unpacks(Data):
+    def __init__(self, *transforms):
+        super().__init__()
+        self.transform = Pair(*transforms)
+
+    def __getitem__(self, index):
+        sample, label = self.transform(self.read(index), index)
+        return sample, label
+
+
+class Whole(Data):
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+STAGES = [
+    lambda: torch.sqrt,
+    lambda: Scale(3),
+    lambda: lambda sample: sample.mul_(2),
+    lambda: lambda sample: sample.flip(0),
+    lambda: noise,
+    lambda: lambda sample: sample + random.random(),
+    lambda: lambda sample: sample + np.random.rand(),
+    lambda: lambda sample: sample + torch.rand(()) if sample[0] % 17 == 16 else sample,
+    lambda: Owning(random.Random(1)),
+    lambda: Owning(np.random.default_rng(1)),
+    lambda: Compose(Scale(2), noise),
+    lambda: nn.Sequential(nn.Tanh(), nn.Dropout()),
+]
+WRAPPERS = [
+    lambda make: make(),
+    lambda make: Subset(make(), list(range(47, 5, -1))),
+    lambda make: ConcatDataset([make(), Subset(make(), range(9))]),
+]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FAST_PIPELINES", 24))))
+def test_any_pipeline_gives_the_stock_batches(seed):
+    draw = random.Random(seed)
+    stages, wrap = draw.choices(STAGES, k=draw.randint(1, 4)), draw.choice(WRAPPERS)
+    kind = draw.choice([Data, Loop, TwoViews, GoesOn, Unpacks, Whole])
+    workers = draw.choice([0, 0, 2])
+    knobs = {**ALL, "read_threads": draw.choice([0, 4])}
+    knobs["sample_cache_bytes"] = draw.choice([None, 8000])
+    reads = as_stock(
+        lambda: wrap(lambda: kind(*(stage() for stage in stages))),
+        knobs=knobs,
+        num_workers=workers,
+        persistent_workers=bool(workers) and draw.random() < 0.5,
+    )
+    assert knobs["sample_cache_bytes"] or reads.hit_share > 0.4
+
+
+@pytest.mark.parametrize("kind", [Data, Loop, TwoViews, Unpacks, Whole])
+def test_the_cut_lies_before_the_first_random_step(kind):
+    def shrink(sample):
+        time.sleep(0.002)
+        return sample[:4].clone()
+
+    assert as_stock(lambda: kind(shrink, noise, torch.sqrt)).found.cut == "as it is before noise"
+
+
+def test_a_read_with_no_pipeline_keeps_what_its_helper_returns():
+    reads = as_stock(lambda: Rows(48, lambda index: decode(index)))
+    assert reads.found.cut == "whole"
+    assert as_stock(lambda: GoesOn(noise)).found.cut == "as GoesOn.read returns it"
+
+
+@WORKERS
+def test_rare_randomness_is_read_afresh_and_the_rest_is_cached(num_workers):
+    def read(index):
+        return decode(index) + (random.random() if index == 40 else 0)
+
+    reads = as_stock(lambda: Data(read=read), shuffle=False, num_workers=num_workers)
+    assert reads.store.is_refused(40) and reads.hit_share > 0.6
+
+
+@pytest.mark.parametrize("every", [1, 47])
+@pytest.mark.parametrize(
+    "unseeded",
+    [
+        lambda: np.random.default_rng().random(),
+        lambda: random.Random().random(),
+        lambda: random.SystemRandom().random(),
+    ],
+)
+def test_randomness_with_no_seed_is_never_frozen(unseeded, every):
+    def add(sample):
+        return sample + (unseeded() if (sample[0] + 1) % every == 0 else 0)
+
+    loader = fast(DataLoader(Data(add), 48))
+    values = {next(iter(loader))[0][46, 1].item() for _ in range(3)}
+    assert len(values) == 3 and reads_of(loader).hit_share > 0.5
+
+
+def test_randomness_from_the_clock_is_not_cached():
+    def read(index):
+        return decode(index) + (time.time() if index == 40 else 0)
+
+    loader = fast(DataLoader(Data(read=read), 8))
+    list(loader)
+    assert reads_of(loader).why_off == "read may be random"
+
+
+def set_factor(dataset, value):
+    dataset.transform.transforms[0].factor = value
+
+
+CHANGES = {
+    "a size": set_factor,
+    "a stage": lambda dataset, value: dataset.transform.transforms.insert(0, Scale(value)),
+    "the pipeline": lambda dataset, value: setattr(dataset, "transform", Compose(Scale(value))),
+    "all labels": lambda dataset, value: setattr(dataset, "labels", [value] * len(dataset)),
+    "one label": lambda dataset, value: dataset.labels.__setitem__(-3, value),
+}
+
+
+@WORKERS
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_between_epochs_reaches_the_batches(change, num_workers, caplog):
+    reads = as_stock(
+        lambda: Data(Scale(2), noise),
+        between=lambda epoch, dataset: epoch == 2 and change(dataset, 7),
+        count=4,
+        num_workers=num_workers,
+    )
+    assert "the sample cache starts anew: dataset." in caplog.text and reads.hit_share == 0.5
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_in_mid_epoch_reaches_the_next_batch(change):
+    def during(epoch, number, dataset):
+        if (epoch, number) == (1, 2):
+            change(dataset, 7)
+
+    as_stock(lambda: Data(Scale(2), noise), during=during, shuffle=False)
+
+
+@pytest.mark.parametrize("table", [list, np.array, lambda rows: [[row] for row in rows]])
+def test_one_row_of_a_long_table_changes(table):
+    def make():
+        dataset = Data(length=5000)
+        dataset.labels = table(dataset.labels)
+        return dataset
+
+    def during(epoch, number, dataset):
+        if (epoch, number) == (1, 0):
+            row = dataset.labels[2030]
+            (row if type(row) is list else dataset.labels)[0 if type(row) is list else 2030] = -1
+
+    as_stock(make, during=during, shuffle=False, sampler=range(2000, 2048))
+
+
+def test_a_dataset_that_changes_every_epoch_loses_its_cache(caplog):
+    reads = as_stock(lambda: Data(Scale(2)), lambda epoch, data: set_factor(data, epoch), count=4)
+    assert reads.store is None and "the sample cache is off" in caplog.text
+
+
+@pytest.mark.parametrize("persistent_workers", [False, True])
+def test_an_epoch_in_shared_memory(persistent_workers):
+    class Shared(Data):
+        def __init__(self):
+            super().__init__()
+            self.epoch = multiprocessing.RawValue("i", 0)
+
+        def __getitem__(self, index):
+            return decode(index) * self.epoch.value
+
+    def advance(epoch, dataset):
+        dataset.epoch.value = epoch
+
+    as_stock(Shared, advance, num_workers=2, persistent_workers=persistent_workers)
+
+
+@WORKERS
+def test_files_that_are_rewritten(tmp_path, num_workers):
+    file = tmp_path / "level"
+
+    def make():
+        return Data(read=lambda index: decode(index) * int(file.read_text()))
+
+    reads = as_stock(
+        make, lambda e, _: file.write_text(str(e // 2)), count=4, num_workers=num_workers
+    )
+    assert reads.why_off == "a cached sample differed from a fresh read"
+
+
+def test_workers_that_are_told_apart():
+    def start(worker):
+        set_factor(get_worker_info().dataset, worker + 5)
+
+    reads = as_stock(lambda: Data(Scale(2)), num_workers=2, worker_init_fn=start)
+    assert "worker_init_fn" in reads.why_off
+
+
+def test_reads_with_side_effects_all_run(capsys):
+    class Counting(Data):
+        count = 0
+
+        def __getitem__(self, index):
+            self.count += 1
+            return decode(index), self.count
+
+    assert as_stock(Counting, knobs=ALL).why_off == "reads write to dataset.count"
+    as_stock(lambda: Data(read=lambda index: print(index) or decode(index)))
+    assert len(capsys.readouterr().out.split()) == 2 * 3 * 48
+
+
+def test_errors_come_where_they_would():
+    def refuse(sample):
+        if noise(sample)[0] // 1 == 30:
+            raise OSError("damaged")
+        return sample
+
+    class Catching(Data):
+        def __getitem__(self, index):
+            try:
+                return super().__getitem__(index)
+            except OSError:
+                return self[index + 1]
+
+    as_stock(lambda: Catching(refuse), knobs=ALL, shuffle=False)
+    with pytest.raises(OSError, match="damaged"):
+        list(fast(DataLoader(Data(refuse), 8), **ALL))
+
+
+def test_threads_overlap_the_reads_of_a_batch():
+    assert as_stock(lambda: Data(noise), knobs={"read_threads": 4}).found.threads
+    loader = fast(DataLoader(Data(noise), 8), read_threads=4)
+    list(loader)
+    assert any(thread.name.startswith("autotune-read") for thread in threading.enumerate())
+
+
+def test_reads_that_share_a_cursor_or_a_file_get_no_threads(tmp_path):
+    class Cursor(Data):
+        def __getitem__(self, index):
+            self.position = index
+            return decode(0) + self.position
+
+    class Seeking(Data):
+        def __getitem__(self, index):
+            self.file.seek(index)
+            return decode(0) + self.file.read(1)[0]
+
+    assert "dataset.position" in as_stock(Cursor, knobs=ALL).found.why_no_threads
+    (tmp_path / "data").write_bytes(bytes(range(48)))
+    with open(tmp_path / "data", "rb") as Seeking.file:
+        assert "Seeking.file" in as_stock(Seeking, knobs=ALL).found.why_no_threads
+
+
+TABLE = torch.rand(64, 5, generator=torch.Generator().manual_seed(0))
+
+
+@WORKERS
+@pytest.mark.parametrize(
+    ("make", "can_batch"),
+    [
+        (lambda: Subset(TensorDataset(TABLE, torch.arange(64)), range(3, 60)), True),
+        (lambda: Rows(64, lambda i: {"x": TABLE[i, :4].double(), "y": TABLE[i, -1]}), True),
+        (lambda: Rows(64, lambda i: TABLE[i] / TABLE[i].max()), False),
+        (lambda: Rows(64, lambda i: TABLE[i] if random.random() < 2 else None), False),
+        (lambda: Rows(64, lambda i: TABLE[0 if i == 50 else i]), False),
+    ],
+)
+def test_rows_in_memory_are_indexed_once_a_batch(make, can_batch, num_workers):
+    reads = as_stock(make, knobs={"batched_reads": True}, num_workers=num_workers)
+    assert reads.found.can_batch == can_batch

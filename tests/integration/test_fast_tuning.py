@@ -1,0 +1,109 @@
+"""`space="fast"` through tune, adaptive, saved configs and the command."""
+
+import json
+import pickle
+
+import pytest
+import torch
+from fast_kit import Data, Scale, epochs, fast, noise, reads_of
+from torch.utils.data import DataLoader
+
+import autotune
+from autotune.report.text import json_report
+from kit import FEW, Rows, Stream, adaptive, cli, message, slow, tune, write
+
+FAST = {**FEW, "sample_cache": "auto", "read_threads": "auto", "batched_reads": "auto"}
+
+
+def read(index):
+    return slow(torch.arange(8.0) + index, 0.01)
+
+
+def make_loader(**options):
+    return DataLoader(Data(Scale(2), noise, read=read, length=160), 8, shuffle=True, **options)
+
+
+def test_tune_reports_saves_and_gives_the_stock_batches(tmp_path):
+    own = make_loader()
+    result = tune(own, space={**FAST, "sample_cache_dir": tmp_path / "samples"})
+    config, text = result.config, " ".join(str(result).split())
+    assert config.sample_cache and result.loader.dataset is own.dataset
+    assert f"in {tmp_path}"[:20] in text and "100% of the data. The first epoch" in text
+    assert json.loads(json_report(result._run))["cache"]["first_epoch_samples_per_second"]
+
+    config.save(tmp_path / "config.json")
+    result.save(tmp_path / "run.json")
+    assert autotune.load(tmp_path / "config.json") == autotune.load(tmp_path / "run.json") == config
+    expected = epochs(make_loader(num_workers=config.num_workers), count=2)
+    for loader in (result.loader, config.apply(own)):
+        torch.testing.assert_close(epochs(loader, count=2), expected, rtol=0, atol=0)
+        assert reads_of(loader).hit_share == 0.5
+    assert not list((tmp_path / "samples").iterdir())
+
+
+def test_the_default_space_estimates_the_gain_and_stays_stock():
+    result = tune(make_loader())
+    assert 'space="fast"' in message(result, "closed-knob")
+    assert type(result.loader) is DataLoader and "sample_cache" not in result.config.kwargs()
+
+
+def test_data_larger_than_the_limit_is_cached_in_part():
+    loader = DataLoader(Rows(400, lambda index: slow(torch.full((250_000,), 1.0 * index))), 4)
+    space = {"num_workers": 0, "sample_cache": True}
+    result = tune(loader, space=space, memory_limit="200MiB")
+    assert 0.2 < result._run.workload.shortcuts.share < 0.5
+    assert result.host_memory_bytes <= 200 * 2**20 > result.config.sample_cache_bytes
+    assert [batch[0, 0] for _ in range(2) for batch in result.loader] == 2 * [*range(0, 400, 4)]
+    assert 0.1 < reads_of(result.loader).hit_share < 0.25
+
+
+def test_it_says_why_nothing_is_cached():
+    result = tune(DataLoader(Stream(shards=2), 4), space=FAST)
+    assert "stream" in message(result, "not-cached") and type(result.loader) is DataLoader
+
+
+def test_a_bad_folder_is_refused(tmp_path):
+    file = write(tmp_path / "file", "")
+    with pytest.raises(autotune.TuneError, match="sample_cache_dir"):
+        tune(make_loader(), space={**FAST, "sample_cache_dir": file})
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_adaptive_gives_what_it_gives_without_the_shortcuts(num_workers):
+    loader = adaptive(make_loader(num_workers=num_workers), space="fast")
+    expected = epochs(adaptive(make_loader(num_workers=num_workers)))
+    torch.testing.assert_close(epochs(loader), expected, rtol=0, atol=0)
+
+
+def test_a_pickled_or_rebuilt_loader_keeps_its_shortcuts():
+    loader = fast(DataLoader(Data(), 8))
+    for twin in (pickle.loads(pickle.dumps(loader)), type(loader)(Data(Scale(3)), 4)):
+        assert [len(list(twin)) for _ in range(2)] == [len(twin)] * 2
+        assert reads_of(twin).hit_share == 0.5
+
+
+@pytest.mark.programs
+def test_spawned_workers_share_the_store():
+    loader = fast(DataLoader(Data(), 8, num_workers=1, multiprocessing_context="spawn"))
+    assert [len(list(loader)) for _ in range(2)] == [6, 6] and reads_of(loader).hit_share == 0.5
+
+
+@pytest.mark.programs
+def test_run_tunes_saves_and_applies(tmp_path):
+    script = """
+        import time, torch
+        from torch.utils.data import DataLoader
+        from kit import Slow
+
+        loader = DataLoader(Slow(800), 8, shuffle=True)
+        for epoch in range(3):
+            print(sum(time.sleep(0.005) or rows.sum().item() for rows, _ in loader))
+        reads = getattr(loader, "_autotune_reads", None)
+        print(reads and round(reads.hit_share, 2))
+    """
+    write(tmp_path / "train.py", script)
+    tuned = cli("run", "--space", "fast", "-o", "a.json", "train.py", cwd=tmp_path)
+    assert "The cache keeps each sample whole" in tuned.stderr
+    applied = cli("run", "--config", "a.json", "train.py", cwd=tmp_path)
+    assert applied.stdout.split() == [*tuned.stdout.split()[:3], "0.67"]
+    assert "run --config" in cli("export", "a.json", cwd=tmp_path, code=2).stderr

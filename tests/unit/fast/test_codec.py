@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from autotune.fast.codec import decode, encode
+from autotune.fast.store import ALIGNMENT
+from autotune.loaders.batches import exact_digest
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def tagged():
+    tensor = torch.ones(3).as_subclass(Tagged)
+    tensor.tag = "a"
+    return tensor
+
+
+SAMPLES = [
+    torch.tensor(3),
+    torch.zeros(0, 2),
+    torch.ones(3, dtype=torch.bfloat16),
+    torch.arange(24.0).view(2, 3, 4).permute(2, 0, 1),
+    torch.eye(3).to_sparse(),
+    tagged(),
+    np.arange(10, dtype=">i2")[::-2],
+    np.array(["a", None], dtype=object),
+    np.float32(2),
+    *(Image.effect_noise((5, 3), 40).convert(mode) for mode in ("1", "L", "P", "RGB", "CMYK", "F")),
+    {"text": "é", "more": [b"\0", (None, 1.5)]},
+]
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=range(len(SAMPLES)))
+def test_a_sample_comes_back_as_it_was(sample):
+    record = b"".join(encode(sample))
+    back = decode(record)
+    assert type(back) is type(sample) and exact_digest(back) == exact_digest(sample)
+    assert len(record) % ALIGNMENT == 0
+
+
+def test_the_layout_and_the_attributes_are_kept():
+    permuted, own = decode(b"".join(encode((SAMPLES[3], tagged()))))
+    assert permuted.stride() == SAMPLES[3].stride() and own.tag == "a"
+
+
+def test_a_view_takes_only_its_own_bytes_and_comes_back_as_a_copy():
+    record = b"".join(encode(torch.zeros(1000, 1000)[5]))
+    decode(record).add_(1)
+    assert len(record) < 4200 and not decode(record).any()
