@@ -8,8 +8,6 @@ import os
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -18,8 +16,8 @@ from autotune.fast.reader import Dropped, Reader
 from autotune.fast.state import DatasetState
 from autotune.fast.store import Field, SampleStore
 from autotune.fast.survey import Wishes, survey
+from autotune.fast.worker import WorkerStart
 from autotune.loaders import rng, torch_internals
-from autotune.loaders.torch_internals import Fetch
 from autotune.machine.clock import SYSTEM_CLOCK
 from autotune.machine.limits import read_limits
 from autotune.process.supervisor import Supervisor
@@ -152,7 +150,7 @@ class FastReads:
             self._reader = Reader(loader, settings, found, store, state)
             return torch_internals.fetching_through(usual(), self._reader.fetch)
         own = loader.worker_init_fn
-        vars(loader)["worker_init_fn"] = _WorkerStart(own, settings, found, store)
+        vars(loader)["worker_init_fn"] = WorkerStart(own, settings, found, store)
         try:
             return usual()
         finally:
@@ -165,35 +163,3 @@ class FastReads:
             self.store.header[f] if self.store else 0 for f in (Field.HITS, Field.MISSES)
         )
         return hits / (hits + misses) if hits + misses else None
-
-
-@dataclass
-class _WorkerStart:
-    user_init: Callable[[int], None] | None
-    settings: Settings
-    found: Shortcuts
-    store: SampleStore | None
-
-    def __call__(self, worker: int) -> None:
-        dataset = self._dataset = torch_internals.worker_info().dataset
-        self._state = DatasetState(dataset, self.found.harmless)
-        torch_internals.wrap_fetches(self._wrap)  # first, so that any other wrapper is around it
-        if self.user_init:
-            before = self._state.values()
-            self.user_init(worker)
-            if self._state.now.changes():
-                self._state = DatasetState(dataset, self.found.harmless)
-                if self.store and self._state.values() != before:
-                    self.store.drop(Dropped.BY_WORKER)
-
-    def _wrap(self, plain: Fetch) -> Fetch:
-        readers: list[Reader] = []
-
-        def fetch(fetcher: Any, indices: object) -> object:
-            if fetcher.dataset is not self._dataset:  # a dataset may run a DataLoader of its own
-                return plain(fetcher, indices)
-            if not readers:
-                readers.append(Reader(fetcher, self.settings, self.found, self.store, self._state))
-            return readers[0].fetch(indices, partial(plain, fetcher, indices))
-
-        return fetch

@@ -226,6 +226,9 @@ class LiveTuner:
         return lambda settings: forecast.exceeded(settings) is None
 
     def _choose_first_workers(self, probe: Trial) -> None:
+        if self.wanted.batched_reads:  # moving a batch from a worker costs more than making it
+            self._adds_workers = False
+            return
         predictor = self._ranking().predictor
         inline = self.checks.inline_seconds(self.workload.cached_seconds)
         most = first_workers(probe, inline, self.workload, self.limits.cores, self.policy)

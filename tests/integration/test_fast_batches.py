@@ -51,7 +51,7 @@ class GoesOn(Data):
 
 class Pair(Compose):
     def __call__(self, sample, label):
-        return super().__call__(sample), label + 1
+        return super().__call__(sample), label
 
 
 class Unpacks(Data):
