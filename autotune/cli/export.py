@@ -8,7 +8,7 @@ from typer import Option
 from autotune.cli.options import ConfigFile, Name, Text
 from autotune.cli.output import note
 
-Style = Enum("Style", {name: name for name in ("python", "hf", "hydra", "env")})  # type: ignore[misc]
+Style = Enum("Style", {name: name for name in ("python", "hf", "hydra", "argparse", "env")})  # type: ignore[misc]
 
 
 def export(
@@ -16,12 +16,18 @@ def export(
     style: Annotated[Style, Option("--format", help="The job's vocabulary.")] = "python",  # type: ignore[assignment]
     name: Name = None,
     prefix: Annotated[Text, Option(help="The Hydra group (data), or a prefix for env.")] = None,
+    knobs: Annotated[
+        Text,
+        Option(help="Which to print: all, or a list like num_workers=your_name,prefetch_factor."),
+    ] = None,
 ) -> None:
-    """Print a config as code, Trainer flags, Hydra overrides or variables."""
+    """Print a config as code, a script's flags, Hydra overrides or variables."""
     from autotune.config import load
     from autotune.report.export import export as translate
+    from autotune.report.export import parse_knobs
 
-    text, left_out = translate(load(file, name), style.value, prefix)
+    chosen = None if knobs is None else parse_knobs(knobs, style.value)
+    text, notes = translate(load(file, name), style.value, prefix, chosen)
     print(text)
-    if left_out:
-        note(f"This format has no word for {', '.join(left_out)}: set that yourself.")
+    for one in notes:
+        note(one)
