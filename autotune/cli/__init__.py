@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from autotune.cli import check, export, report, run, selftest, tune
+from autotune.cli import check, compare, export, plan, report, run, selftest, tune
 from autotune.cli.output import FAILED, note
 from autotune.errors import TuneError
 
@@ -18,6 +18,8 @@ app = typer.Typer(
 app.command()(tune.tune)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(report.report)
+app.command()(plan.plan)
+app.command()(compare.compare)
 app.command()(check.check)
 app.command()(export.export)
 app.command()(selftest.selftest)

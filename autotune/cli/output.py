@@ -5,19 +5,29 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from autotune.errors import TuneError
 from autotune.schema import files
 from autotune.schema.records import Run
 from autotune.schema.wording import printable
 
+if TYPE_CHECKING:
+    from rich.text import Text
+
+    from autotune.report.summary import Summary
+
 MISMATCH, FAILED, INTERRUPTED = 1, 2, 130  # exit codes
-_HTML, _HTML_TITLE = "html", b"<title>DataLoader tuning report</title>"
-_KINDS = {files.CONFIG_FORMAT: "a config", files.RUN_FORMAT: "a run", _HTML: "a report"}
+_HTML, _HTML_TITLE = "html", "DataLoader tuning report"
+_KINDS = {files.CONFIG_FORMAT: "a config", files.RUN_FORMAT: "a run"}
 
 
 def check_outputs(
-    output: Path | None, html: Path | None, record: Path | None, reading: Path | None = None
+    output: Path | None,
+    html: Path | None,
+    record: Path | None,
+    reading: Path | None = None,
+    html_title: str = _HTML_TITLE,
 ) -> None:
     """Each may replace only a file of its own kind."""
     seen = {reading.resolve()} if reading else set()
@@ -28,32 +38,47 @@ def check_outputs(
         if path.resolve() in seen:
             raise TuneError(f"{path} is named twice. Give each output a file of its own.")
         seen.add(path.resolve())
-        if (target := path.expanduser()).is_file() and _kind_of(target) not in (kind, None):
+        target = path.expanduser()
+        if target.is_file() and _kind_of(target, html_title) not in (kind, None):
+            what = _KINDS.get(kind, f"a {html_title}")
             raise TuneError(
-                f"{path} exists and is not {_KINDS[kind]} of loader-autotune, so it was left as it"
+                f"{path} exists and is not {what} of loader-autotune, so it was left as it"
                 " is. Choose another name, or delete it."
             )
 
 
-def _kind_of(path: Path) -> str | None:
+def _kind_of(path: Path, html_title: str) -> str | None:
     """None for an empty file, and for the file that stdout is redirected to."""
     with contextlib.suppress(OSError, TuneError), path.open("rb") as file:
         if not (start := file.read(1024)) or os.path.sameopenfile(file.fileno(), 1):
             return None
-        return _HTML if _HTML_TITLE in start else files.read_json(path)[0]
+        return _HTML if f"<title>{html_title}<".encode() in start else files.read_json(path)[0]
     return "another"
 
 
 def show(run: Run, json: bool = False, markdown: bool = False, stderr: bool = False) -> None:
-    from rich.console import Console
-
     from autotune.report import text
 
     if json or markdown:
         print(text.json_report(run) if json else text.markdown(run))
     else:
-        plain = {"color_system": None} if os.environ.get("NO_COLOR") else {}
-        Console(stderr=stderr, soft_wrap=True, **plain).print(text.styled_text(run))  # type: ignore[arg-type]
+        _print_styled(text.styled_text(run), stderr)
+
+
+def show_summary(summary: "Summary", markdown: bool) -> None:
+    from autotune.report import text
+
+    if markdown:
+        print(text.summary_as_markdown(summary))
+    else:
+        _print_styled(text.summary_as_text(summary), stderr=False)
+
+
+def _print_styled(text: "Text", stderr: bool) -> None:
+    from rich.console import Console
+
+    plain = {"color_system": None} if os.environ.get("NO_COLOR") else {}
+    Console(stderr=stderr, soft_wrap=True, **plain).print(text)  # type: ignore[arg-type]
 
 
 def save(runs: dict[str, Run], output: Path | None, html: Path | None, record: Path | None) -> None:

@@ -77,9 +77,7 @@ def export(
     if style == "argparse" and (off := [name for name in words if values[name] is False]):
         notes.append(f"No flag is printed for {', '.join(off)}: leave that off in your script.")
     if style in _USUAL_KNOBS and config.tuned_for and (config.tuned_for.ranks or 1) > 1:
-        notes.append(
-            "Values are for one rank. Multiply any that your script divides among them."
-        )
+        notes.append("Values are for one rank. Multiply any that your script divides among them.")
     return text, notes
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jinja2
 
-from autotune.report.summary import cell, summarise
+from autotune.report.summary import Summary, cell, summarise
 from autotune.schema.records import Run
 from autotune.schema.units import format_bytes, format_rate, format_seconds
 from autotune.schema.wording import printable
@@ -14,7 +14,12 @@ from search_spaces.knobs import KNOBS
 def page(run: Run) -> str:
     from autotune.report.plots import plots
 
-    return _render("page.html", summary=summarise(run), run=run, plots=plots(run), knobs=KNOBS)
+    values = {"summary": summarise(run), "plots": plots(run), "run": run, "knobs": KNOBS}
+    return _render("run.html", title="DataLoader tuning report", **values)
+
+
+def summary_page(title: str, summary: Summary, plots: dict[str, str]) -> str:
+    return _render("page.html", title=title, summary=summary, plots=plots)
 
 
 def fragment(run: Run) -> str:

@@ -4,6 +4,7 @@ import io
 import re
 import warnings
 from collections.abc import Callable
+from typing import TypeVar
 
 import matplotlib.style
 from matplotlib.axes import Axes
@@ -14,6 +15,7 @@ from autotune.schema.records import Run, Trial
 from autotune.schema.units import MIB, format_seconds
 from autotune.schema.wording import printable
 
+Drawn = TypeVar("Drawn")
 INK, MUTED, BLUE, GREEN, RED = "#010203", "#8b949e", "#3987e5", "#1aa36b", "#e5534b"
 _STYLE: dict = {
     "svg.fonttype": "none",
@@ -37,14 +39,14 @@ def plots(run: Run) -> dict[str, str]:
     }
     if not run.breakdown:
         del drawings["Where a batch's time goes"]
-    return {title: _svg(draw, run) for title, draw in drawings.items()}
+    return {title: as_svg(draw, run) for title, draw in drawings.items()}
 
 
-def _svg(draw: Callable[[Axes, Run], None], run: Run) -> str:
+def as_svg(draw: Callable[[Axes, Drawn], None], drawn: Drawn) -> str:
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser's fonts draw the text
         figure = Figure(figsize=(5.2, 3.1), layout="constrained")
-        draw(figure.subplots(), run)
+        draw(figure.subplots(), drawn)
         if figure.axes[0].get_legend_handles_labels()[0]:
             figure.legend(loc="outside upper center", ncols=4, handletextpad=0.4, columnspacing=1.2)
         file = io.StringIO()

@@ -17,7 +17,10 @@ TRACEBACK_LINES = 8
 
 
 def styled_text(run: Run) -> Text:
-    summary = summarise(run)
+    return summary_as_text(summarise(run))
+
+
+def summary_as_text(summary: Summary) -> Text:
     blocks = [Text(_wrap(summary.headline), "bold"), _table(summary)]
     blocks += [Text(_wrap(paragraph)) for paragraph in summary.paragraphs]
     if summary.code:
@@ -58,7 +61,11 @@ def _table(summary: Summary) -> Text:
 
 
 def markdown(run: Run) -> str:
-    summary = summarise(run)
+    return summary_as_markdown(summarise(run), "python")
+
+
+def summary_as_markdown(summary: Summary, language: str = "") -> str:
+    """`language` is that of the summary's code."""
     rows = [summary.header, *([row[0][2:], *row[1:]] for row in summary.rows)]
     table = [f"| {' | '.join(map(_literal, row))} |" for row in rows]
     table.insert(1, "|---" + "|--:" * (len(summary.header) - 1) + "|")
@@ -67,7 +74,7 @@ def markdown(run: Run) -> str:
         "\n".join(table),
         *map(_literal, summary.paragraphs),
     ]
-    blocks += ["\n".join(["```python", *summary.code, "```"])] if summary.code else []
+    blocks += ["\n".join([f"```{language}", *summary.code, "```"])] if summary.code else []
     for finding in summary.findings:
         first, _, traceback = finding.message.partition("\n")
         blocks.append(f"- **{_literal(finding.code)}**: {_literal(first)}")

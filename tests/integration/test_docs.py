@@ -46,7 +46,8 @@ def test_samples_run(page, tmp_path, monkeypatch):
     names["model"] = torch.nn.Linear(4, 1)
     names["optimizer"] = torch.optim.SGD(names["model"].parameters())
     autotune.LoaderConfig(num_workers=0).save("loader.json")
-    write(tmp_path / "run.json", (FIXTURES / "run-v1-step.json").read_text())
+    for name in ("run.json", "old.json"):
+        write(tmp_path / name, (FIXTURES / "run-v1-step.json").read_text())
 
     for code in samples(page, "python"):
         if "trainer" not in code:  # tests/ecosystem runs those lines

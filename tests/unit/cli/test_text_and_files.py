@@ -10,7 +10,6 @@ import autotune
 from autotune.cli import app
 from autotune.cli.output import check_outputs
 from autotune.schema.arguments import parse_memory_limit, parse_space
-from kit import FIXTURES
 
 CONFIG = {
     "format": "loader-autotune/config",
@@ -19,7 +18,7 @@ CONFIG = {
 }
 KINDS = {
     "config": json.dumps(CONFIG),
-    "html": (FIXTURES.parents[1] / "autotune/report/templates/page.html").read_text(),
+    "html": "<!doctype html>\n<head>\n<title>DataLoader tuning report</title>",
     "run": json.dumps({"format": "loader-autotune/run", "version": 1}),
     "source": 'print("loader-autotune/config")',
     "other json": "{}",

@@ -1,0 +1,1 @@
+"""`autotune compare`: what changed between two saved runs, and whether noise explains it."""
