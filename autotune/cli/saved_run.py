@@ -1,6 +1,7 @@
 """Reading a run that figures are computed from."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from autotune.errors import TuneError
@@ -17,7 +18,7 @@ def load_measured_run(path: Path) -> Run:
             f"{path} lacks a timed trial. Record a run in which the loader runs longer."
         )
     speeds = [one.samples_per_second for one in (run.recommended, run.yours) if one]
-    positive = {
+    positive: dict[str, Sequence[float]] = {
         "cores": [run.limits.cores],
         "ranks": [run.limits.ranks],
         "samples_per_second": speeds + [timing.samples_per_second for timing in timings],
