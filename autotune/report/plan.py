@@ -90,6 +90,8 @@ def _headline(plan: Plan) -> str:
     text = f"About {format_rate(planned.samples_per_second)} samples/s"
     text += f" for each of {scenario.ranks} ranks" if scenario.ranks > 1 else ""
     text += "" if planned.ceiling else " in loading alone"
+    is_cached = planned.settings.sample_cache and plan.run.cache
+    text += " from the second epoch," if is_cached else ""
     text += f" on {plural(scenario.cores, 'core')}"
     if scenario.step_seconds:
         text += f" and a step of {format_seconds(scenario.step_seconds)}"
