@@ -1,7 +1,6 @@
 """Two runs side by side: speed, memory, the step and each stage of loading."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from autotune.comparison.cautions import cautions, was_busy
 from autotune.comparison.changes import BUSY_DRIFT, CORE_DRIFT, Change, change_of, memory_change
@@ -20,7 +19,8 @@ _SAME_READS = (
 _SAME_STEP = (lambda s: s.step_knobs, lambda s: s.batch_size, lambda s: None)
 
 
-class Stage(NamedTuple):
+@dataclass(frozen=True)
+class Stage:
     """Seconds for a sample. 0 in a run that lacks it."""
 
     name: str

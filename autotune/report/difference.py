@@ -72,7 +72,9 @@ def _basis(basis: dict[str, Basis], name: str) -> Basis:
 
 def _stage_row(stage: Stage) -> list[str]:
     name = printable(stage.name).replace("\n", " ")[:NAME_WIDTH]
-    times = [f"~{format_seconds(seconds)}" if seconds else "-" for seconds in stage[1:]]
+    times = [
+        f"~{format_seconds(seconds)}" if seconds else "-" for seconds in (stage.old, stage.new)
+    ]
     return [f"  - {name}", *times, _percent(stage.old, stage.new), "", ""]
 
 
@@ -90,7 +92,9 @@ def _headline(difference: Difference) -> str:
     text = f"{'Regression' if worse else 'No regression'}: "
     text += moves or "nothing changed beyond the noise and the tolerance"
     if stage := difference.changed_stage:
-        old, new = (format_seconds(seconds) if seconds else "none" for seconds in stage[1:])
+        old, new = (
+            format_seconds(seconds) if seconds else "none" for seconds in (stage.old, stage.new)
+        )
         text += f". The stage that changed most: {stage.name}, from {old} to {new}"
     return text
 
@@ -126,7 +130,7 @@ def difference_as_json(difference: Difference) -> str:
             name: {**asdict(change), "ratio": change.ratio}
             for name, change in difference.changes.items()
         },
-        "stages": [one._asdict() for one in difference.stages],
+        "stages": [asdict(one) for one in difference.stages],
         "settings": {name: asdict(run.recommended.settings) for name, run in runs.items()},
         "basis": {name: run.basis for name, run in runs.items()},
         "findings": [asdict(one) for one in difference.cautions],
