@@ -44,6 +44,7 @@ def _bound(predictor: Predictor, result: PooledResult, is_best: bool) -> Bound:
     moving = costs.send_cpu + costs.receive_cpu
     bulky = max(t.footprint.batch for t in predictor.trials if t.settings == settings) > MIB
 
+    is_idle = step < MOSTLY * period and step_cpu < step / 2  # the step leaves the cores free
     if not settings.num_workers:
         if step >= NEAR_CEILING * period:
             return "step"
@@ -53,7 +54,7 @@ def _bound(predictor: Predictor, result: PooledResult, is_best: bool) -> Bound:
             # Workers were tried and did not pay: the cores are taken, or moving batches costs more.
             in_worker = fmean(read[0] for read in costs.reads) + moving
             if in_worker > 1.5 * cpu:
-                return "transfer" if bulky or step < cpu else "step"
+                return "transfer" if bulky or step < cpu or is_idle else "step"
         return "cores"
 
     busy = (cpu + moving + step_cpu) / period / cores
@@ -68,7 +69,7 @@ def _bound(predictor: Predictor, result: PooledResult, is_best: bool) -> Bound:
     if busy > NEAR_CEILING and cpu > moving:
         return "cores"
     if step + receive >= NEAR_CEILING * period and not out_of_shards:  # the workers keep up
-        return "step" if step > receive else "transfer"
+        return "step" if step > receive and not is_idle else "transfer"
     if moving > cpu + blocked:
         return "transfer"
     return "cores" if cpu > blocked or busy > NEAR_CEILING else "storage"

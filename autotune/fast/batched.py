@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
+from autotune.loaders.contents import as_array
+
 CASTS = ("float", "double", "half", "long", "int", "bool", "clone")
 
 
@@ -58,7 +60,7 @@ def read_batch(dataset: Any, indices: Sequence[int]) -> object:
     """As the default collate_fn would give it. Raises if the read does not qualify."""
     while type(dataset) is Subset:
         dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
-    if hasattr(dataset, "__getitems__") or not isinstance(indices[0], int | np.integer):
+    if hasattr(dataset, "__getitems__") or not hasattr(indices[0], "__index__"):
         raise NotBatchable
     rows = np.fromiter(indices, np.int64, len(indices))
     return _gather(dataset[_Index()], rows)
@@ -68,7 +70,7 @@ def _gather(sample: Any, rows: np.ndarray) -> object:
     kind = type(sample)
     if kind is _Rows:
         # NumPy's gather takes one core. torch's would wake its threads for some microseconds.
-        batch = torch.from_numpy(_take(sample._tensor.numpy(), rows)).contiguous()
+        batch = torch.from_numpy(_take(as_array(sample._tensor), rows)).contiguous()
         for name in sample._casts:
             batch = getattr(batch, name)()
         return batch

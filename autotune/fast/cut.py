@@ -7,12 +7,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from autotune.fast import codec
-from autotune.fast.deferred import NeedsTheResult, Notes, loading
-from autotune.fast.pipelines import part_of, pipelines_of, stages_of, standing_in
+from autotune.fast.deferred import Deferred, NeedsTheResult, Notes, loading
+from autotune.fast.pipelines import Site, part_of, pipelines_of, stages_of, standing_in
 from autotune.fast.store import Pieces
 from autotune.loaders.batches import exact_digest
 from autotune.loaders.describe import name_of
+
+_CONVERTERS = ("tensor", "as_tensor", "from_numpy")  # which do not ask their argument first
 
 
 def read_one(dataset: Any, index: Any) -> Any:
@@ -48,8 +52,16 @@ class Cut:
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Around calls of `start`, which may come from several threads."""
-        with standing_in(self._sites, self._defer):
+        converters = [Site(torch, name) for name in _CONVERTERS if self._sites]
+        with standing_in(self._sites, self._defer), standing_in(converters, self._convert):
             yield
+
+    def _convert(
+        self, site: int, usual: Callable[..., Any], values: tuple[Any, ...], named: dict[str, Any]
+    ) -> object:
+        if values and type(values[0]) is Deferred and (notes := self._reading.notes):
+            return notes.defer("torch", _CONVERTERS[site], values, named)
+        return usual(*values, **named)
 
     def start(self, index: int) -> Pieces:
         """Raises NeedsTheResult if this read cannot be cut."""

@@ -12,6 +12,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
+import torch
+
 _OPERATORS = ("getitem", "setitem", "add", "sub", "mul", "truediv")
 _REFUSED = "bool len contains index int float eq ne lt le gt ge hash repr str format setattr"
 
@@ -48,6 +50,19 @@ class Deferred:
     def __call__(self, *arguments: object, **named: object) -> Deferred:
         return self._noted[0].defer("call", self, arguments, named)
 
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: object, arguments: Sequence[Any] = (), named: Any = None
+    ) -> Deferred:
+        members = (m for a in arguments for m in (a if type(a) in (list, tuple) else [a]))
+        first = next(member for member in members if type(member) is Deferred)
+        return first._noted[0].defer("call", function, arguments, named or {})
+
+    def __array_function__(
+        self, function: Any, types: object, arguments: Any, named: Any
+    ) -> Deferred:
+        return self._noted[0].defer("call", function, arguments, named)
+
     def __iter__(self) -> Iterator[Deferred]:
         """A pipeline that takes several values gives as many."""
         notes, *_, count = self._noted
@@ -64,12 +79,16 @@ def _refuse(deferred: Deferred, *_: object) -> NoReturn:
     raise NeedsTheResult
 
 
-def _noting(name: str) -> Callable[..., Deferred]:
+def _noting(name: str, is_reflected: bool = False) -> Callable[..., Deferred]:
+    if is_reflected:
+        return lambda self, other: self._noted[0].defer(name, other, self)
     return lambda self, *others: self._noted[0].defer(name, self, *others)
 
 
 for _name in _OPERATORS:
     setattr(Deferred, f"__{_name}__", _noting(_name))
+for _name in _OPERATORS[2:]:
+    setattr(Deferred, f"__r{_name}__", _noting(_name, is_reflected=True))
 for _name in _REFUSED.split():
     setattr(Deferred, f"__{_name}__", _refuse)
 
@@ -83,6 +102,7 @@ def _unpack(values: Any, count: int) -> list[object]:
 _OPERATIONS: dict[str, Callable[..., object]] = {
     **{name: getattr(operator, name) for name in _OPERATORS},
     "getattr": getattr,
+    "torch": lambda name, arguments, named: getattr(torch, name)(*arguments, **named),
     "call": lambda function, arguments, named: function(*arguments, **named),
     "unpack": _unpack,
 }

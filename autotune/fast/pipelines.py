@@ -48,7 +48,13 @@ def pipelines_of(dataset: object) -> list[Site]:
     sites = [Site(v, "__call__") for v in found if not issubclass(type(v), type) and stages_of(v)]
     for holder in datasets_in(dataset):
         for name, value in attributes_of(holder).items():
-            is_named = any(word in str(name) for word in TRANSFORM_WORDS)
+            words = f"{name} {type(value).__module__}"
+            is_named = any(w in words for w in TRANSFORM_WORDS) or name in (
+                "aug",
+                "tf",
+                "tfm",
+                "tfms",
+            )
             if is_named and type(value) is list and stages_of(_Chain(value)):
                 sites.append(Site(holder, name))
             elif is_named and callable(value):

@@ -11,6 +11,7 @@ from time import monotonic
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import default_collate
 
 from autotune.fast import batched
@@ -20,6 +21,8 @@ from autotune.fast.helper_cache import HelperCache
 from autotune.fast.randomness import READ_THREAD, Draws
 from autotune.fast.state import DatasetState
 from autotune.fast.store import Field, Pieces, SampleStore
+from autotune.loaders.batches import shapes_in
+from autotune.loaders.describe import reads_whole_batches
 from autotune.loaders.read_walk import Reads
 from autotune.process.interrupts import is_from_a_signal_handler
 from autotune.schema.records import Settings, Shortcuts
@@ -34,6 +37,18 @@ class Dropped(IntEnum):
     CHANGED = 1
     DIFFERED = 2
     BY_WORKER = 3
+    BY_BATCH = 4
+
+
+def is_position(index: Any) -> bool:
+    if type(index) is torch.Tensor:
+        return not index.ndim and index.dtype in (torch.int32, torch.int64)
+    return type(index) is int or isinstance(index, np.integer)
+
+
+def _uneven_parts(samples: list[object]) -> set[str]:
+    first, *others = map(shapes_in, samples)
+    return {path for other in others for path, _ in first.items() ^ other.items()}
 
 
 class Reader:
@@ -55,6 +70,8 @@ class Reader:
         if found.helper and store:
             self._helper = HelperCache(self._dataset, found.helper, store)
         self._pool: ThreadPoolExecutor | None = None
+        self._reads_batches, self._uneven = reads_whole_batches(self._dataset), set[str]()
+        self._reads_batches &= hasattr(self._dataset, "__getitems__")
         self._has_read = False
         self._epoch, self._checks_due, self._next_check = -1, 0, 0.0
         self._batches = self._setbacks = 0
@@ -93,7 +110,7 @@ class Reader:
     def _positions(self, indices: Any) -> list[int] | None:
         if type(indices) is not list or not indices:
             return None
-        if not all(type(index) is int or isinstance(index, np.integer) for index in indices):
+        if not all(map(is_position, indices)):
             return None
         fits = not self._store or 0 <= min(indices) <= max(indices) < self._store.slots
         return indices if fits else None
@@ -129,7 +146,9 @@ class Reader:
         self._plan_checks(store)
         helper.checks_due = self._checks_due
         try:
-            samples = helper.read(indices, state.stamps.of(indices), state.generators)
+            samples = helper.read(
+                indices, state.stamps.of(list(map(int, indices))), state.generators
+            )
         finally:
             is_clean, self._checks_due = state.reads_left_no_trace(), helper.checks_due
         if helper.has_differed:
@@ -146,8 +165,8 @@ class Reader:
         wanted, checked = list(range(len(indices))), []
         if store:
             self._plan_checks(store)
-            stamps = state.stamps.of(indices)
-            records = list(map(store.get, indices, stamps))
+            stamps = state.stamps.of(keys := list(map(int, indices)))
+            records = list(map(store.get, keys, stamps))
             wanted = [place for place, record in enumerate(records) if record is None]
             store.add(HITS=len(indices) - len(wanted), MISSES=len(wanted))
             if self._checks_due:
@@ -156,7 +175,7 @@ class Reader:
             if wanted and store.is_full and not self._threads:
                 wanted = []
             wanted = [place for place in wanted if not store.is_refused(indices[place])]
-        if not (wanted or checked or cut.defers or None in records):
+        if not (wanted or checked or cut.defers or self._reads_batches or None in records):
             return list(map(cut.finish, records))
 
         draws = Draws(state.generators)
@@ -170,10 +189,23 @@ class Reader:
                 return None
             new = [(p, record) for p, record in zip(wanted, fresh, strict=False) if record]
             if store and new and self._is_clean and not store.is_full:
-                store.put([(indices[place], stamps[place], [record]) for place, record in new])
+                store.put([(keys[place], stamps[place], [record]) for place, record in new])
             for place, record in new:
                 records[place] = record
-        return self._finish(indices, records, draws)
+        samples = self._finish(indices, records, draws)
+        if samples and self._reads_batches and not self._uneven.issuperset(_uneven_parts(samples)):
+            draws.undo()
+            return self._check_padding(indices, samples)
+        return samples
+
+    def _check_padding(self, indices: list[int], alone: list[object]) -> list[object]:
+        """A read of a whole batch may even out what reads of single samples leave uneven."""
+        together = self._dataset.__getitems__(indices)
+        self._state.reads_left_no_trace()
+        if list(map(shapes_in, together)) != list(map(shapes_in, alone)):
+            self._end(Dropped.BY_BATCH)
+        self._uneven |= _uneven_parts(alone)
+        return together
 
     def _finish(self, indices: list[int], records: list[Any], draws: Draws) -> list[object] | None:
         samples = []

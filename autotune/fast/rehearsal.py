@@ -177,7 +177,8 @@ class Rehearsal:
         if handles := state.walk.handles:
             raise Unfit(f"reads share {next(iter(handles))}")
         with cut.opened():
-            cut.start(self.indices[-1])
+            if why_not := why_not_skippable(lambda: cut.start(self.indices[-1]), side_by_side=True):
+                raise Unfit(why_not)
             if written := state.changes(only_users=True):
                 raise Unfit(f"reads write to {written[0]}")
             with ThreadPoolExecutor(3 * len(indices)) as pool:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from autotune.loaders.contents import SPOTS, is_plain, is_shared, summary_of
+from autotune.loaders.contents import SPOTS, as_array, is_plain, is_shared, summary_of
 from autotune.loaders.describe import length_of
 from autotune.loaders.reachable import attributes_of, container_base
 
@@ -70,7 +70,7 @@ class Stamps:
 
 def _first_values(table: Any) -> np.ndarray | None:
     """A view. None where looking at a row would read it from a disk."""
-    array = table.detach().numpy() if isinstance(table, torch.Tensor) else table
+    array = as_array(table) if isinstance(table, torch.Tensor) else table
     if is_shared(table) and array[0].size > SPOTS and not isinstance(table, torch.Tensor):
         return None
     while array.ndim > 2:

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
+from autotune.fast.checksums import checksums
 from autotune.fast.stamps import Stamps
+from autotune.loaders.describe import length_of
 from autotune.loaders.read_state import ReadState, is_within
 from autotune.loaders.read_walk import Reach
-from autotune.loaders.sample_rows import whole_checksums
 
 REACH = Reach(probes=1500, width=32)
 
@@ -50,9 +49,13 @@ class DatasetState:
 
     def rewritten_tables(self) -> list[str]:
         """Since the last call. It reads them whole."""
-        # torch counts the writes to a tensor, so `changes` has those.
-        tables = {p: t for p, t in self._tables.items() if not isinstance(t, torch.Tensor)}
-        before, self._sums = self._sums, whole_checksums(tables)
+        walk, harmless = self.now.walk, self._harmless
+        long = {p: c for p, c in walk.containers.items() if len(c) > REACH.width}
+        every = {**long, **walk.foreign_tables, **walk.tables, **walk.buffers}
+        tables = {p: t for p, t in every.items() if not is_within(p, harmless)}
+        rows = length_of(self._dataset) or 0
+        before, self._sums = self._sums, checksums(tables, walk.entered, rows)
+        self._sums["the length of the dataset"] = rows
         return [path for path, total in self._sums.items() if before.get(path, total) != total]
 
     def reads_left_no_trace(self, side_by_side: bool = False) -> bool:

@@ -146,7 +146,7 @@ class SampleStore:
             offset += length
 
     def _point(self, index: int, offset: int) -> None:
-        os.pwrite(self._descriptor, struct.pack("q", offset), _HEADER_BYTES + 8 * index)
+        os.pwrite(self._descriptor, struct.pack("q", offset), _HEADER_BYTES + 8 * int(index))
 
     def add(self, **amounts: int) -> None:
         """To fields of the header."""

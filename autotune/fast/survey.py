@@ -8,22 +8,25 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from multiprocessing.managers import BaseProxy
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from autotune.fast import batched
 from autotune.fast.cut import read_one
 from autotune.fast.pipelines import pipelines_of, stages_of
+from autotune.fast.reader import is_position
 from autotune.fast.rehearsal import SEEDS, Cost, Option, Rehearsal, Unfit
 from autotune.fast.room import cache_folder, room_for_cache
 from autotune.fast.state import DatasetAlone
 from autotune.fast.store_file import is_in_memory
+from autotune.fast.traces import why_not_skippable
 from autotune.loaders import torch_internals
 from autotune.loaders.batches import identified_in, size_of
 from autotune.loaders.describe import length_of
+from autotune.loaders.reachable import reachable
 from autotune.loaders.read_state import SharedWrites
 from autotune.loaders.read_writes import WriteJudge, outermost
 from autotune.loaders.rebuild import stock_copy
@@ -88,8 +91,10 @@ def _survey(loader: DataLoader, limits: Limits, wishes: Wishes, messages: Messag
         loader.worker_init_fn(0)
     entries = [list(e) for e in itertools.islice(loader.batch_sampler or (), MOST_SAMPLES)]
     indices = list(dict.fromkeys(itertools.chain.from_iterable(entries)))[:MOST_SAMPLES]
-    if len(indices) < 2 or not all(isinstance(index, int | np.integer) for index in indices):
-        return none_because("the sampler's keys are not positions")
+    if len(indices) < 2 or not all(map(is_position, indices)):
+        return none_because("the sampler does not give several integer indices")
+    if any(issubclass(type(value), BaseProxy) for value in reachable(loader.dataset, width=16)):
+        return none_because("the dataset holds a proxy, whose changes cannot be seen")
     try:
         return _Survey(loader, indices, messages).run(entries[0], limits, wishes)
     except Unfit as why:
@@ -154,6 +159,8 @@ class _Survey:
         if self.loader.collate_fn is default_collate:
             with suppress(Exception):
                 ours = partial(batched.read_batch, play.dataset, batch)
+                if why_not_skippable(ours):
+                    return None
                 if (
                     play.outcome(SEEDS[0], lambda: [ours()])[0]
                     == play.outcome(SEEDS[0], lambda: [read(batch)])[0]

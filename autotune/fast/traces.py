@@ -5,7 +5,10 @@ from __future__ import annotations
 import dis
 import io
 import itertools
+import logging
+import os
 import sys
+import time
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
@@ -26,16 +29,22 @@ _UNSEEDED = {
 _UNSEEDED_TOGETHER = ({"Generator", "seed"}, {"get_worker_info", "seed"})
 
 
-def why_not_skippable(read: Callable[[], object]) -> str:
+_UNSEEDED_FUNCTIONS = (time.time, time.time_ns, os.urandom)
+_RECORDING = {"append", "add", "extend", "update"}
+
+
+def why_not_skippable(read: Callable[[], object], side_by_side: bool = False) -> str:
     """Runs it, and looks at the user's code that ran. Empty if nothing speaks against it."""
-    codes: set[CodeType] = set()
+    codes: dict[CodeType, dict[str, object]] = {}  # with their globals
     writes: list[object] = []
 
     def note(frame: FrameType, event: str, function: Any) -> None:
         if event == "call":
             module = frame.f_globals.get("__name__", "")
             if not module.startswith("autotune.") and is_users(module):
-                codes.add(frame.f_code)
+                codes[frame.f_code] = frame.f_globals
+            elif frame.f_code is logging.Logger.callHandlers.__code__:
+                writes.append(frame.f_locals["record"])
         elif event == "c_call" and function.__name__ in ("print", "write"):
             if function is print or isinstance(
                 function.__self__, io.TextIOWrapper | io.BufferedWriter
@@ -48,12 +57,31 @@ def why_not_skippable(read: Callable[[], object]) -> str:
     finally:
         sys.setprofile(None)
     if writes:
-        return "reads print, or write to a file"
-    return next((f"{code.co_name} may be random" for code in codes if _may_be_random(code)), "")
+        return "reads print, log or write to a file"
+    for code, known in codes.items():
+        if _may_be_random(code, known):
+            return f"{code.co_name} may be random"
+        if side_by_side and _keeps_count(code):
+            return f"{code.co_name} keeps count in an attribute"
+    return ""
 
 
-def _may_be_random(code: CodeType) -> bool:
+def _keeps_count(code: CodeType) -> bool:
+    """As with `self.errors += 1` or `self.failed.append(index)`, in any branch."""
+    steps = list(dis.get_instructions(code))
+    for first, second, third in zip(steps, steps[1:], steps[2:], strict=False):
+        if first.argval == "self" and second.opname == "LOAD_ATTR" and third.argval in _RECORDING:
+            return True
+        is_in_place = first.opname == "INPLACE_ADD" or first.argrepr == "+="
+        if is_in_place and third.opname == "STORE_ATTR":
+            return True
+    return False
+
+
+def _may_be_random(code: CodeType, known: dict[str, object]) -> bool:
     names = set(names_in(code))
+    if any(known.get(name) is one for name in names for one in _UNSEEDED_FUNCTIONS):
+        return True
     if names & _UNSEEDED or any(names >= some for some in _UNSEEDED_TOGETHER):
         return True
     pairs = itertools.pairwise(dis.get_instructions(code))

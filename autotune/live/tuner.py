@@ -283,6 +283,9 @@ class LiveTuner:
             candidates = own
         elif has_read_here or (self.shortcuts.knobs and (may_return or self.given.num_workers)):
             candidates = list(dict.fromkeys(candidates + own))
+        if self.workload.shortcuts and self.workload.shortcuts.is_filling and not self.why_untuned:
+            # Stock reads are the faster for now, and would never fill the cache.
+            candidates = [settings for settings in candidates if settings.sample_cache]
         # A leap that overshoots is paid for by the training, so the first one is shorter.
         policy = replace(self.policy, first_leap=self.policy.first_workers)
         return Ranking(Predictor(trials, candidates, self.given, self.workload, limits), policy)

@@ -142,7 +142,7 @@ def exact_digest(sample: object) -> list[object]:
     return [
         (
             path,
-            type(leaf).__name__,
+            "ndarray" if type(leaf) is np.memmap else type(leaf).__name__,
             _form(leaf),
             hashlib.sha1(_content(leaf), usedforsecurity=False).digest(),
         )
@@ -172,3 +172,15 @@ def identified_in(batch: object) -> set[int]:
         if is_users(type(part).__module__) and type(part).__eq__ is object.__eq__
         if not issubclass(type(part), (type, Enum))
     }
+
+
+def shapes_in(sample: object) -> dict[str, object]:
+    """Of its tensors, arrays and lists, by path."""
+    found: dict[str, object] = {}
+    for path, leaf in leaves(sample):
+        if issubclass(type(leaf), torch.Tensor | np.ndarray | list):
+            found[path] = len(leaf) if isinstance(leaf, list) else leaf.shape  # type: ignore[attr-defined]
+        else:  # a short list is not a leaf
+            holder = path.rpartition("/")[0]
+            found[holder] = found.get(holder, 0) + 1  # type: ignore[operator]
+    return found

@@ -41,6 +41,11 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     return is_usual and tensor.is_cpu and tensor.layout is torch.strided
 
 
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """A view. `numpy()` would forbid resizing the tensor from then on."""
+    return np.from_dlpack(tensor.detach())
+
+
 def _start_of(tensor: torch.Tensor) -> bytes:
     """Writes through `.data`, through NumPy or by another process are not counted by torch."""
     if not is_ordinary(tensor) or not tensor.is_contiguous() or not tensor.data_ptr():

@@ -16,6 +16,7 @@ import mmap
 import operator
 import os
 import queue
+import random
 import socket
 import threading
 import types
@@ -45,6 +46,7 @@ _BUFFERS = (
     *(torch.Tensor, np.ndarray, bytearray, memoryview, mmap.mmap),
     *(ctypes.Array, ctypes.Structure, ctypes.c_int.__mro__[1]),
 )
+_CLASS_GENERATORS = {np.random.RandomState, np.random.Generator, random.Random, torch.Generator}
 _ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 
 
@@ -86,6 +88,8 @@ class ReadWalk:
         self.namespaces: dict[int, dict[str, object]] = {}  # by the id of their probe
         self.containers: dict[str, Any] = {}
         self.buffers: dict[str, object] = {}
+        self.foreign_tables: dict[str, object] = {}  # of libraries, such as a data frame
+        self.entered: set[int] = set()  # the ids of objects whose attributes are followed
         self.handles: dict[str, io.IOBase | socket.socket] = {}
         self.codes: set[types.CodeType] = set()
         self.names: set[str] = set()  # in all reading code
@@ -243,6 +247,12 @@ class ReadWalk:
         is_own = is_users(kind.__module__) or place.depth == 0 or Dataset in kind.__mro__
         if base := container_base(value):
             self._container(value, base, place)
+        elif not is_own and hasattr(kind, "__setitem__") and not callable(value):
+            self.foreign_tables[place.path] = value
+        else:
+            self.entered.add(id(value))
+        for generator in () if is_own else _generators_of_class(kind):
+            self._queue(generator, place)
         if is_own:
             place = place._replace(is_users=True)
             self._class(kind, place, is_called)
@@ -314,6 +324,12 @@ def _words_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
             names += _words_in(inner)[0]
             strings += _words_in(inner)[1]
     return tuple(dict.fromkeys(names)), tuple(dict.fromkeys(strings))
+
+
+def _generators_of_class(kind: type) -> list[object]:
+    """Some libraries keep one for all their transforms."""
+    members = (member for base in kind.__mro__[:-1] for member in vars(base).values())
+    return [member for member in members if type(member) in _CLASS_GENERATORS]
 
 
 def _member_ids(container: Any, base: Any) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from fast_kit import as_stock
+from fast_kit import Data, as_stock, decode
 from PIL import Image
 from torch.utils.data import Dataset
 
@@ -64,6 +64,35 @@ def test_albumentations(files, monkeypatch):
 
     reads = as_stock(Photos)
     assert reads.found.cut == "as it is before RandomCrop" and reads.hit_share > 0.6
+
+
+def test_a_label_in_a_data_frame_changes():
+    import pandas
+
+    class Framed(Data):
+        def __init__(self):
+            super().__init__()
+            self.frame = pandas.DataFrame({"label": range(48), "name": "a"})
+
+        def __getitem__(self, index):
+            return decode(index), int(self.frame.iloc[index]["label"])
+
+    def relabel(epoch, dataset):
+        dataset.frame.loc[40, "label"] = epoch // 2
+
+    assert as_stock(Framed, relabel, count=4, shuffle=False).hit_share == 0.5
+
+
+def test_a_generator_that_a_library_keeps_on_a_class():
+    from monai.transforms import RandFlip, Randomizable
+
+    def reseed(epoch, dataset):
+        Randomizable.R.seed(epoch)
+
+    reads = as_stock(
+        lambda: Data(lambda x: x[None], RandFlip(0.1), lambda x: x.as_tensor()), reseed
+    )
+    assert reads.found.depth in (0, 1) and reads.hit_share > 0.6
 
 
 def test_monai(files):

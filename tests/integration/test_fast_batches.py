@@ -1,5 +1,6 @@
 """The shortcuts change how samples are loaded, and never what they are."""
 
+import array
 import multiprocessing
 import os
 import random
@@ -321,3 +322,83 @@ TABLE = torch.rand(64, 5, generator=torch.Generator().manual_seed(0))
 def test_rows_in_memory_are_indexed_once_a_batch(make, can_batch, num_workers):
     reads = as_stock(make, knobs={"batched_reads": True}, num_workers=num_workers)
     assert reads.found.can_batch == can_batch
+
+
+class Note:
+    def __init__(self, value):
+        self.value = value
+
+
+DEEP = {
+    "a nested record": (
+        lambda: [{"a": [0]} for _ in range(50)],
+        lambda t: t[7]["a"].insert(0, 1),
+        lambda t: t[7]["a"][0],
+    ),
+    "an object": (
+        lambda: {str(i): Note(0) for i in range(50)},
+        lambda t: setattr(t["7"], "value", 1),
+        lambda t: t["7"].value,
+    ),
+    "an array in a list": (
+        lambda: [np.zeros((64, 64)) for _ in range(50)],
+        lambda t: t[7].put(77, 1),
+        lambda t: t[7].sum(),
+    ),
+    "a tensor's data": (
+        lambda: torch.zeros(60, 100),
+        lambda t: t.numpy().put(4050, 1),
+        lambda t: t.sum(),
+    ),
+    "a set": (
+        lambda: set(range(50)),
+        lambda t: t.symmetric_difference_update({7, 99}),
+        lambda t: 7 in t,
+    ),
+    "a library's table": (
+        lambda: array.array("i", range(50)),
+        lambda t: t.__setitem__(7, 1),
+        lambda t: t[7],
+    ),
+}
+
+
+@pytest.mark.parametrize(("make", "change", "look"), DEEP.values(), ids=DEEP)
+def test_a_change_deep_in_a_table_that_one_sample_shows(make, change, look):
+    class Looking(Data):
+        def __init__(self):
+            super().__init__()
+            self.table = make()
+
+        def __getitem__(self, index):
+            return decode(index) + (float(look(self.table)) if index == 40 else 0)
+
+    reads = as_stock(Looking, lambda e, data: e == 2 and change(data.table), count=4, shuffle=False)
+    assert reads.hit_share == 0.5
+
+
+@pytest.mark.parametrize("knobs", [{"sample_cache": True}, {"read_threads": 4}])
+def test_a_read_that_pads_to_its_batch(knobs):
+    class Padding(Data):
+        def __getitems__(self, indices):
+            longest = max(4 if index == 40 else 8 for index in indices)
+            return [decode(index)[:longest] for index in indices]
+
+    as_stock(Padding, knobs=knobs, shuffle=False)
+
+
+def test_a_read_that_goes_on_with_functions_and_has_tensors_for_indices():
+    class Converting(Data):
+        def __getitem__(self, index):
+            rows = np.transpose(self.transform(decode(int(index))).numpy())
+            return 2 * torch.flip(torch.tensor(rows, dtype=torch.float64), [0]) - 1
+
+    reads = as_stock(lambda: Converting(noise), shuffle=False, sampler=torch.arange(48))
+    assert reads.found.cut == "as it is before noise" and reads.hit_share > 0.6
+
+
+def test_a_dataset_that_grows_is_cached_anew():
+    def grow(epoch, dataset):
+        dataset.length = 48 if epoch else 16
+
+    assert as_stock(lambda: Rows(16, decode), grow).hit_share == 0.5

@@ -35,7 +35,7 @@ def holds_all_of(loaded, saved):
     return loaded == saved
 
 
-@pytest.mark.parametrize("file", [FIXTURES / "config-v1.json", RELEASE / "config.json"])
+@pytest.mark.parametrize("file", [*sorted(FIXTURES.glob("config-*.json")), RELEASE / "config.json"])
 def test_a_config_opens_whole(file):
     saved = json.loads(file.read_text())["loaders"]
     for name, fields in saved.items():

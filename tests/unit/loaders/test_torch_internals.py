@@ -15,7 +15,7 @@ NAMES = {
     "utils.data.dataloader": "_index_sampler _iterator _get_iterator __multiprocessing_context"
     " _reset _workers _shutdown_workers _worker_pids_set _auto_collation _shutdown"
     " _MultiProcessingDataLoaderIter _get_data _try_get_data _pin_memory _pin_memory_thread"
-    " _timeout",
+    " _timeout _dataset_fetcher",
     "utils.data._utils.signal_handling": "_remove_worker_pids _SIGCHLD_handler_set"
     " _set_SIGCHLD_handler",
     "utils.data._utils.fetch": "_MapDatasetFetcher _IterableDatasetFetcher fetch",
@@ -39,7 +39,7 @@ ONLY_IN_NEWER = ("_fsdp_param_groups",)
 NOT_TORCH = (
     "_exit _getframe _replace _config _children _finalizer_registry _run_after_forkers _inst _rand"
     " _lru_cache_wrapper _inheriting _resource_tracker _forkserver _preload_modules _abc _io"
-    " _fd _on_queue_feeder_error"
+    " _fd _on_queue_feeder_error _urandom"
 )
 
 

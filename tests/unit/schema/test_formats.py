@@ -49,7 +49,7 @@ def test_files_as_people_save_them(tmp_path, encoding):
         ("[" * 100_000, "nested deeper"),
         ("[1]", "not a file of loader-autotune"),
         (" " * 2**24 + CONFIG, "larger than the limit"),
-        (CONFIG.replace('"version": 1', '"version": 2'), "Upgrade"),
+        (CONFIG.replace('"version": 1', '"version": 3'), "Upgrade"),
         (CONFIG.replace("num_workers", "num_wrokers"), "did you mean 'num_workers'"),
         (CONFIG.replace('"num_workers": 4', '"num_workers": -1'), "num_workers"),
         (CONFIG.replace('"num_workers": 4', '"num_workers": 0'), "needs num_workers above 0"),
@@ -80,7 +80,7 @@ def test_a_bad_space_is_refused_by_name(tmp_path, text, cause):
 
 
 def test_presets_and_sizes():
-    assert len({parse_space(name) for name in PRESETS}) == 4
+    assert len({parse_space(name) for name in PRESETS}) == 5
     assert parse_space("default") == SearchSpace()
     assert SearchSpace(memory_limit="8 GB").memory_limit == 8 * 10**9
 
@@ -105,3 +105,14 @@ def test_a_mismatch_warns_once_or_fails_or_is_ignored():
     assert len(seen) == 1 and "length was 2000, now 777" in str(seen[0].message)
     with pytest.raises(TuneError, match="another job"):
         config.apply(other, on_mismatch="error")
+
+
+def test_only_a_config_with_a_shortcut_needs_version_2(tmp_path):
+    file = tmp_path / "loader.json"
+    LoaderConfig(num_workers=2, sample_cache=False, read_threads=0, sample_cache_dir="x").save(file)
+    saved = json.loads(file.read_text())
+    assert (saved["version"], saved["loaders"]) == (1, {"train": {"num_workers": 2}})
+    LoaderConfig(read_threads=4).save(file)
+    assert json.loads(file.read_text())["version"] == 2
+    with pytest.raises(TuneError, match=r"read_threads.*apply.*run --config"):
+        autotune.load(file).kwargs()

@@ -18,6 +18,7 @@ from autotune.search.grid import lay_out
 from autotune.search.policy import SearchPolicy
 from autotune.search.search import Search
 from search_spaces import SearchSpace
+from search_spaces.knobs import LOADER_KNOBS
 
 
 @pytest.mark.parametrize("host", HOSTS)
@@ -111,7 +112,7 @@ def test_every_candidate_is_legal(workers, prefetch, persistent, own_workers):
     own = Settings(8).change(num_workers=own_workers, persistent_workers=True)
     candidates = lay_out(space, own, {}, Workload(80, 10), Limits(2, 2**30)).settings()
     for candidate in candidates:
-        knobs = {knob: value for knob, value in vars(candidate).items() if knob != "threads"}
+        knobs = {knob: getattr(candidate, knob) for knob in LOADER_KNOBS}
         assert DataLoader(range(80), **knobs).prefetch_factor == candidate.prefetch_factor
 
 

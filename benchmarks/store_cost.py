@@ -1,0 +1,42 @@
+"""What the sample cache itself costs for each sample, as the dataset grows tenfold.
+
+python benchmarks/store_cost.py
+"""
+
+from __future__ import annotations
+
+import random
+import time
+
+import torch
+
+from autotune.fast import codec
+from autotune.fast.store import Field, SampleStore
+
+BATCH = 32
+
+
+def microseconds(count: int, values: int) -> tuple[float, float, float]:
+    """For a write and for a hit, both in random order; and the index's bytes for each sample."""
+    store, sample = SampleStore.open("bench", count, 2**34), (torch.rand(values), 3)
+    index_bytes, order = store.header[Field.END] / count, random.sample(range(count), count)
+    began = time.perf_counter()
+    for first in range(0, count, BATCH):
+        store.put([(i, 0, [b"".join(codec.encode(sample))]) for i in order[first : first + BATCH]])
+    written = time.perf_counter()
+    for index in range(count):
+        codec.decode(store.get(index, 0))
+    return (
+        1e6 * (written - began) / count,
+        1e6 * (time.perf_counter() - written) / count,
+        index_bytes,
+    )
+
+
+if __name__ == "__main__":
+    for values, counts in ((784, (20_000, 200_000)), (150_528, (200, 2000))):
+        for count in counts:
+            write, hit, index = microseconds(count, values)
+            print(
+                f"{count:7} of {4 * values:6} B: write {write:5.1f} us, hit {hit:5.1f} us, index {index:.1f} B"
+            )
