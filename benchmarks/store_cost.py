@@ -37,6 +37,5 @@ if __name__ == "__main__":
     for values, counts in ((784, (20_000, 200_000)), (150_528, (200, 2000))):
         for count in counts:
             write, hit, index = microseconds(count, values)
-            print(
-                f"{count:7} of {4 * values:6} B: write {write:5.1f} us, hit {hit:5.1f} us, index {index:.1f} B"
-            )
+            costs = f"write {write:5.1f} us, hit {hit:5.1f} us, index {index:.1f} B"
+            print(f"{count:7} of {4 * values:6} B: {costs}")

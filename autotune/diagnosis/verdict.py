@@ -54,7 +54,9 @@ def _bound(predictor: Predictor, result: PooledResult, is_best: bool) -> Bound:
             # Workers were tried and did not pay: the cores are taken, or moving batches costs more.
             in_worker = fmean(read[0] for read in costs.reads) + moving
             if in_worker > 1.5 * cpu:
-                return "transfer" if bulky or step < cpu or is_idle else "step"
+                if bulky or step < cpu or is_idle:
+                    return "transfer"
+                return "step" if step >= MOSTLY * period else "cores"
         return "cores"
 
     busy = (cpu + moving + step_cpu) / period / cores

@@ -1,5 +1,6 @@
 """Configs and spaces, as files."""
 
+import json
 import warnings
 
 import pytest
