@@ -8,7 +8,7 @@ from autotune.schema.units import MIB
 from autotune.search.decision import Ranking
 
 NEAR_CEILING = 0.85
-MOSTLY = 0.7
+MOSTLY, MAINLY = 0.7, 0.6
 NOTABLE_GAIN = 0.05
 
 
@@ -56,7 +56,7 @@ def _bound(predictor: Predictor, result: PooledResult, is_best: bool) -> Bound:
             if in_worker > 1.5 * cpu:
                 if bulky or step < cpu or is_idle:
                     return "transfer"
-                return "step" if step >= MOSTLY * period else "cores"
+                return "step" if step >= MAINLY * period else "cores"
         return "cores"
 
     busy = (cpu + moving + step_cpu) / period / cores

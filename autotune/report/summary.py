@@ -194,7 +194,7 @@ def _ranks(run: Run) -> list[str]:
 def _code(run: Run) -> list[str]:
     config = config_of(run)
     if any(run.settings.read_knobs):
-        return ['loader = autotune.load("loader.json").apply(loader)  # once the config is saved']
+        return ["# Save the config, then:", 'loader = autotune.load("loader.json").apply(loader)']
     arguments = [f"{k}={v}" for k, v in config.kwargs().items() if v is not None]
     lines = [f"DataLoader(..., {', '.join(arguments)})"] if arguments else []
     return lines + statements(config)

@@ -229,10 +229,10 @@ def test_a_change_that_no_attribute_shows_is_found_by_a_fresh_read(capsys):
     hidden = threading.local()
     hidden.value = 0
     data = Rows(100_000, lambda index: (hidden.value, workers()))
-    loader = adaptive(
-        DataLoader(data, 4), _policy=replace(QUICK_LIVE, audit_seconds=1, audit_cost=1)
-    )
-    batches = iter(loader)
+    # Any later switch of settings would see the change by itself.
+    steady = {"live_max_trials": 2, "confirm_cost": 0, "confirm_savings": 0, "drift_seconds": 1e9}
+    policy = replace(QUICK_LIVE, audit_seconds=1, audit_cost=1, **steady)
+    batches = iter(adaptive(DataLoader(data, 4), _policy=policy))
     assert any(counts[0] for _, counts in itertools.islice(batches, 100))
     hidden.value = 1
     assert any(slow(values[0]) and not counts[0] for values, counts in batches)
