@@ -5,7 +5,7 @@ import os
 import signal
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 from typer import Argument, Option
@@ -36,6 +36,9 @@ if TYPE_CHECKING:
 def run(
     command: Annotated[list[str], Argument(help="script.py and its arguments, or -- any command.")],
     output: Output = None,
+    observe: Annotated[
+        bool, Option("--observe", help="Change nothing; report how long it waits for data.")
+    ] = False,
     config: Annotated[Path | None, Option(help="Apply this saved config; do not tune.")] = None,
     tune_only: Annotated[
         bool, Option("--tune-only", help="Stop the program once the answer is settled.")
@@ -48,13 +51,23 @@ def run(
     verbose: Verbose = False,
 ) -> None:
     """Run an unmodified program, and tune its loaders while it trains."""
+    from autotune.cli.observe import observe_program
     from autotune.live.launch import launch
     from autotune.live.run_directory import RunOptions
     from autotune.live.space import live_space
     from autotune.schema.arguments import parse_memory_limit
 
-    if config and (output or tune_only or html or record or memory_limit or space or knobs):
-        raise TuneError("--config applies settings without tuning, so it takes no other option.")
+    if output or tune_only or html or record or memory_limit or space or knobs:
+        if observe:
+            raise TuneError(
+                "--observe tunes and saves nothing, so it takes no other option than --config."
+                " Leave it out to tune."
+            )
+        if config:
+            raise TuneError(
+                "--config applies settings without tuning, so it takes no other option than"
+                " --observe."
+            )
     check_outputs(output, html, record)
     searched = (
         live_space(read_space(space, knobs), "Search that with `autotune tune`.")
@@ -68,6 +81,8 @@ def run(
         tune_only,
         searched,
     )
+    if observe:
+        _exit_with(observe_program(command, options))
     code, runs, is_reported_elsewhere = launch(command, options, meanwhile=_import_the_report)
     for name, one in runs.items():
         note(f"\n== {name}: {one.fingerprint.dataset} ==")
@@ -82,6 +97,10 @@ def run(
         note("autotune: the report and the files of all ranks come from the node of rank 0.")
     elif not config:
         note("autotune: no DataLoader ran for long enough to be measured; nothing was saved.")
+    _exit_with(code)
+
+
+def _exit_with(code: int) -> NoReturn:
     if code < 0:  # end as the program did
         with contextlib.suppress(OSError):
             signal.signal(-code, signal.SIG_DFL)

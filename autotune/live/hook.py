@@ -3,9 +3,7 @@
 import functools
 import logging
 import math
-import sys
 from collections.abc import Iterator
-from types import FrameType
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
@@ -13,10 +11,10 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from autotune.config import LoaderConfig, apply_shortcuts, stock_arguments
 from autotune.live import dispatch
 from autotune.live.announce import say
+from autotune.live.identity import identity_of, note_site, site_of
 from autotune.live.run_directory import RunOptions
 from autotune.live.tuner import LiveTuner
-from autotune.loaders.describe import describe, is_shuffled, length_of
-from autotune.loaders.reachable import is_users
+from autotune.loaders.describe import describe, is_shuffled
 from autotune.loaders.rebuild import ORIGINAL, rebuild, settings_of
 from autotune.loaders.torch_internals import set_worker_context
 from autotune.machine.fingerprint import differences, take_fingerprint
@@ -32,7 +30,7 @@ log = logging.getLogger(__name__)
 
 import_seconds = 0.0  # set by sitecustomize: part of what tuning costs the program
 _configured: list[str] = []
-_tuners: dict[tuple[object, ...], LiveTuner] = {}
+_tuners: dict[str, LiveTuner] = {}
 
 
 @functools.cache
@@ -51,7 +49,7 @@ def _say_once(message: str) -> None:
 
 def built(loader: DataLoader) -> None:
     try:
-        vars(loader)["_autotune_site"] = _site()
+        note_site(loader)
         if (configs := _options().configs) and not get_worker_info():
             _configure(loader, list(configs.values()))
     except Exception as error:
@@ -68,24 +66,13 @@ def iterate(loader: DataLoader, plain: dispatch.PlainIter, is_custom: bool) -> I
     return dispatch.iterate(loader, tuner, plain, is_custom) if tuner else plain(loader)
 
 
-def _site() -> tuple[str, int] | None:
-    """The innermost line of the user's own code."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        module = frame.f_globals.get("__name__", "")
-        if not module.startswith(("autotune.", "sitecustomize")) and is_users(module):
-            return frame.f_code.co_filename, frame.f_lineno
-        frame = frame.f_back
-    return None
-
-
 def _tuner_for(loader: DataLoader) -> LiveTuner:
-    """A loader that is built anew each epoch keeps its tuner. One line may build several."""
-    size = (length_of(loader.dataset) or 0).bit_length()
-    site = vars(loader).get("_autotune_site")
-    key = (site, type(loader), type(loader.dataset), size, is_shuffled(loader), settings_of(loader))
+    """A loader that is built anew each epoch keeps its tuner."""
+    key = identity_of(loader)
     if key not in _tuners:
-        log.debug("found a loader of %s, built at %s", type(loader.dataset).__name__, site)
+        log.debug(
+            "found a loader of %s, built at %s", type(loader.dataset).__name__, site_of(loader)
+        )
         policy = SearchPolicy(confirm_cost=math.inf) if _options().is_disposable else SearchPolicy()
         _tuners[key] = LiveTuner(None, _options().memory_limit, policy, space=_options().space)
         _tuners[key].time.own_seconds = import_seconds

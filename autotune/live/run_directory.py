@@ -8,8 +8,9 @@ import pickle
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from autotune.schema.observed import Observed
 from autotune.schema.records import RankResult, Run
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from search_spaces import SearchSpace
 
 VARIABLE, OPTIONS = "AUTOTUNE_RUN", "AUTOTUNE_RUN_OPTIONS"
+HOOK = "AUTOTUNE_RUN_HOOK"  # the module of this package that sitecustomize calls
 
 
 class Role(NamedTuple):
@@ -55,6 +57,13 @@ class LoaderReport:
 
 
 @dataclass(frozen=True)
+class ObservedReport:
+    role: Role
+    loader: str  # names it on every rank
+    seen: Observed
+
+
+@dataclass(frozen=True)
 class RunDirectory:
     """Private to the user, and gone when the program ends."""
 
@@ -72,7 +81,7 @@ class RunDirectory:
             return not hasattr(os, "getuid") or self.folder.lstat().st_uid == os.getuid()
         return False
 
-    def write(self, name: str, report: LoaderReport) -> None:
+    def write(self, name: str, report: object) -> None:
         with suppress(OSError):  # a lost report must not end the training
             if self._is_ours():
                 draft = self.folder / f".{name}"
@@ -83,10 +92,21 @@ class RunDirectory:
         with suppress(OSError):
             (self.folder / name).unlink()
 
+    def _read_all(self, pattern: str) -> list[Any]:
+        found = []
+        for file in sorted(self.folder.glob(pattern)) if self._is_ours() else ():
+            with suppress(OSError):
+                found.append(pickle.loads(file.read_bytes()))
+        return found
+
     def reports(self) -> list[LoaderReport]:
         """The training loader's first."""
-        reports = []
-        for file in self.folder.glob("[0-9]*") if self._is_ours() else ():
-            with suppress(OSError):
-                reports.append(pickle.loads(file.read_bytes()))
-        return sorted(reports, key=lambda report: report.role, reverse=True)
+        return sorted(self._read_all("[0-9]*"), key=lambda report: report.role, reverse=True)
+
+    def write_observed(self, number: int, report: ObservedReport) -> None:
+        self.write(f"observed-{os.getpid()}-{number}", report)
+
+    def observed(self) -> list[ObservedReport]:
+        """The training loader's first. Of two that look alike, it is the one that ran longer."""
+        reports = self._read_all("observed-*")
+        return sorted(reports, key=lambda report: (report.role, report.seen.loop), reverse=True)

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from autotune.errors import TuneError
 from autotune.schema.arguments import parse_space
-from search_spaces import SearchSpace
+
+if TYPE_CHECKING:
+    from search_spaces import SearchSpace
 
 CHANGE_THE_TRAINING = ("batch_size", "persistent_workers", "in_order", "threads")
 

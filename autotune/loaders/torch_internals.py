@@ -161,6 +161,12 @@ def on_restart(iterator: Any, call: Callable[[], None]) -> None:
     iterator._reset = _reset
 
 
+def intercept_batches(take: Callable[[object, Callable[[], object]], object]) -> None:
+    """For good, and for all of torch's iterators: `take` gets each, and what gives its batch."""
+    usual = dataloader._BaseDataLoaderIter.__next__
+    dataloader._BaseDataLoaderIter.__next__ = lambda self: take(self, usual.__get__(self))  # type: ignore[method-assign]
+
+
 def is_intercepted(loader: DataLoader) -> bool:
     return "_get_iterator" in vars(loader)
 

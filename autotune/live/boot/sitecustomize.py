@@ -26,16 +26,17 @@ def _hook() -> ModuleType | None:
 @functools.cache
 def _import_hook() -> ModuleType | None:
     began, collects = time.perf_counter(), gc.isenabled()
+    name = os.environ.get("AUTOTUNE_RUN_HOOK", "hook")
     gc.disable()  # a full collection of torch's objects would take a quarter of this import
     try:
-        from autotune.live import hook
+        hook = importlib.import_module(f"autotune.live.{name}")
     except Exception as error:
         print(f"autotune: {sys.executable} runs untuned: {error!r}", file=sys.stderr)
         return None
     finally:
         if collects:
             gc.enable()
-    hook.import_seconds = time.perf_counter() - began
+    vars(hook)["import_seconds"] = time.perf_counter() - began
     return hook
 
 

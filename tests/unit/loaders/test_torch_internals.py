@@ -15,7 +15,7 @@ NAMES = {
     "utils.data.dataloader": "_index_sampler _iterator _get_iterator __multiprocessing_context"
     " _reset _workers _shutdown_workers _worker_pids_set _auto_collation _shutdown"
     " _MultiProcessingDataLoaderIter _get_data _try_get_data _pin_memory _pin_memory_thread"
-    " _timeout _dataset_fetcher",
+    " _timeout _dataset_fetcher _BaseDataLoaderIter",
     "utils.data._utils.signal_handling": "_remove_worker_pids _SIGCHLD_handler_set"
     " _set_SIGCHLD_handler",
     "utils.data._utils.fetch": "_MapDatasetFetcher _IterableDatasetFetcher fetch",

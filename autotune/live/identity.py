@@ -1,0 +1,41 @@
+"""Tells a program's loaders apart, also where it builds them anew each epoch."""
+
+import sys
+from types import FrameType
+
+import torch
+from torch.utils.data import DataLoader
+
+from autotune.live.run_directory import Role
+from autotune.loaders.describe import is_shuffled, length_of
+from autotune.loaders.reachable import is_users
+from autotune.loaders.rebuild import settings_of
+
+_SITE = "_autotune_site"
+
+
+def note_site(loader: DataLoader) -> None:
+    """As it is built: the innermost line of the user's own code."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(("autotune.", "sitecustomize")) and is_users(module):
+            break
+        frame = frame.f_back
+    vars(loader)[_SITE] = (frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def site_of(loader: DataLoader) -> tuple[str, int] | None:
+    return vars(loader).get(_SITE)
+
+
+def identity_of(loader: DataLoader) -> str:
+    """The same in every run of the program. One line may build several loaders."""
+    size = (length_of(loader.dataset) or 0).bit_length()
+    kinds = type(loader).__qualname__, type(loader.dataset).__qualname__
+    return repr((site_of(loader), kinds, size, is_shuffled(loader), settings_of(loader)))
+
+
+def role_of(loader: DataLoader) -> Role:
+    """As a pass over it begins."""
+    return Role(torch.is_grad_enabled(), is_shuffled(loader), length_of(loader.dataset) or 0)

@@ -1,0 +1,107 @@
+"""Inside a program under `autotune run --observe`. The program keeps torch's own iterators.
+
+It takes the place of `hook`, and imports none of the tuner.
+"""
+
+import atexit
+import functools
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from torch.utils.data import DataLoader, get_worker_info
+
+from autotune.live.identity import identity_of, note_site, role_of, site_of
+from autotune.live.observer import ObservedPass, Observer
+from autotune.live.run_directory import ObservedReport, RunDirectory, RunOptions
+from autotune.loaders import torch_internals
+from autotune.loaders.describe import datasets_in
+from autotune.loaders.rebuild import settings_of
+from autotune.machine.clock import SYSTEM_CLOCK
+from autotune.machine.device import has_started_a_device
+from autotune.machine.limits import usable_cores
+from autotune.machine.ranks import node_name, ranks_on_node, this_rank
+from autotune.schema.observed import Observed
+
+_observers: dict[tuple[int, str], Observer] = {}
+_known: weakref.WeakKeyDictionary[DataLoader, Observer] = weakref.WeakKeyDictionary()
+_passes: weakref.WeakKeyDictionary[object, ObservedPass] = weakref.WeakKeyDictionary()
+_has_configs = RunOptions.of_this_program().configs is not None
+
+
+def built(loader: DataLoader) -> None:
+    with suppress(Exception):  # a fault of ours must not end the training
+        note_site(loader)
+    if _has_configs:
+        from autotune.live import hook
+
+        hook.built(loader)
+
+
+def iterate(
+    loader: DataLoader, plain: Callable[[DataLoader], Iterator[object]], is_custom: bool
+) -> Iterator[object]:
+    observer = None
+    with suppress(Exception):
+        observer = None if get_worker_info() else _observer_for(loader)
+    asked = SYSTEM_CLOCK.now()
+    batches = plain(loader)
+    if observer:
+        with suppress(Exception):
+            pids = [worker.pid for worker in torch_internals.workers_of(batches) if worker.pid]
+            _passes[batches] = ObservedPass(observer, asked, pids)
+    return batches
+
+
+def _take(batches: object, read: Callable[[], object]) -> object:
+    # A subclass may define equality, and so have no hash.
+    observed = _passes.get(batches) if type(batches).__hash__ else None
+    return observed.take(read) if observed else read()
+
+
+def _observer_for(loader: DataLoader) -> Observer:
+    """Looks into each loader once, since a program may begin thousands of passes."""
+    if loader not in _known:
+        key = (os.getpid(), identity_of(loader))
+        if key not in _observers:
+            _observers[key] = _new_observer(loader, key[1])
+        _known[loader] = _observers[key]
+    return _known[loader]
+
+
+def _new_observer(loader: DataLoader, identity: str) -> Observer:
+    directory, role = RunDirectory.of_this_program(), role_of(loader)
+    number = len(_observers)
+    assert directory
+
+    def save(seen: Observed) -> None:
+        with suppress(Exception):
+            seen.has_device = has_started_a_device()
+            directory.write_observed(number, ObservedReport(role, identity, seen))
+
+    seen = Observed(
+        dataset="/".join(dict.fromkeys(type(one).__name__ for one in datasets_in(loader.dataset))),
+        site=site_of(loader),
+        settings=settings_of(loader),
+        rank=this_rank(),
+        node=node_name(),
+        cores=_cores(),
+    )
+    return Observer(seen, save, SYSTEM_CLOCK)
+
+
+@functools.cache
+def _cores() -> float:
+    return usable_cores(ranks_on_node())[0]
+
+
+@atexit.register
+def _save_all() -> None:
+    for observer in list(_observers.values()):
+        observer.save()
+
+
+if hasattr(os, "register_at_fork"):  # a forked rank keeps sums of its own
+    os.register_at_fork(after_in_child=_known.clear)
+torch_internals.intercept_batches(_take)
