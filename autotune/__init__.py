@@ -8,10 +8,20 @@ if TYPE_CHECKING:
     from autotune.config import LoaderConfig, load
     from autotune.errors import TuneError
     from autotune.live.adaptive import adaptive
+    from autotune.live.metrics import metrics
     from autotune.result import Result
     from search_spaces import SearchSpace
 
-__all__ = ["LoaderConfig", "Result", "SearchSpace", "TuneError", "adaptive", "load", "tune"]
+__all__ = [
+    "LoaderConfig",
+    "Result",
+    "SearchSpace",
+    "TuneError",
+    "adaptive",
+    "load",
+    "metrics",
+    "tune",
+]
 
 # Resolved on first use, so that `--help` and `load` wait for neither torch nor Optuna.
 _HOMES = {
@@ -21,6 +31,7 @@ _HOMES = {
     "TuneError": "autotune.errors",
     "adaptive": "autotune.live.adaptive",
     "load": "autotune.config",
+    "metrics": "autotune.live.metrics",
     "tune": "autotune.api",
 }
 

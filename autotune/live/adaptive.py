@@ -62,7 +62,7 @@ def _make_adaptive(
         return _unpickle, (base, cache, memory_limit, space), attributes_without_iterator(self)
 
     members = {"__iter__": __iter__, "__reduce_ex__": __reduce_ex__, "_autotune_base": base}
-    loader.__class__ = type(base.__name__, (base,), members)
+    loader.__class__ = type(base.__name__, (base,), {**members, "_autotune_tuner": tuner})
     return loader
 
 

@@ -47,8 +47,9 @@ def iterate(
         say(f"cannot tune this loader, so it runs as given: {failure_of(error).reason}")
         return plain(loader)
     if why_untuned or (tuner.why_untuned and not tuner.is_seeded) or settings != tuner.given:
+        tuner.in_use, asked = settings, tuner.clock.now()
         batches = plain(loader)
-        return batches if tuner.settled or not tuner.why_untuned else MeasuredOnce(batches, tuner)
+        return Measured(batches, tuner, asked) if tuner.why_untuned else batches
     epochs = Epochs(loader, tuner)
     if loader.persistent_workers:
         torch_internals.set_persistent_iterator(loader, epochs)
@@ -85,14 +86,15 @@ def _workload(loader: DataLoader) -> Workload:
     return Workload(epoch_samples(loader), batches, loader.drop_last)
 
 
-class MeasuredOnce(Forwarding):
-    """For a loader that cannot be switched: measures it once."""
+class Measured(Forwarding):
+    """For a loader that cannot be switched: measures it once, and then only adds up waits."""
 
-    def __init__(self, batches: Iterator[object], tuner: LiveTuner) -> None:
-        self._batches, self._tuner = batches, tuner
-        self._meter: LoopMeter | None = LoopMeter(
-            tuner.given, tuner.workload, None, True, tuner.policy.live, tuner.clock
-        )
+    def __init__(self, batches: Iterator[object], tuner: LiveTuner, began: float) -> None:
+        self._batches, self._tuner, self._counted_until = batches, tuner, began
+        self._meter: LoopMeter | None = None
+        if not tuner.settled:
+            effort = tuner.policy.live
+            self._meter = LoopMeter(tuner.given, tuner.workload, None, True, effort, tuner.clock)
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -100,11 +102,15 @@ class MeasuredOnce(Forwarding):
     def __next__(self) -> object:
         if self._meter and self._meter.is_done():
             self._report(epoch_ended=False)
+        asked = self._tuner.clock.now()
         try:
-            return self._meter.take(self._batches) if self._meter else next(self._batches)
+            batch = self._meter.take(self._batches) if self._meter else next(self._batches)
         except StopIteration:
             self._report(epoch_ended=True)
             raise
+        before, self._counted_until = self._counted_until, self._tuner.clock.now()
+        self._tuner.time.add_batch(self._counted_until - asked, self._counted_until - before)
+        return batch
 
     def _report(self, epoch_ended: bool) -> None:
         meter, self._meter = self._meter, None

@@ -149,6 +149,7 @@ class Epochs(Forwarding, Restartable):
     def _deliver_from(self, segment: Segment) -> None:
         tuner, epoch = self._tuner, self._epoch
         self._batches, self._meter, self._got = segment.batches, None, 0.0
+        tuner.in_use = segment.settings
         if effort := tuner.effort_for(segment.settings):
             whole_epoch = not self._delivered
             self._meter = LoopMeter(
@@ -178,9 +179,7 @@ class Epochs(Forwarding, Restartable):
         if self._delivered % SIZED_EVERY == 1 and self._segments[0].settings != tuner.given:
             self._hold_to_memory(batch)
         drift, before, self._got = tuner.drift, self._got, tuner.clock.now()
-        tuner.time.batches += 1
-        tuner.time.waited_seconds += self._got - asked
-        tuner.time.loop_seconds += self._got - self._counted_until
+        tuner.time.add_batch(self._got - asked, self._got - self._counted_until)
         self._counted_until = self._got
         if (
             drift

@@ -2,9 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from autotune.machine.clock import Clock
 from autotune.schema.records import Program, Trial
+
+RECENT_SECONDS = 1.0  # at least, so that a burst from the queue is not taken for the pace
+
+
+class Stretch(NamedTuple):
+    seconds: float
+    waited: float
+    batches: int
 
 
 class ProgramTime:
@@ -12,6 +21,22 @@ class ProgramTime:
         self._clock = clock
         self.loop_seconds = self.own_seconds = self.waited_seconds = 0.0
         self.batches = 0
+        self._older = self._newer = Stretch(0.0, 0.0, 0)  # the sums at earlier calls of `recent`
+
+    def add_batch(self, waited: float, seconds: float) -> None:
+        self.batches += 1
+        self.waited_seconds += waited
+        self.loop_seconds += seconds
+
+    def recent(self) -> Stretch:
+        """Since an earlier call. Calling again at once gives the same."""
+        now = Stretch(self.loop_seconds, self.waited_seconds, self.batches)
+        if now.seconds - self._newer.seconds >= RECENT_SECONDS:
+            self._older, self._newer = self._newer, now
+        then = self._older
+        return Stretch(
+            now.seconds - then.seconds, now.waited - then.waited, now.batches - then.batches
+        )
 
     @contextmanager
     def tuning(self) -> Iterator[None]:

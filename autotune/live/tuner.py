@@ -78,6 +78,7 @@ class LiveTuner:
         self.has_started = self.settled = False
         self.drift: DriftDetector | None = None
         self.why_untuned: str | None = None  # why the loader stays as it was given
+        self.in_use: Settings | None = None  # which may lag behind `wanted`
         self.reserved = 0  # of the memory that all loaders of the process share
         self.may_overlap = False  # whether old and new workers fit side by side
         self.time = ProgramTime(clock)

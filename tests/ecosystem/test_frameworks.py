@@ -1,5 +1,6 @@
 """Lightning and the Transformers Trainer, which rebuild loaders and own the step."""
 
+import csv
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import autotune
-from kit import ROOT, cli, free_port, python, torchrun
+from kit import ROOT, cli, free_port, python, torchrun, write
 
 LIGHTNING, TRAINER = (
     Path(__file__).with_name(f"{name}_job.py") for name in ("lightning", "trainer")
@@ -56,6 +57,41 @@ def test_trainer(outcomes, tmp_path):
     assert outcomes(cli, "run", "--config", "loader.json", TRAINER, "plain") == with_workers
     flags = cli("export", tmp_path / "loader.json", "--format", "hf").stdout.split()
     assert outcomes(python, TRAINER, "plain", *flags) == with_workers
+
+
+@pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
+def test_lightnings_logger_gets_the_metrics(package, tmp_path):
+    script = f"""
+        import torch, autotune, kit, {package} as pl
+        from autotune.integrations.lightning import LoaderMetrics
+
+        class Model(pl.LightningModule):
+            def training_step(self, batch):
+                self.log_dict({{"own": autotune.metrics(loader)["loader/waiting"]}})
+                return self.layer(batch[0]).mean()
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.0)
+
+        model, loader = Model(), autotune.adaptive(kit.slow_loader())
+        model.layer = torch.nn.Linear(4, 1)
+        pl.Trainer(
+            max_steps=30, accumulate_grad_batches=2, log_every_n_steps=10, accelerator="cpu",
+            logger=pl.loggers.CSVLogger("."), callbacks=[LoaderMetrics()],
+        ).fit(model, loader)
+    """
+    python(write(tmp_path / "job.py", script), cwd=tmp_path)
+    [log] = tmp_path.rglob("metrics.csv")
+    rows = list(csv.DictReader(log.read_text().splitlines()))
+    ours = [row for row in rows if row["loader/workers"]]
+    assert [r["step"] for r in ours] == [r["step"] for r in rows if r["own"]] == ["9", "19", "29"]
+    assert float(ours[-1]["loader/workers"]) > 0 < float(ours[-1]["loader/samples_per_second"])
+
+
+def test_the_trainers_log_gets_the_metrics(tmp_path):
+    output = python(TRAINER, "adaptive", "--logging_steps", 20, cwd=tmp_path).stdout
+    logs = [line for line in output.splitlines() if "'loss'" in line]
+    assert len(logs) == 5 and all("'loader/waiting'" in line for line in logs)
 
 
 @pytest.mark.parametrize("kind", ["accelerate", "fabric", "fsdp"])
