@@ -11,11 +11,12 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from autotune.config import LoaderConfig, apply_shortcuts, stock_arguments
 from autotune.live import dispatch
 from autotune.live.announce import say
+from autotune.live.batch_size import batch_size_of, resized
 from autotune.live.identity import identity_of, note_site, site_of
 from autotune.live.run_directory import RunOptions
 from autotune.live.tuner import LiveTuner
 from autotune.loaders.describe import describe, is_shuffled
-from autotune.loaders.rebuild import ORIGINAL, rebuild, settings_of
+from autotune.loaders.rebuild import ORIGINAL, settings_of
 from autotune.loaders.torch_internals import set_worker_context
 from autotune.machine.fingerprint import differences, take_fingerprint
 from autotune.machine.ranks import is_lead_rank
@@ -85,7 +86,10 @@ def _configure(loader: DataLoader, configs: list[LoaderConfig]) -> None:
 
     def likeness(config: LoaderConfig) -> list[bool]:
         names = ("dataset", "dataset_length", "transforms", "batch_size")
-        return [getattr(config.tuned_for, name, facts[name]) == facts[name] for name in names]
+        *same, size = (getattr(config.tuned_for, n, facts[n]) == facts[n] for n in names)
+        if config.batch_size:  # it records the new size, so only the shuffling is left to go by
+            return [*same, is_shuffled(loader) or not _configured]
+        return [*same, size]
 
     config = max(configs, key=likeness)
     same_kind, same_length, *_ = likeness(config)
@@ -97,11 +101,12 @@ def _configure(loader: DataLoader, configs: list[LoaderConfig]) -> None:
     _configured.append(facts["dataset"])
     knobs = stock_arguments(config)
     is_its_own = (config.tuned_for and same_kind and same_length) or is_shuffled(loader)
-    if loader.batch_size is None or not is_its_own:
+    own_size = batch_size_of(loader)
+    if own_size is None or not is_its_own:
         knobs.pop("batch_size", None)
-    settings = settings_of(loader).change(**knobs)
+    settings = settings_of(loader).change(**{"batch_size": own_size, **knobs})
     adds_workers = settings.num_workers and not loader.num_workers
-    vars(loader).update(vars(rebuild(loader, settings)))
+    vars(loader).update(vars(resized(loader, settings)))
     vars(loader).pop(ORIGINAL, None)
     if adds_workers and child.FORKS:
         set_worker_context(loader, QuietContext())
@@ -109,6 +114,22 @@ def _configure(loader: DataLoader, configs: list[LoaderConfig]) -> None:
     if config.threads:
         torch.set_num_threads(config.threads)
     _say_once(f"{facts['dataset']} gets {describe_settings(settings)}")
+    if config.batch_size:
+        _say_what_became_of(config.batch_size, own_size, loader, facts["dataset"])
     if config.tuned_for and is_its_own:
         if changed := differences(config.tuned_for, take_fingerprint(loader)):
             _say_once(f"this config was tuned for another job: {'; '.join(changed)}")
+
+
+def _say_what_became_of(size: int, own: int | None, loader: DataLoader, dataset: str) -> None:
+    now = getattr(loader.batch_sampler, "batch_size", None)
+    if now != size:
+        why = "it does not look like the training loader"
+        if own is None:
+            why = "its batch_sampler or its dataset makes the batches"
+        _say_once(f"batch_size={size} is not applied to a loader of {dataset}: {why}")
+    elif own not in (None, size):
+        _say_once(
+            f"learning-rate: the batch size of {dataset} is {size}, not {own}. The learning rate"
+            f" and its schedule may need to follow. The script's own variables still say {own}."
+        )
