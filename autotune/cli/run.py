@@ -32,6 +32,8 @@ from autotune.errors import TuneError
 if TYPE_CHECKING:
     from autotune.config import LoaderConfig
 
+SEARCH_SECONDS = 120
+
 
 def run(
     command: Annotated[list[str], Argument(help="script.py and its arguments, or -- any command.")],
@@ -41,10 +43,13 @@ def run(
     ] = False,
     config: Annotated[Path | None, Option(help="Apply this saved config; do not tune.")] = None,
     tune_only: Annotated[
-        bool, Option("--tune-only", help="Stop the program once the answer is settled.")
+        bool, Option("--tune-only", help="Treat the run as disposable, and stop it once tuned.")
     ] = False,
     space: Space = None,
     knobs: Knobs = None,
+    time_budget: Annotated[
+        str | None, Option(help="For the trials of a search of batch_size or threads: 90, or 2m.")
+    ] = None,
     memory_limit: MemoryLimit = None,
     html: Html = None,
     record: Record = None,
@@ -52,12 +57,13 @@ def run(
 ) -> None:
     """Run an unmodified program, and tune its loaders while it trains."""
     from autotune.cli.observe import observe_program
+    from autotune.cli.search import tune_and_search
     from autotune.live.launch import launch
     from autotune.live.run_directory import RunOptions
-    from autotune.live.space import live_space
-    from autotune.schema.arguments import parse_memory_limit
+    from autotune.live.space import live_space, opened_in
+    from autotune.schema.arguments import parse_memory_limit, parse_seconds
 
-    if output or tune_only or html or record or memory_limit or space or knobs:
+    if output or tune_only or html or record or memory_limit or space or knobs or time_budget:
         if observe:
             raise TuneError(
                 "--observe tunes and saves nothing, so it takes no other option than --config."
@@ -69,11 +75,16 @@ def run(
                 " --observe."
             )
     check_outputs(output, html, record)
-    searched = (
-        live_space(read_space(space, knobs), "Search that with `autotune tune`.")
-        if space or knobs
-        else None
-    )
+    searched = read_space(space, knobs) if space or knobs else None
+    if searched and not tune_only:
+        live_space(searched, "Add --tune-only, which treats this run as disposable.")
+    restarts = bool(searched and opened_in(searched))
+    if time_budget and not restarts:
+        raise TuneError(
+            "--time-budget is for a search of batch_size, threads or persistent_workers, such as"
+            " --tune-only --set batch_size=auto. Leave it out."
+        )
+    budget = parse_seconds(time_budget or SEARCH_SECONDS, "--time-budget")
     options = RunOptions(
         parse_memory_limit(memory_limit) or (searched.memory_limit if searched else None),
         _load_configs(config) if config else None,
@@ -83,7 +94,17 @@ def run(
     )
     if observe:
         _exit_with(observe_program(command, options))
-    code, runs, is_reported_elsewhere = launch(command, options, meanwhile=_import_the_report)
+    if tune_only:
+        fate = "started several times and ended early" if restarts else "ended early"
+        note(
+            f"autotune: this run is disposable: the program will be {fate}. Its own side effects,"
+            " such as checkpoints and logs, will happen."
+        )
+    if restarts:
+        outcome = tune_and_search(command, options, budget, _import_the_report)
+    else:
+        outcome = launch(command, options, _import_the_report)
+    code, runs = outcome.code, outcome.runs
     for name, one in runs.items():
         note(f"\n== {name}: {one.fingerprint.dataset} ==")
         show(one, stderr=True)
@@ -93,8 +114,10 @@ def run(
         except TuneError as error:
             note(f"Error: {error}")
             code = code or FAILED
-    elif is_reported_elsewhere:
+    elif outcome.is_reported_elsewhere:
         note("autotune: the report and the files of all ranks come from the node of rank 0.")
+    elif restarts and code:
+        note("autotune: the search did not finish; nothing was saved.")
     elif not config:
         note("autotune: no DataLoader ran for long enough to be measured; nothing was saved.")
     _exit_with(code)

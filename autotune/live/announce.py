@@ -6,9 +6,17 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
+import torch
+from torch.utils.data import DataLoader
+
+from autotune.live.batch_size import batch_size_of
+from autotune.live.checks import LiveChecks
+from autotune.live.identity import identity_of, role_of
 from autotune.live.rank_board import RankBoard
-from autotune.live.run_directory import LoaderReport, Role, RunDirectory
+from autotune.live.run_directory import Checked, LoaderReport, RunDirectory
+from autotune.loaders.torch_internals import has_stock_iterator
 from autotune.machine.clock import Clock
+from autotune.machine.device import device_in_use
 from autotune.machine.ranks import is_lead_rank, node_name, process_group, this_rank
 from autotune.schema.records import Finding, PooledResult, Program, RankResult, Run
 from autotune.schema.units import format_rate
@@ -24,7 +32,10 @@ def say(message: str) -> None:
 class Publisher:
     """Keeps `autotune run` up to date about one loader. Without it, this does nothing."""
 
-    def __init__(self, role: Role, dataset: str | None, clock: Clock) -> None:
+    def __init__(self, loader: DataLoader, dataset: str | None, clock: Clock) -> None:
+        role, self._identity = role_of(loader), identity_of(loader)
+        self._is_stock = has_stock_iterator(loader) and not hasattr(type(loader), "_autotune_base")
+        self._batch_size = batch_size_of(loader)
         kind = f"{dataset}-{role.with_gradients}-{role.shuffled}"
         _loaders[kind] += 1
         self._role, self._loader = role, f"{kind}-{_loaders[kind]}"  # the same on every rank
@@ -34,13 +45,28 @@ class Publisher:
             self._board = RankBoard(self._loader, group.get_world_size(), clock)
         self.report: LoaderReport | None = None
 
-    def publish(self, run: Run, is_final: bool) -> None:
+    def publish(
+        self, run: Run, is_final: bool, checks: LiveChecks, why_untuned: str | None
+    ) -> None:
         best = run.recommended
         before = run.yours.waiting if run.yours else None
         own = RankResult(
             this_rank(), node_name(), run.limits.cores, best.settings, best.waiting, before
         )
-        self.report = LoaderReport(self._role, is_final, run, self._loader, own)
+        profile = checks.profile
+        checked = Checked(
+            self._identity,
+            self._is_stock,
+            run.given.change(batch_size=self._batch_size, threads=torch.get_num_threads()),
+            not device_in_use().why_no_pinning,
+            checks.clearance,
+            why_untuned,
+            not profile.leaves_no_trace,
+            profile.reads.parts,
+            profile.epoch_hook,
+            tuple(profile.effects.used_attributes),
+        )
+        self.report = LoaderReport(self._role, is_final, run, self._loader, own, checked)
 
     def update(self, program: Program, waiting: float | None, is_last: bool) -> None:
         """`waiting` is over the whole training, which unlike a trial is the same on all ranks."""

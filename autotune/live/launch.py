@@ -15,7 +15,9 @@ from autotune.schema.records import Run
 class Outcome(NamedTuple):
     code: int  # negative for a signal
     runs: dict[str, Run]  # of each loader, by name
-    is_reported_elsewhere: bool  # ranks were measured, and rank 0 was not among them
+    is_reported_elsewhere: bool = False  # ranks were measured, and rank 0 was not among them
+    training_reports: Sequence[LoaderReport] = ()  # of each rank on this node
+    signals: Sequence[int] = ()  # that were sent to the job
 
 
 def launch(command: Sequence[str], options: RunOptions, meanwhile: Callable[[], None]) -> Outcome:
@@ -25,7 +27,9 @@ def launch(command: Sequence[str], options: RunOptions, meanwhile: Callable[[], 
         code = _stop_once_settled(program) if options.is_disposable else program.process.wait()
         reports = program.directory.reports()
         runs = _named(reports, program.seconds)
-        return Outcome(code, runs, bool(reports) and not runs)
+        first = next((report.loader for report in reports if not report.own.rank), None)
+        training = [report for report in reports if report.loader == first]
+        return Outcome(code, runs, bool(reports) and not runs, training, program.signals)
 
 
 def _is_settled(reports: list[LoaderReport]) -> bool:

@@ -6,6 +6,7 @@ from contextlib import suppress
 import psutil
 
 from autotune.live.device_probe import DeviceProbe
+from autotune.live.own_pass import OwnPass
 from autotune.live.segment import Segment
 from autotune.loaders.batches import BatchSize, size_of
 from autotune.machine.clock import Clock
@@ -32,7 +33,7 @@ class LoopMeter:
         self,
         settings: Settings,
         workload: Workload,
-        segment: Segment | None,
+        segment: Segment | OwnPass | None,
         whole_epoch: bool,
         effort: Effort,
         clock: Clock,

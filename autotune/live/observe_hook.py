@@ -7,7 +7,7 @@ import atexit
 import functools
 import os
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 
 from torch.utils.data import DataLoader, get_worker_info
@@ -56,7 +56,7 @@ def iterate(
 
 def _take(batches: object, read: Callable[[], object]) -> object:
     # A subclass may define equality, and so have no hash.
-    observed = _passes.get(batches) if type(batches).__hash__ else None
+    observed = _passes.get(batches) if isinstance(batches, Hashable) else None
     return observed.take(read) if observed else read()
 
 

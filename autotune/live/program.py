@@ -22,7 +22,7 @@ from autotune.live.run_directory import HOOK, OPTIONS, VARIABLE, RunDirectory, R
 log = logging.getLogger(__name__)
 
 STOP_SECONDS = 5
-Hook = Literal["hook", "observe_hook"]
+Hook = Literal["hook", "observe_hook", "trial_hook"]
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,16 @@ class StartedProgram:
     def seconds(self) -> float:
         return time.monotonic() - self.began
 
-    def stop(self) -> None:
+    def stop(self, patience: float = STOP_SECONDS) -> None:
         """With all that it has started."""
+        if self.process.poll() is not None:
+            return
         family = []
         with suppress(psutil.Error):
             family = psutil.Process(self.process.pid).children(recursive=True)
         self.process.terminate()
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(STOP_SECONDS)
+            self.process.wait(patience)
         self.process.kill()
         self.process.wait()
         for process in family:

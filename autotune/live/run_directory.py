@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from autotune.schema.observed import Observed
-from autotune.schema.records import RankResult, Run
+from autotune.schema.records import Effort, Part, RankResult, Run, Settings, Trial, Workload
 
 if TYPE_CHECKING:
+    from autotune.checks.clearance import Clearance
     from autotune.config import LoaderConfig
     from search_spaces import SearchSpace
 
@@ -36,6 +37,7 @@ class RunOptions:
     verbose: bool = False
     is_disposable: bool = False  # the program ends with the tuning, which may take its time
     space: SearchSpace | None = None
+    searched_loader: frozenset[str] = frozenset()  # its identity on each rank, if it serves trials
 
     def encoded(self) -> str:
         """For the program's environment, which unlike a temporary folder cannot vanish."""
@@ -48,12 +50,44 @@ class RunOptions:
 
 
 @dataclass(frozen=True)
+class Checked:
+    """What a search in later runs of the program needs to know of a loader."""
+
+    identity: str
+    is_stock: bool  # so that a private copy can take its place
+    given: Settings  # with the threads, and the size of a stock batch sampler
+    can_pin: bool
+    clearance: Clearance
+    why_untuned: str | None
+    leaves_a_trace: bool
+    read_parts: tuple[Part, ...]
+    epoch_hook: str | None
+    used_attributes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class TrialOrder:
+    number: int
+    settings: Settings
+    effort: Effort
+    workload: Workload
+
+
+@dataclass(frozen=True)
+class TrialAnswer:
+    number: int
+    trial: Trial
+    is_cut_short: bool  # by the program's end, which may have been an error
+
+
+@dataclass(frozen=True)
 class LoaderReport:
     role: Role
     settled: bool
     run: Run
     loader: str  # names it on every rank
     own: RankResult
+    checked: Checked
 
 
 @dataclass(frozen=True)
@@ -102,6 +136,18 @@ class RunDirectory:
     def reports(self) -> list[LoaderReport]:
         """The training loader's first."""
         return sorted(self._read_all("[0-9]*"), key=lambda report: report.role, reverse=True)
+
+    def write_order(self, order: TrialOrder) -> None:
+        self.write("order", order)
+
+    def order(self) -> TrialOrder | None:
+        return next(iter(self._read_all("order")), None)
+
+    def write_answer(self, answer: TrialAnswer) -> None:
+        self.write("answer", answer)
+
+    def answer(self) -> TrialAnswer | None:
+        return next(iter(self._read_all("answer")), None)
 
     def write_observed(self, number: int, report: ObservedReport) -> None:
         self.write(f"observed-{os.getpid()}-{number}", report)

@@ -116,8 +116,8 @@ class Segment(Iterator[object]):
             loader.worker_init_fn = self._read_log = ReadLog(log, loader.worker_init_fn)
         make: Callable[[], Iterator[object]] = partial(torch_internals.stock_iterator, loader)
         if settings.num_workers:
-            on_wait = _nothing if self.is_users else _HangWatch(self._quarantine)
-            make = partial(torch_internals.WatchedIterator, loader, on_wait, _shut_down)
+            on_wait = _nothing if self.is_users else HangWatch(self._quarantine)
+            make = partial(torch_internals.WatchedIterator, loader, on_wait, shut_down_workers)
         reads = epoch.reads if any(settings.read_knobs) else None
         self.batches = reads.make_iterator(loader, settings, make) if reads else make()
         self.ready = perf_counter()
@@ -157,7 +157,7 @@ class Segment(Iterator[object]):
         if not isinstance(delivery, Delivery):
             return delivery
         if epoch.seeds and epoch.watch:
-            _check_channels(self._quarantine)
+            check_channels(self._quarantine)
             epoch.watch.check_delivery(delivery, entry)
             if child.FORKS and self._auditor.is_due():
                 workers, request = self.settings.num_workers, Request(entry, 0, feed.position)
@@ -194,7 +194,7 @@ class Segment(Iterator[object]):
         stop_workers(self.batches, patience)
 
 
-class _HangWatch:
+class HangWatch:
     """Called while the loop waits for workers that the user did not ask for."""
 
     def __init__(self, quarantine: Quarantine | None) -> None:
@@ -205,7 +205,7 @@ class _HangWatch:
         if waited <= self._waited:  # for another batch
             self._deadlock.reset()
         self._waited = waited
-        _check_channels(self._quarantine)
+        check_channels(self._quarantine)
         if self._deadlock.is_stuck(pids):
             clearance = crossing.judge_failure(DEADLOCK, (), Settings())
             raise Diverged(f"in a worker, {DEADLOCK.reason}", clearance, is_stuck=True)
@@ -213,7 +213,7 @@ class _HangWatch:
             raise Diverged(f"no batch came for {HANG_SECONDS} s", is_stuck=True)
 
 
-def _check_channels(quarantine: Quarantine | None) -> None:
+def check_channels(quarantine: Quarantine | None) -> None:
     if quarantine and (used := quarantine.stand_ins.used()):
         why = "reads use a connection or a pipe that was opened before the workers"
         raise Diverged(why, crossing.judge_channels(used, Settings()))
@@ -223,6 +223,6 @@ def _nothing(pids: list[int], waited: float) -> None:
     pass
 
 
-def _shut_down(pids: list[int], shut_down: Callable[[], None]) -> None:
+def shut_down_workers(pids: list[int], shut_down: Callable[[], None]) -> None:
     with freeing_reader_slots(pids):
         shut_down()

@@ -12,7 +12,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 from torch.utils.data import DataLoader
 
 from autotune.cache import entry_in, read_entry, write_entry
@@ -23,9 +22,8 @@ from autotune.live.checks import LiveChecks
 from autotune.live.drift import DriftDetector
 from autotune.live.first_workers import first_workers
 from autotune.live.program_time import ProgramTime, lost_seconds
-from autotune.live.run_directory import Role, RunDirectory
+from autotune.live.run_directory import RunDirectory
 from autotune.live.shortcuts import LiveShortcuts
-from autotune.loaders.describe import is_shuffled, length_of
 from autotune.loaders.index_plan import IndexPlan
 from autotune.loaders.read_state import ReadState
 from autotune.loaders.rebuild import settings_of
@@ -105,8 +103,7 @@ class LiveTuner:
         others = self._sharers()
         self._limits: Limits = others[0]._limits if others else read_limits(self._memory_limit)
         self._fingerprint = take_fingerprint(loader)
-        role = Role(torch.is_grad_enabled(), is_shuffled(loader), length_of(loader.dataset) or 0)
-        self._publisher = Publisher(role, self._fingerprint.dataset, self.clock)
+        self._publisher = Publisher(loader, self._fingerprint.dataset, self.clock)
         self.has_started, self.is_seeded = True, not why_untuned
         _tuners.add(self)
         if self._cache is not None and not why_untuned:
@@ -425,7 +422,8 @@ class LiveTuner:
         return outcome.not_adapted(self.why_untuned, best.waiting, could_gain), *found
 
     def _publish(self, run: Run) -> None:
-        self._publisher.publish(run, self.settled and self._challenger is None)
+        is_final = self.settled and self._challenger is None
+        self._publisher.publish(run, is_final, self.checks, self.why_untuned)
         self.update_report()
         if self.settled and self._announced != self.wanted:
             self._announced = self.wanted

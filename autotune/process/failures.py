@@ -85,6 +85,24 @@ def explained_by_output(failure: Failure, output: str) -> Failure:
     return Failure(failure.state, failure.reason, output)
 
 
+def tells_of_full_memory(output: str) -> bool:
+    return bool(re.search(rf"{_DEVICE_FULL}|OutOfMemory|\bMemoryError", output))
+
+
+def failure_of_program(code: int, output: str) -> Failure:
+    """Of a program that ended in a trial. A framework may have caught and printed the error."""
+    lines = [line.strip()[:MAX_REASON] for line in output.splitlines()]
+    if full := next(filter(tells_of_full_memory, reversed(lines)), None):
+        return Failure("out-of-memory", full)
+    if code in (-9, 128 + 9) or "SIGKILL" in output:
+        return Failure("out-of-memory", "the program was killed, as it is when memory runs out")
+    if not code:
+        return Failure("error", "the program ended before it had taken enough batches for a trial")
+    errors = (line for line in reversed(lines) if re.search(r"\w(Error|Exception)\b", line))
+    reason = next(errors, f"the program ended with code {code}")
+    return Failure(_state_from_text(reason) or "step-error", reason, output[-MAX_TRACEBACK:])
+
+
 def needs_caller(failure: Failure) -> bool:
     """Whether the loader failed because it was moved to a child process at all."""
     return failure.state == "unpicklable" or failure.cause in _ONLY_IN_FORKS
