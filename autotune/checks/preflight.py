@@ -58,6 +58,7 @@ class Preflight:
         self.profile = DatasetProfile()
         self.workload = Workload(stream=source.stream, drop_last=source.inner.drop_last)
         self._alone: list[WorkerReads] = []
+        self.stream_reads: WorkerReads | None = None  # of the last check
 
     def patience(self, workers: int, expected: float = 0.0, scale: float = 1.0) -> float:
         """How long a wait for a batch may be before it counts as a hang."""
@@ -252,7 +253,7 @@ class Preflight:
         reads = self._read_through_workers(workers, SEED, min(STREAM_SECONDS, self.budget / 25))
         if isinstance(reads, Failure):
             return self.summary(failure=reads)
-        given, inner = self.source.given, self.source.inner
+        given, inner, self.stream_reads = self.source.given, self.source.inner, reads
         self.workload = reads.added_to(self.workload)
         clearance = same_samples.judge_workers(reads, given)
         clearance.add(same_stream.judge_stream_generators(reads))

@@ -5,18 +5,21 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_worker_info
 
 from autotune.live.announce import say
 from autotune.live.epochs import Epochs
 from autotune.live.forwarding import Forwarding, guarded
 from autotune.live.loop_meter import LoopMeter
+from autotune.live.stream_pass import StreamPass
+from autotune.live.stream_tuning import UNTIL_AN_EPOCH_ENDS
 from autotune.live.tuner import LiveTuner
 from autotune.loaders import torch_internals
 from autotune.loaders.describe import length_of
 from autotune.loaders.index_plan import epoch_samples
 from autotune.loaders.rebuild import is_stateful, settings_of, stock_copy
 from autotune.loaders.torch_internals import index_sampler
+from autotune.machine.ranks import number_in_environment, process_group
 from autotune.process import child
 from autotune.process.failures import failure_of
 from autotune.process.interrupts import is_from_a_signal_handler
@@ -46,6 +49,8 @@ def iterate(
             raise
         say(f"cannot tune this loader, so it runs as given: {failure_of(error).reason}")
         return plain(loader)
+    if why_untuned == UNTIL_AN_EPOCH_ENDS and settings == tuner.given:
+        return StreamPass(loader, tuner)
     if why_untuned or (tuner.why_untuned and not tuner.is_seeded) or settings != tuner.given:
         tuner.in_use, asked = settings, tuner.clock.now()
         batches = plain(loader)
@@ -58,8 +63,6 @@ def iterate(
 
 def _why_untunable(loader: DataLoader, is_custom: bool) -> str | None:
     samplers = (loader.sampler, loader.batch_sampler)
-    if isinstance(loader.dataset, IterableDataset):
-        return "a stream's workers hold its position"
     if is_stateful(loader) or any(hasattr(type(sampler), "state_dict") for sampler in samplers):
         return "its checkpoints depend on its workers"
     if is_custom or not torch_internals.has_stock_iterator(loader):
@@ -70,8 +73,21 @@ def _why_untunable(loader: DataLoader, is_custom: bool) -> str | None:
         return "a daemonic process cannot start workers"
     if not (child.FORKS or loader.num_workers or _script_is_guarded()):
         return 'workers would run the script again, as it has no `if __name__ == "__main__":`'
+    if isinstance(loader.dataset, IterableDataset):
+        return _why_no_other_workers(loader) or UNTIL_AN_EPOCH_ENDS
     batches = length_of(index_sampler(loader))
     return "an epoch has too few batches" if batches is not None and batches < MIN_BATCHES else None
+
+
+def _why_no_other_workers(stream: DataLoader) -> str | None:
+    if stream.persistent_workers:
+        return "a stream's persistent workers hold its position"
+    if isinstance(stream.dataset, IterDataPipe):
+        return "torch shards and seeds a DataPipe by its workers"
+    group = process_group()
+    if (group.get_world_size() if group else number_in_environment("WORLD_SIZE") or 1) > 1:
+        return "ranks with other workers would split the stream in other ways"
+    return None
 
 
 def _script_is_guarded() -> bool:

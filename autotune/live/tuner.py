@@ -255,6 +255,10 @@ class LiveTuner:
             with suppress(OSError):
                 self._entry.unlink()
 
+    def reopen(self) -> None:
+        """For a stream, whose checks come after its first trial."""
+        self.why_untuned, self.settled, self._announced = None, False, None
+
     def _permits(self, settings: Settings) -> bool:
         return self.checks.clearance.permits(settings, self.given, self.given)
 
@@ -275,6 +279,7 @@ class LiveTuner:
         has_read_here = any(t.timing and not t.settings.num_workers for t in self.trials)
         own = list(dict.fromkeys([self.given, self.shortcuts.on(self.given)]))
         may_return = self.checks.profile.leaves_no_trace and self._adds_workers
+        may_return |= self.workload.stream  # which is checked after such reads
         if self.why_untuned:
             candidates = [self.given]
         elif has_read_here and not may_return:

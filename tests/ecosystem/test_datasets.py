@@ -12,7 +12,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Subset
 
 import autotune
-from kit import FEW, ROOT, Slow, codes, message, python, tune
+from kit import FEW, ROOT, Slow, adaptive, codes, message, python, tune
 
 TWO = {"num_workers": 2, "prefetch_factor": 2}
 DATA_FAULTS = {"fork-unsafe", "duplicated-samples", "changed-samples", "trial-failed"}
@@ -178,3 +178,32 @@ result
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(cell)])
     nbclient.NotebookClient(notebook, timeout=200).execute()
     assert "<table>" in notebook.cells[0].outputs[-1]["data"]["text/html"]
+
+
+def tuned_between_epochs(loader, labels_of, set_epoch=lambda epoch: None):
+    """The sorted labels of each epoch, and the workers of the last."""
+    loader, seen = adaptive(loader), []
+    for epoch in range(3):
+        set_epoch(epoch)
+        seen.append(sorted(label for batch in loader for label in labels_of(batch).tolist()))
+    return seen, autotune.metrics(loader)["loader/workers"]
+
+
+def test_a_hugging_face_stream_is_tuned_between_epochs():
+    import datasets
+
+    data = datasets.Dataset.from_dict({"label": list(range(160))}).to_iterable_dataset(num_shards=2)
+    data = data.shuffle(seed=0, buffer_size=8).map(slowly)
+    seen = tuned_between_epochs(DataLoader(data, 8), lambda b: b["label"], data.set_epoch)
+    assert seen == ([list(range(160))] * 3, 2)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_webdataset_is_tuned_between_epochs(shards, wrapped):
+    import webdataset as wds
+
+    data = wds.WebDataset(shards, shardshuffle=False).shuffle(8).decode().to_tuple("cls")
+    loader = (wds.WebLoader if wrapped else DataLoader)(
+        data.map(slowly).batched(8), batch_size=None
+    )
+    assert tuned_between_epochs(loader, lambda b: b[0]) == ([list(range(160))] * 3, 2)

@@ -201,8 +201,9 @@ def test_the_users_own_errors_arrive_in_their_place():
         next(batches)
 
 
-def test_a_stream_is_measured_and_left_alone(capsys):
-    assert len(run_epochs(autotune.adaptive(DataLoader(Stream(), 8)), 2)) == 30
+def test_a_stream_with_persistent_workers_is_measured_and_left_alone(capsys):
+    loader = DataLoader(Stream(), 8, num_workers=1, persistent_workers=True)
+    assert len(run_epochs(autotune.adaptive(loader), 2)) == 30
     assert "not-adapted" in capsys.readouterr().err
 
 

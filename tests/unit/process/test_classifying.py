@@ -6,7 +6,12 @@ import pytest
 import torch
 
 from autotune.errors import UnguardedScriptError
-from autotune.process.failures import EmptyLoader, explained_by_output, failure_of
+from autotune.process.failures import (
+    EmptyLoader,
+    explained_by_output,
+    failure_of,
+    failure_of_program,
+)
 from autotune.schema.records import Failure
 
 PIN_THREAD = "Caught RuntimeError in pin memory thread for device 0.\nRuntimeError: sparse"
@@ -61,3 +66,22 @@ def test_a_worker_that_ran_the_script_again_is_known_by_the_errors_type():
 )
 def test_the_ways_in_which_a_device_says_that_it_is_full(text):
     assert failure_of(RuntimeError(text), in_step=True).state == "out-of-memory"
+
+
+@pytest.mark.parametrize(
+    ("code", "output", "state"),
+    [
+        (1, "torch.OutOfMemoryError: CUDA out of memory.\nSet HYDRA_FULL_ERROR=1", "out-of-memory"),
+        (1, "MemoryError", "out-of-memory"),
+        (-9, "", "out-of-memory"),
+        (
+            1,
+            "RuntimeError: DataLoader worker (pid 3) is killed by signal: Bus error",
+            "shared-memory",
+        ),
+        (1, "ValueError: bad shape\nbye", "step-error"),
+        (0, "done", "error"),
+    ],
+)
+def test_a_program_that_ends_in_a_trial(code, output, state):
+    assert failure_of_program(code, output).state == state

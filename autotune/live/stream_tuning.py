@@ -1,0 +1,130 @@
+"""Chooses a stream's settings as each epoch begins. In mid-epoch, its workers hold its position."""
+
+import math
+from dataclasses import replace
+
+from torch.utils.data import DataLoader
+
+from autotune.live.announce import say
+from autotune.live.stream_checks import Epoch, check_count, check_reads, other_count
+from autotune.live.stream_watch import StreamWatch, held_iterator
+from autotune.live.tuner import LiveTuner
+from autotune.live.watch import Diverged
+from autotune.loaders.read_state import ReadState
+from autotune.machine.ranks import is_lead_rank
+from autotune.schema.records import Finding, Settings, Trial
+
+UNTIL_AN_EPOCH_ENDS = (
+    "a stream changes them only after a whole epoch in which the loop waits for it"
+)
+MAX_CHECKS = 5  # of worker counts, between two epochs
+_ORDER = (
+    "With another worker count, this stream gives its samples in another order, and its partial"
+    " batches fall elsewhere. To keep the order, set num_workers=keep in the space."
+)
+
+
+class StreamTuning:
+    """What is known of one stream. It is handed its tuner, which keeps it."""
+
+    def __init__(self) -> None:
+        self.own_epoch: Epoch | None = None  # the latest with the user's settings
+        self.counted: set[int] = set()  # worker counts that have had a whole epoch
+        self._cleared: set[int] = set()
+        self._watch: StreamWatch | None = None  # of the last pass
+        self._codes: frozenset[object] = frozenset()  # that reads ran when they were checked
+
+    def settings_for(self, loader: DataLoader, tuner: LiveTuner) -> Settings:
+        """For the pass that begins."""
+        try:
+            if tuner.why_untuned == UNTIL_AN_EPOCH_ENDS and self.own_epoch:
+                if _waits(tuner.trials, tuner):
+                    self.begin_tuning(loader, tuner, tuner.trials.pop())
+            elif not tuner.why_untuned:
+                self._hold_to_what_was_checked(loader, tuner)
+            if not tuner.why_untuned and is_disposable(tuner):
+                tuner.start_round_if_due()
+            self._clear_wanted(loader, tuner)
+        except Diverged as error:
+            self._stop(tuner, error)
+        if max(1, tuner.wanted.num_workers) != max(1, tuner.given.num_workers):
+            self._tell_of_the_order(tuner)
+        return tuner.wanted
+
+    def begin_tuning(self, loader: DataLoader, tuner: LiveTuner, own: Trial) -> None:
+        """`own` has timed the user's settings, and the tuner has yet to learn of it."""
+        try:
+            check_reads(loader, tuner)
+            self._codes = frozenset(ReadState(loader).walk.codes)
+            self._hold_to_what_was_checked(loader, tuner)
+            if not tuner.given.num_workers and (kind := held_iterator(loader)):
+                raise Diverged(f"the stream keeps its position in a {kind}")
+        except Diverged as error:
+            tuner.trials.append(own)
+            return self._stop(tuner, error)
+        tuner.reopen()
+        tuner.learn(own)
+
+    def note_pass(self, watch: StreamWatch | None) -> None:
+        self._watch = watch
+
+    def note_epoch(self, tuner: LiveTuner, settings: Settings, epoch: Epoch) -> None:
+        own, workers = self.own_epoch, settings.num_workers
+        is_new = workers not in self.counted
+        self.counted.add(workers)
+        if settings == tuner.given and (is_new or epoch.samples):
+            self.own_epoch = epoch
+            tuner.workload = replace(tuner.workload, samples=epoch.samples, batches=epoch.batches)
+        elif own and own.samples and epoch.samples and is_new:
+            if epoch.samples != own.samples:
+                change = f"{epoch.samples:,} samples an epoch, not {own.samples:,}"
+                why = f"other workers gave {change}"
+                self._stop(tuner, Diverged(why, other_count(workers, change)))
+
+    def _hold_to_what_was_checked(self, loader: DataLoader, tuner: LiveTuner) -> None:
+        if self._watch and (objection := self._watch.objection(tuner.checks.harmless)):
+            raise objection
+        if not self._codes.issuperset(ReadState(loader).walk.codes):
+            raise Diverged("its reads now run code that was not checked with workers")
+
+    def _clear_wanted(self, loader: DataLoader, tuner: LiveTuner) -> None:
+        """Leaves `wanted` at a count that the checks have passed, or at the user's own."""
+        given = tuner.given
+        for _ in range(MAX_CHECKS):
+            workers = tuner.wanted.num_workers
+            if workers == given.num_workers or workers in self._cleared:
+                return
+            check_count(loader, tuner, workers, self.own_epoch)
+            if tuner.checks.clearance.permits(tuner.wanted, given, given):
+                self._cleared.add(workers)
+            tuner.reopen()  # the check has also shown what a worker takes
+            tuner.learn(tuner.trials.pop())
+        if tuner.wanted.num_workers not in self._cleared:
+            tuner.wanted = tuner.in_use or given
+
+    def _stop(self, tuner: LiveTuner, error: Diverged) -> None:
+        if tuner.in_use != tuner.given:
+            say(f"going back to your loader's own settings: {error}")
+        own = next((t for t in tuner.trials[::-1] if t.settings == tuner.given), None)
+        if own:
+            tuner.trials.remove(own)
+        tuner.checks.clearance.add(error.clearance)
+        tuner.stop_tuning(str(error), for_safety=True)
+        if own:  # the program may end before they have run again
+            tuner.learn(own)
+
+    def _tell_of_the_order(self, tuner: LiveTuner) -> None:
+        finding = Finding("stream-order", _ORDER)
+        if finding not in tuner.checks.clearance.findings:
+            if is_lead_rank() and not tuner.settled:
+                say("tuning a stream's workers between epochs, so the order of its samples changes")
+            tuner.add_finding(finding)
+
+
+def is_disposable(tuner: LiveTuner) -> bool:
+    """Under `--tune-only`, where no cost is too high and a stream may start over."""
+    return tuner.policy.confirm_cost == math.inf
+
+
+def _waits(trials: list[Trial], tuner: LiveTuner) -> bool:
+    return any(t.timing and t.timing.waiting > tuner.policy.idle_waiting for t in trials[-1:])

@@ -1,0 +1,87 @@
+"""Whether a stream that the training process reads needs to be read there."""
+
+import functools
+import inspect
+import io
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from types import FunctionType
+
+from torch.utils.data import DataLoader
+
+from autotune.checks import crossing
+from autotune.checks.clearance import Clearance
+from autotune.live.watch import Diverged, changed_by_loop
+from autotune.loaders import rng
+from autotune.loaders.describe import datasets_in
+from autotune.loaders.reachable import reachable
+from autotune.loaders.read_state import ReadState, is_within
+from autotune.schema.records import Finding, Settings
+
+_asked_for_state: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+class StreamWatch:
+    """Follows one pass of a loader that the user gave no workers. Make it before the pass."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._state: ReadState | None = ReadState(loader, with_shared=True)
+        self._generators = rng.owned_generators(loader.dataset, loader.collate_fn)
+        self._hashes = list(map(rng.state_hash, self._generators))
+        self._kinds = [type(dataset) for dataset in datasets_in(loader.dataset)]
+        self._by_loop: set[str] = set()
+        self._by_reads: set[str] = set()
+        for kind in self._kinds:
+            _notice_state_dict(kind)
+
+    def before_read(self) -> None:
+        self._by_loop.update(self._state.changes() if self._state else ())
+
+    def after_read(self) -> None:
+        self._by_reads.update(self._state.changes() if self._state else ())
+
+    def end(self) -> None:
+        """Lets go of the dataset, which the script may now replace."""
+        self._state = None
+
+    def objection(self, harmless: Sequence[str]) -> Diverged | None:
+        """`harmless` are the paths that the checks let reads write."""
+        if self._by_loop:
+            return changed_by_loop(sorted(self._by_loop))
+        if paths := sorted(path for path in self._by_reads if not is_within(path, harmless)):
+            why = f"reads write to {crossing.listed(paths)}, which workers would have copies of"
+            return Diverged(why, crossing.lasting_writes(paths, Settings()))
+        if self._hashes != list(map(rng.state_hash, self._generators)):
+            message = (
+                "The stream draws from a generator of its own. Workers would start from the same"
+                " state of it in every epoch. Seed it from get_worker_info().seed in __iter__."
+            )
+            found = Clearance(findings=[Finding("repeated-augmentation", message)])
+            return Diverged("workers would repeat its random draws", found)
+        if any(kind in _asked_for_state for kind in self._kinds):
+            return Diverged("the script saves the stream's position, which workers would hold")
+        return None
+
+
+def held_iterator(loader: DataLoader) -> str | None:
+    """The type of a running iterator in the dataset. Each epoch's workers would rewind it."""
+    kinds = (type(value) for value in reachable(loader.dataset, width=16))
+    running = (k for k in kinds if hasattr(k, "__next__") and not issubclass(k, io.IOBase))
+    return next((kind.__name__ for kind in running), None)
+
+
+@functools.cache
+def _notice_state_dict(kind: type) -> None:
+    """Every Hugging Face stream has the method, so only a call shows that it matters."""
+    usual = inspect.getattr_static(kind, "state_dict", None)
+    if not isinstance(usual, FunctionType):
+        return
+
+    @functools.wraps(usual)
+    def state_dict(*arguments: object, **options: object) -> object:
+        _asked_for_state.add(kind)
+        return usual(*arguments, **options)
+
+    with suppress(TypeError):  # a class that is written in C
+        setattr(kind, "state_dict", state_dict)  # noqa: B010

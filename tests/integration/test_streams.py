@@ -1,0 +1,204 @@
+"""Streams under `adaptive` and `autotune run`: tuned between epochs, where the samples stay."""
+
+import os
+import random
+import time
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+import autotune
+from kit import adaptive, cli, slow, write
+
+UP_TO_FOUR = {"num_workers": [0, 2, 4], "prefetch_factor": 2}
+
+
+class Split(IterableDataset):
+    def __init__(self, length=96):
+        self.length = length
+
+    def numbers(self, worker, workers):
+        return range(worker, self.length, workers)
+
+    def __iter__(self):
+        info = get_worker_info()
+        for number in self.numbers(*((info.id, info.num_workers) if info else (0, 1))):
+            yield slow(number, 0.004)
+
+
+def with_workers(numbers):
+    return torch.tensor(numbers), getattr(get_worker_info(), "num_workers", 0)
+
+
+def epochs(data, count=3, after_batch=None, space=UP_TO_FOUR, **options):
+    """Of each: its sorted samples, and its worker count."""
+    loader, seen = (
+        adaptive(DataLoader(data, 4, collate_fn=with_workers, **options), space=space),
+        [],
+    )
+    for _ in range(count):
+        numbers = []
+        for batch, workers in loader:
+            numbers += batch.tolist()
+            assert autotune.metrics(loader)["loader/workers"] == workers
+            after_batch(data) if after_batch else time.sleep(0.001)
+        seen.append((sorted(numbers), workers))
+    return [numbers for numbers, _ in seen], [workers for _, workers in seen]
+
+
+@pytest.mark.parametrize("given", [0, 1])
+def test_a_split_stream_gets_workers_from_its_second_epoch(given, capsys):
+    samples, workers = epochs(Split(), num_workers=given)
+    assert samples == [list(range(96))] * 3
+    assert workers[0] == given and min(workers[1:]) > 1
+    assert "order" in capsys.readouterr().err
+
+
+def test_the_first_epoch_draws_as_a_plain_loader_does():
+    states = []
+    for wrap in (adaptive, lambda loader: loader):
+        torch.manual_seed(0)
+        batches = [batch.tolist() for batch in wrap(DataLoader(Split(32), 4, num_workers=2))]
+        states.append((batches, torch.rand(1).item()))
+    assert states[0] == states[1]
+
+
+class Unsplit(Split):
+    def numbers(self, worker, workers):
+        return range(self.length)
+
+
+class Lossy(Split):
+    def numbers(self, worker, workers):
+        each = self.length // workers
+        return range(worker * each, (worker + 1) * each)
+
+
+class Sized(Split):
+    def __len__(self):
+        return self.length
+
+
+@pytest.mark.parametrize(
+    "data", [Unsplit(), Lossy(97), Lossy(401), Sized(100)], ids=lambda d: type(d).__name__
+)
+def test_no_count_is_used_that_changes_the_samples_or_a_known_length(data, capsys):
+    samples, workers = epochs(data, 2)
+    assert samples == [list(range(data.length))] * 2 and workers == [0, 0]
+    assert "-samples: " in capsys.readouterr().err
+
+
+class CountsEpochs(Split):
+    epoch = 0
+
+    def __iter__(self):
+        for number in super().__iter__():
+            yield number + 1000 * self.epoch
+        self.epoch += 1
+
+
+class OwnGenerator(Split):
+    def __init__(self):
+        super().__init__()
+        self.generator = random.Random(0)
+
+    def __iter__(self):
+        offset = self.generator.randrange(10**6)
+        return (number + offset for number in super().__iter__())
+
+
+class GoesOn(Split):
+    def __init__(self):
+        super().__init__()
+        self.offsets = iter(range(0, 10**6, 1000))
+
+    def __iter__(self):
+        offset = next(self.offsets)
+        return (number + offset for number in super().__iter__())
+
+
+@pytest.mark.parametrize("kind", [CountsEpochs, OwnGenerator, GoesOn])
+def test_a_stream_whose_state_moves_on_gets_no_workers(kind):
+    plain = DataLoader(kind(), 4)
+    expected = [sorted(n for batch in plain for n in batch.tolist()) for _ in range(3)]
+    assert epochs(kind()) == (expected, [0, 0, 0])
+
+
+def test_a_stream_that_the_loop_changes_or_saves_gets_no_workers(capsys):
+    class Steered(Split):
+        pace = 0
+
+        def numbers(self, worker, workers):
+            return (number + 0 * self.pace for number in super().numbers(worker, workers))
+
+        def state_dict(self):
+            return {}
+
+    assert epochs(Steered(), 2, lambda data: vars(data).update(pace=data.pace + 1))[1] == [0, 0]
+    assert "changed-in-loop" in capsys.readouterr().err
+    assert epochs(Steered(), 2)[1][1] > 0
+    assert epochs(Steered(), 2, lambda data: data.state_dict())[1] == [0, 0]
+
+
+def test_epochs_that_are_cut_short_keep_their_samples():
+    loader = adaptive(DataLoader(Split(10**6), 4))
+    for _ in range(3):
+        taken = [batch for _, batch in zip(range(30), loader, strict=False)]
+        assert torch.cat(taken).tolist() == list(range(120))
+
+
+def test_a_loss_that_only_the_training_shows_ends_the_tuning(capsys):
+    class Shrinking(Split):
+        def numbers(self, worker, workers):
+            return range(worker, self.length - (workers > 1 and os.getppid() == trainer), workers)
+
+    trainer = os.getpid()
+    samples, workers = epochs(Shrinking())
+    assert list(map(len, samples)) == [96, 95, 96] and workers[2] == 0
+    assert "gave 95 samples an epoch, not 96" in capsys.readouterr().err
+
+
+def test_a_worker_that_fails_in_mid_epoch_loses_no_sample(tmp_path, capsys):
+    class Fragile(Split):
+        def __iter__(self):
+            for number in super().__iter__():
+                if get_worker_info() and number > 80 and (tmp_path / "fail").exists():
+                    raise OSError("too many connections")
+                yield number
+
+    def fail_from_now_on(data):
+        if len(taken) == 24:
+            (tmp_path / "fail").touch()
+        taken.append(data)
+
+    taken = []
+    samples, workers = epochs(Fragile(), 3, fail_from_now_on)
+    assert set(samples[1]) == set(samples[2]) == set(range(96)) and len(samples[2]) == 96
+    assert workers == [0, 0, 0] and "starts this epoch again" in capsys.readouterr().err
+
+
+SCRIPT = """
+    import time, kit
+    for _ in range({epochs}):
+        seen = []
+        for _, numbers in kit.DataLoader(kit.Stream({length}, shards=2), 8):
+            seen += numbers.tolist()
+            time.sleep(0.002)
+        print(sorted(seen) == list(range({length})), seen == sorted(seen))
+"""
+
+
+@pytest.mark.programs
+def test_run_tunes_a_stream_that_is_built_anew_each_epoch(tmp_path):
+    write(tmp_path / "job.py", SCRIPT.format(epochs=3, length=160))
+    done = cli("run", "-o", "loader.json", "job.py", cwd=tmp_path)
+    assert done.stdout == "True True\n" + "True False\n" * 2 and "stream-order" in done.stderr
+    assert autotune.load(tmp_path / "loader.json").num_workers == 2
+
+
+@pytest.mark.programs
+def test_tune_only_does_not_wait_for_the_end_of_a_long_stream(tmp_path):
+    write(tmp_path / "job.py", SCRIPT.format(epochs=1, length=10**6))
+    done = cli("run", "--tune-only", "-o", "loader.json", "job.py", cwd=tmp_path)
+    assert not done.stdout and autotune.load(tmp_path / "loader.json").num_workers == 2
