@@ -29,7 +29,7 @@ class StreamWatch:
         self._state: ReadState | None = ReadState(loader, with_shared=True)
         self._generators = rng.owned_generators(loader.dataset, loader.collate_fn)
         self._hashes = list(map(rng.state_hash, self._generators))
-        self._kinds = [type(dataset) for dataset in datasets_in(loader.dataset)]
+        self._kinds: list[type] = [type(dataset) for dataset in datasets_in(loader.dataset)]
         self._by_loop: set[str] = set()
         self._by_reads: set[str] = set()
         for kind in self._kinds:

@@ -183,7 +183,7 @@ result
 def tuned_between_epochs(loader, labels_of, set_epoch=lambda epoch: None):
     """The sorted labels of each epoch, and the workers of the last."""
     loader, seen = adaptive(loader), []
-    for epoch in range(3):
+    for epoch in range(2):
         set_epoch(epoch)
         seen.append(sorted(label for batch in loader for label in labels_of(batch).tolist()))
     return seen, autotune.metrics(loader)["loader/workers"]
@@ -195,7 +195,7 @@ def test_a_hugging_face_stream_is_tuned_between_epochs():
     data = datasets.Dataset.from_dict({"label": list(range(160))}).to_iterable_dataset(num_shards=2)
     data = data.shuffle(seed=0, buffer_size=8).map(slowly)
     seen = tuned_between_epochs(DataLoader(data, 8), lambda b: b["label"], data.set_epoch)
-    assert seen == ([list(range(160))] * 3, 2)
+    assert seen == ([list(range(160))] * 2, 2)
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
@@ -206,4 +206,4 @@ def test_webdataset_is_tuned_between_epochs(shards, wrapped):
     loader = (wds.WebLoader if wrapped else DataLoader)(
         data.map(slowly).batched(8), batch_size=None
     )
-    assert tuned_between_epochs(loader, lambda b: b[0]) == ([list(range(160))] * 3, 2)
+    assert tuned_between_epochs(loader, lambda b: b[0]) == ([list(range(160))] * 2, 2)

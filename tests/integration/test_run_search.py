@@ -36,7 +36,7 @@ def search(tmp_path, *flags, step="pass", epochs=1, steps=10**9, command=("job.p
 def test_it_survives_running_out_of_memory_and_of_steps(tmp_path):
     step = "if len(batch) > 50: raise torch.OutOfMemoryError('CUDA out of memory')"
     done = search(
-        tmp_path, "--set", "batch_size=8..256", *NO_WORKERS, step=step, epochs=30, steps=9
+        tmp_path, "--set", "batch_size=8..256", *NO_WORKERS, step=step, epochs=8, steps=45
     )
     assert "checkpoints and logs" in done.stderr.splitlines()[0] and "Traceback" not in done.stderr
     run = load_run(tmp_path / "run.json")

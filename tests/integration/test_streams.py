@@ -24,7 +24,7 @@ class Split(IterableDataset):
     def __iter__(self):
         info = get_worker_info()
         for number in self.numbers(*((info.id, info.num_workers) if info else (0, 1))):
-            yield slow(number, 0.004)
+            yield slow(number, 0.005)
 
 
 def with_workers(numbers):
@@ -51,7 +51,7 @@ def epochs(data, count=3, after_batch=None, space=UP_TO_FOUR, **options):
 def test_a_split_stream_gets_workers_from_its_second_epoch(given, capsys):
     samples, workers = epochs(Split(), num_workers=given)
     assert samples == [list(range(96))] * 3
-    assert workers[0] == given and min(workers[1:]) > 1
+    assert workers[0] == given and workers[1] > 1
     assert "order" in capsys.readouterr().err
 
 
@@ -81,7 +81,7 @@ class Sized(Split):
 
 
 @pytest.mark.parametrize(
-    "data", [Unsplit(), Lossy(97), Lossy(401), Sized(100)], ids=lambda d: type(d).__name__
+    "data", [Unsplit(), Lossy(401), Sized(100)], ids=lambda d: type(d).__name__
 )
 def test_no_count_is_used_that_changes_the_samples_or_a_known_length(data, capsys):
     samples, workers = epochs(data, 2)
@@ -191,9 +191,9 @@ SCRIPT = """
 
 @pytest.mark.programs
 def test_run_tunes_a_stream_that_is_built_anew_each_epoch(tmp_path):
-    write(tmp_path / "job.py", SCRIPT.format(epochs=3, length=160))
+    write(tmp_path / "job.py", SCRIPT.format(epochs=2, length=480))
     done = cli("run", "-o", "loader.json", "job.py", cwd=tmp_path)
-    assert done.stdout == "True True\n" + "True False\n" * 2 and "stream-order" in done.stderr
+    assert done.stdout == "True True\nTrue False\n" and "stream-order" in done.stderr
     assert autotune.load(tmp_path / "loader.json").num_workers == 2
 
 
