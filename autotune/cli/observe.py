@@ -30,7 +30,7 @@ def observe_program(command: Sequence[str], options: RunOptions) -> int:
         results = [RankResult(r.rank, r.node, r.cores, r.settings, r.waiting) for r in ranks]
         note("\n" + loader_text(name, ranks, bottleneck, list(about_ranks(results))))
     if loaders:
-        note("\n" + closing_text(loaders, seconds, command))
+        note("\n" + closing_text(loaders, seconds, None if options.configs else command))
     else:
         note("autotune: no DataLoader gave a batch, so there is nothing to report.")
     return code

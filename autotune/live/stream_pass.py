@@ -14,7 +14,12 @@ from autotune.live.forwarding import Forwarding, give_up, guarded
 from autotune.live.loop_meter import LoopMeter
 from autotune.live.own_pass import OwnPass
 from autotune.live.stream_checks import Epoch
-from autotune.live.stream_tuning import UNTIL_AN_EPOCH_ENDS, StreamTuning, is_disposable
+from autotune.live.stream_tuning import (
+    UNTIL_AN_EPOCH_ENDS,
+    StreamTuning,
+    is_disposable,
+    may_be_tuned,
+)
 from autotune.live.stream_watch import StreamWatch
 from autotune.live.tuner import LiveTuner
 from autotune.loaders.batches import size_of
@@ -50,7 +55,7 @@ class StreamPass(Forwarding):
 
     def _begin(self, settings: Settings) -> None:
         tuner, given = self._tuner, self._tuner.given
-        is_open = tuner.why_untuned in (None, UNTIL_AN_EPOCH_ENDS)
+        is_open = may_be_tuned(tuner)
         self._settings, self._waited, self._taken = settings, 0.0, 0
         self._is_whole, self._watch = True, None
         is_new = settings.num_workers not in self._stream.counted
@@ -170,8 +175,10 @@ class StreamPass(Forwarding):
                 return
             if self._may_start_over and tuner.why_untuned == UNTIL_AN_EPOCH_ENDS:
                 self._stream.begin_tuning(self._loader, tuner, trial)
-            else:
+            elif trial.settings == tuner.given or not tuner.why_untuned:
                 tuner.learn(trial)
+        if not may_be_tuned(tuner):
+            self._watch = None
         if self._may_start_over and not epoch_ended and not tuner.why_untuned:
             if tuner.effort_for(settings := self._chosen()):
                 self._pass.stop(STOP_SECONDS)

@@ -37,8 +37,8 @@ class StreamTuning:
     def settings_for(self, loader: DataLoader, tuner: LiveTuner) -> Settings:
         """For the pass that begins."""
         try:
-            if tuner.why_untuned == UNTIL_AN_EPOCH_ENDS and self.own_epoch:
-                if _waits(tuner.trials, tuner):
+            if tuner.why_untuned == UNTIL_AN_EPOCH_ENDS:
+                if self.own_epoch and tuner.trials and may_be_tuned(tuner):
                     self.begin_tuning(loader, tuner, tuner.trials.pop())
             elif not tuner.why_untuned:
                 self._hold_to_what_was_checked(loader, tuner)
@@ -47,6 +47,8 @@ class StreamTuning:
             self._clear_wanted(loader, tuner)
         except Diverged as error:
             self._stop(tuner, error)
+        if tuner.why_untuned:
+            return tuner.given
         if max(1, tuner.wanted.num_workers) != max(1, tuner.given.num_workers):
             self._tell_of_the_order(tuner)
         return tuner.wanted
@@ -126,5 +128,8 @@ def is_disposable(tuner: LiveTuner) -> bool:
     return tuner.policy.confirm_cost == math.inf
 
 
-def _waits(trials: list[Trial], tuner: LiveTuner) -> bool:
-    return any(t.timing and t.timing.waiting > tuner.policy.idle_waiting for t in trials[-1:])
+def may_be_tuned(tuner: LiveTuner) -> bool:
+    """Now or later. A stream that the loop hardly waits for is not worth its checks."""
+    if tuner.why_untuned != UNTIL_AN_EPOCH_ENDS:
+        return not tuner.why_untuned
+    return all(t.timing and t.timing.waiting > tuner.policy.idle_waiting for t in tuner.trials)

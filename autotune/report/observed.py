@@ -56,14 +56,16 @@ def loader_text(
 
 
 def closing_text(
-    loaders: Mapping[str, Sequence[Observed]], seconds: float, command: Sequence[str]
+    loaders: Mapping[str, Sequence[Observed]], seconds: float, command: Sequence[str] | None
 ) -> str:
-    """What the waits were of the whole program, and the command to try next."""
+    """What the waits were of the whole program, and what to try next with `command`, if given."""
     waited = sum(fmean(seen.waited for seen in ranks) for ranks in loaders.values())
     share = min(1.0, waited / seconds)
     lines = [
         f"The program ran for {format_seconds(seconds)}, and waited for data {share:.0%} of it."
     ]
+    if not command:
+        return _wrap(lines[0])
     program = shlex.join(command if command[0].endswith(".py") else ["--", *command])
     if share >= WORTH_TUNING or any(r.waiting > 2 * WORTH_TUNING for r in loaders["train"]):
         lines.append("Next, let it tune its loaders while it trains:")
