@@ -73,6 +73,7 @@ def test_adaptive_gives_what_it_gives_without_the_shortcuts(num_workers):
     loader = adaptive(make_loader(num_workers=num_workers), space="fast")
     expected = epochs(adaptive(make_loader(num_workers=num_workers)))
     torch.testing.assert_close(epochs(loader), expected, rtol=0, atol=0)
+    assert autotune.metrics(loader)["loader/cache_hits"] > 0.3
 
 
 def test_a_pickled_or_rebuilt_loader_keeps_its_shortcuts():
