@@ -38,7 +38,11 @@ class LiveShortcuts:
         return replace(workload, shortcuts=replace(found, is_filling=is_filling))
 
     def on(self, settings: Settings) -> Settings:
-        return settings.change(**self.knobs)
+        off = {knob: getattr(Settings, knob) for knob in READ_KNOBS}
+        return settings.change(**off | self.knobs)
+
+    def close(self) -> None:
+        self.reads, self.knobs = None, {}
 
     def begin_epoch(self, loader: DataLoader, keeps_workers: bool) -> None:
         if self.reads and self.knobs and keeps_workers:
@@ -51,8 +55,8 @@ class LiveShortcuts:
         if not (self.reads and known.cut and "sample_cache" in self.knobs):
             return known
         if not (store := self.reads.store):
-            why = self.reads.why_off or "the dataset has changed"
-            return replace(known, cut="", is_filling=False, why_no_cache=why)
+            del self.knobs["sample_cache"]
+            return replace(known, cut="", is_filling=False, why_no_cache=self.reads.why_off)
         enough = FILLED * min(known.rows, (samples or known.rows) * known.ranks)
         return replace(known, is_filling=not store.is_full and store.header[Field.HELD] < enough)
 

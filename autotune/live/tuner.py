@@ -174,6 +174,7 @@ class LiveTuner:
             if before.is_filling and timings:
                 self.shortcuts.first_speed = timings[-1].samples_per_second
             self.workload = replace(self.workload, shortcuts=now)
+            self.wanted = self.shortcuts.on(self.wanted)
             self.start_over()
 
     def estimate_shortcuts(self, loader: DataLoader) -> None:
@@ -250,6 +251,7 @@ class LiveTuner:
         self._since, self.settled = len(self.trials), False
         self._is_held_for_safety, self._announced = for_safety, None
         self.auditor.cancel()
+        self.shortcuts.close()
         self._publisher.withdraw()  # it must not go on recommending what has just been ruled out
         if self._entry:
             with suppress(OSError):

@@ -76,6 +76,16 @@ def test_adaptive_gives_what_it_gives_without_the_shortcuts(num_workers):
     assert autotune.metrics(loader)["loader/cache_hits"] > 0.3
 
 
+def test_adaptive_stops_recommending_a_cache_that_it_has_dropped():
+    def rescale(epoch, dataset):
+        dataset.transform.transforms[0].factor = epoch
+
+    loader = adaptive(make_loader(num_workers=2), space="fast")
+    expected = epochs(adaptive(make_loader(num_workers=2)), rescale, count=4)
+    torch.testing.assert_close(epochs(loader, rescale, count=4), expected, rtol=0, atol=0)
+    assert not type(loader)._autotune_tuner.wanted.sample_cache
+
+
 def test_a_pickled_or_rebuilt_loader_keeps_its_shortcuts():
     loader = fast(DataLoader(Data(), 8))
     for twin in (pickle.loads(pickle.dumps(loader)), type(loader)(Data(Scale(3)), 4)):
