@@ -163,7 +163,10 @@ class _Reader:
 
 
 def _duplicate(file: OpenFile) -> int:
+    """-1 if worker_init_fn has closed it, or the fork has, as with matplotlib's fonts. Its
+    descriptor may since have gone to another file."""
     try:
-        return os.dup(file.descriptor)
-    except OSError:  # worker_init_fn has closed it
+        is_same = os.readlink(f"/proc/self/fd/{file.descriptor}") == file.path
+        return os.dup(file.descriptor) if is_same else -1
+    except OSError:
         return -1

@@ -1,3 +1,4 @@
+import io
 import itertools
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 from test_same_data import OwnGenerator, SharedFile
 from torch.utils import data
 from torch.utils.data import DataLoader, get_worker_info
@@ -16,7 +18,7 @@ import autotune
 from autotune.live import dispatch
 from autotune.live.tuner import LiveTuner
 from autotune.search.policy import SearchPolicy
-from kit import FailsInWorkers, Slow, Stream, slow_loader
+from kit import FailsInWorkers, Slow, Stream, adaptive, slow_loader
 
 
 class Scripted(LiveTuner):
@@ -255,3 +257,12 @@ def test_fixed_worker_seeds_do_not_start_over_at_a_switch():
     tuner.wanted = tuner.given.change(num_workers=2)
     batches._switch()
     assert len({*first, *batches}) == 40
+
+
+def test_a_file_that_every_fork_closes_holds_no_workers_back():
+    figure = Figure()
+    figure.text(0, 0, "matplotlib now has a font open")
+    figure.savefig(io.BytesIO(), format="svg")
+    loader = adaptive(slow_loader())
+    assert len(list(itertools.islice(loader, 40))) == 40
+    assert autotune.metrics(loader)["loader/workers"] > 0
