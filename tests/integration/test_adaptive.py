@@ -104,7 +104,7 @@ def run_epochs(loader, count=1, step=0.002):
 
 def test_it_adds_workers_keeps_the_order_and_remembers(tmp_path, capsys):
     def build():
-        return DataLoader(Telling(1200, 0.005), 4, shuffle=True)
+        return DataLoader(Telling(1200, 0.012), 4, shuffle=True)
 
     before = multiprocessing.active_children()
     loader = autotune.adaptive(build(), cache=tmp_path)
