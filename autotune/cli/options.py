@@ -31,7 +31,7 @@ Knobs = Annotated[
 ]
 Output = Annotated[Path | None, Option("--output", "-o", help="Save the config to this file.")]
 Html = Annotated[Path | None, Option(help="Write the report, with plots, to this file.")]
-Record = Annotated[Path | None, Option(help="Save the whole run, for `autotune report`.")]
+Record = Annotated[Path | None, Option(help="Save the whole run, for report, plan and compare.")]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 Markdown = Annotated[bool, Option("--markdown", help="Print the report as Markdown.")]
 MemoryLimit = Annotated[Text, Option(help="The host memory that loading may add, like 8GiB.")]

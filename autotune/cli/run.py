@@ -48,7 +48,7 @@ def run(
     space: Space = None,
     knobs: Knobs = None,
     time_budget: Annotated[
-        str | None, Option(help="For the trials of a search of batch_size or threads: 90, or 2m.")
+        str | None, Option(help="For the trials of a search that restarts the program: 90, or 2m.")
     ] = None,
     memory_limit: MemoryLimit = None,
     html: Html = None,

@@ -108,7 +108,9 @@ def _memory(run: Run, like: Run) -> int:
         pin_memory=theirs.pin_memory,
         sample_cache=theirs.sample_cache,
     )
-    return MemoryForecast(run.trials, run.workload, run.limits).host_bytes(settings)
+    # A lone worker also holds the pages that several would share.
+    alike = [t for t in run.trials if t.timing and t.settings.num_workers == theirs.num_workers]
+    return MemoryForecast(alike or run.trials, run.workload, run.limits).host_bytes(settings)
 
 
 def _loading(old: Run, new: Run) -> tuple[tuple[Figure, Figure] | None, tuple[Stage, ...]]:

@@ -26,6 +26,7 @@ from autotune.process.quiet_context import QuietContext
 from autotune.report.log import log_to_stderr
 from autotune.schema.wording import describe_settings
 from autotune.search.policy import SearchPolicy
+from search_spaces.knobs import READ_KNOBS
 
 log = logging.getLogger(__name__)
 
@@ -111,9 +112,10 @@ def _configure(loader: DataLoader, configs: list[LoaderConfig]) -> None:
     if adds_workers and child.FORKS:
         set_worker_context(loader, QuietContext())
     apply_shortcuts(config, loader)
+    in_use = settings.change(**config.model_dump(include=set(READ_KNOBS), exclude_none=True))
     if config.threads:
         torch.set_num_threads(config.threads)
-    _say_once(f"{facts['dataset']} gets {describe_settings(settings)}")
+    _say_once(f"{facts['dataset']} gets {describe_settings(in_use)}")
     if config.batch_size:
         _say_what_became_of(config.batch_size, own_size, loader, facts["dataset"])
     if config.tuned_for and is_its_own:

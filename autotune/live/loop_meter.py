@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import psutil
 
@@ -10,6 +11,7 @@ from autotune.live.own_pass import OwnPass
 from autotune.live.segment import Segment
 from autotune.loaders.batches import BatchSize, size_of
 from autotune.machine.clock import Clock
+from autotune.machine.ranks import ranks_on_node
 from autotune.measure.estimate import (
     WARM_UP_STEPS,
     Observation,
@@ -19,7 +21,8 @@ from autotune.measure.estimate import (
 )
 from autotune.measure.footprint import footprint_of, samples_per_batch
 from autotune.measure.meter import Meter
-from autotune.process.memory import total_private_bytes
+from autotune.measure.other_load import OtherLoad
+from autotune.process.memory import descendants, total_private_bytes
 from autotune.schema.records import Effort, Settings, Trial, Workload
 
 SIZED_EVERY = 16  # batches
@@ -40,6 +43,7 @@ class LoopMeter:
     ) -> None:
         self._effort, self._clock = effort, clock
         self.settings, self.workload, self._segment = settings, workload, segment
+        self._load = OtherLoad(clock, descendants(psutil.Process()))
         self._whole_epoch, self._meter = whole_epoch, Meter(clock)
         self._ramp, self._cycle = max(WARM_UP_STEPS, settings.queued), max(1, settings.num_workers)
         self._sizes: list[BatchSize] = []
@@ -99,6 +103,8 @@ class LoopMeter:
         per_batch = samples_per_batch(settings, self.workload, self._sizes)
         seen = Observation(settings, self.workload, [meter], self._ramp, reads, per_batch)
         timing = probe.applied_to(estimate(seen))
+        if ranks_on_node() == 1:  # ranks cannot tell each other from other programs
+            timing = replace(timing, other_cores=self._load.cores(descendants(psutil.Process())))
         batch = self._sizes[0].bytes
         footprint = footprint_of(
             self._sizes, settings, batch, self._worker_bytes, settings.queued * batch

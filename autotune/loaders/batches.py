@@ -142,12 +142,18 @@ def exact_digest(sample: object) -> list[object]:
     return [
         (
             path,
-            "ndarray" if type(leaf) is np.memmap else type(leaf).__name__,
+            _kind(leaf),
             _form(leaf),
             hashlib.sha1(_content(leaf), usedforsecurity=False).digest(),
         )
         for path, leaf in leaves(sample, 2 * MAX_DEPTH)
     ]
+
+
+def _kind(leaf: object) -> str:
+    """An array or an image is the same, whether or not a file is behind it."""
+    bases = (base.__name__ for base in type(leaf).__mro__)
+    return next((name for name in bases if name in ("ndarray", "Image")), type(leaf).__name__)
 
 
 def _form(leaf: Any) -> str:

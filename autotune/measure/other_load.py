@@ -13,11 +13,12 @@ MIN_SECONDS = 0.25  # CPU times come in ticks
 
 
 class OtherLoad:
-    def __init__(self, clock: Clock) -> None:
+    def __init__(self, clock: Clock, running: Iterable[psutil.Process] = ()) -> None:
+        """`running` are processes of our own that have started already."""
         self._now = clock.now
         cores = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
         self._cores = list(cores)
-        self._started, self._own = self._now(), _cpu(())
+        self._started, self._own = self._now(), _cpu(running)
         self._idle, self._stolen = self._seconds_in("idle", "iowait"), self._seconds_in("steal")
 
     def _seconds_in(self, *states: str) -> float:

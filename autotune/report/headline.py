@@ -81,7 +81,8 @@ def about_the_comparison(run: Run) -> str:
         return f"Other settings measured {_times(ratio)}x the speed of yours, unconfirmed."
     ratio = best.samples_per_second / yours.samples_per_second
     if run.basis["speedup"] != "measured":
-        if run.step == "live" and run.verdict and run.verdict.bound == "cores":
+        is_crowded = run.verdict and run.verdict.bound == "cores" and best.settings.num_workers
+        if run.step == "live" and is_crowded and not yours.settings.num_workers:
             return "The workers slow the step down, so yours may be much faster than estimated."
         return f"By that estimate, these settings are {_times(ratio)}x as fast as yours."
     if math.hypot(best.error, yours.error) > VAGUE:

@@ -17,7 +17,8 @@ _BOTTLENECKS = {
     "step": "the step. Faster loading would gain little.",
     "start-up": "the start of each pass: most of the waiting is for a first batch.",
     "computing": "loading, which computes in the training process, as there are no workers.",
-    "blocked": "loading, with no workers. Reads mostly do not compute: they wait, as for storage.",
+    "blocked": "loading, with no workers. Reads mostly do not compute: they wait, as for storage"
+    " or a core that another program has.",
     "cores": "the cores, which loading and the step keep full.",
     "few-workers": "the workers, which compute for most of their time while cores are free.",
     "transfer": "receiving batches from the workers, which keeps the training process busy.",

@@ -194,6 +194,8 @@ def _ranks(run: Run) -> list[str]:
 def _code(run: Run) -> list[str]:
     config = config_of(run)
     if any(run.settings.read_knobs):
+        if run.program and run.program.seconds:
+            return ["# Save it with -o loader.json, then: autotune run --config loader.json"]
         return ["# Save the config, then:", 'loader = autotune.load("loader.json").apply(loader)']
     arguments = [f"{k}={v}" for k, v in config.kwargs().items() if v is not None]
     lines = [f"DataLoader(..., {', '.join(arguments)})"] if arguments else []

@@ -41,9 +41,9 @@ def test_hugging_face(files):
     def make():
         steps = torchvision_steps(1)
         data = datasets.Dataset.from_dict({"image": files}).cast_column("image", datasets.Image())
-        return data.with_transform(lambda rows: {"pixels": [steps(i) for i in rows["image"]]})
+        return data.with_transform(lambda rows: {**rows, "pixels": list(map(steps, rows["image"]))})
 
-    reads = as_stock(make)
+    reads = as_stock(make, collate_fn=lambda rows: torch.stack([row["pixels"] for row in rows]))
     assert reads.found.cut == "as it is before RandomCrop" and reads.hit_share > 0.6
 
 
