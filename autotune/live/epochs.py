@@ -108,6 +108,7 @@ class Epochs(Forwarding, Restartable):
         paths = self._workers_copy.changed() if self._workers_copy else []
         if paths and self._tuner.given.persistent_workers:
             self._tuner.add_finding(stale_workers(paths))
+            self._tuner.settle_on_what_runs()
         return bool(paths)
 
     def _check(self, position: int) -> ReadState:

@@ -196,6 +196,13 @@ class LiveTuner:
                 self._announced = None
                 self._publish(self._run(self._ranking(), report.run.recommended))
 
+    def settle_on_what_runs(self) -> None:
+        """For workers that can no longer be replaced, so that the search would never end."""
+        if not self.settled and self.in_use and (report := self._publisher.report):
+            self.wanted, self.settled = self.in_use, True
+            self._challenger, self._round = None, []
+            self._publish(self._run(self._ranking(), report.run.recommended))
+
     def may_have_outgrown_memory(self, state: ReadState) -> bool:
         """As an epoch begins: whether the dataset has changed, and larger batches might not fit."""
         if self.wanted == self.given or self.given.persistent_workers:

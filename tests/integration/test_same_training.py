@@ -408,8 +408,9 @@ def test_ranks_stay_apart_and_draws_keep_their_distribution(given):
     assert np.abs(np.sort(both) - np.linspace(0, 1, 1200)).max() < 0.06
 
 
-def test_persistent_workers_that_miss_a_change_are_reported(capsys):
-    data = Rows(240)
+@pytest.mark.parametrize("rows", [240, 40], ids=["later", "during the search"])
+def test_persistent_workers_that_miss_a_change_are_reported(rows, capsys):
+    data = Rows(rows)
     loader = adaptive(DataLoader(data, 4, num_workers=1, persistent_workers=True))
     train(loader)
     data.read = abs
