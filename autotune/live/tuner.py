@@ -198,7 +198,9 @@ class LiveTuner:
 
     def settle_on_what_runs(self) -> None:
         """For workers that can no longer be replaced, so that the search would never end."""
-        if not self.settled and self.in_use and (report := self._publisher.report):
+        if self.settled or not (self.in_use and (report := self._publisher.report)):
+            return
+        if report.run.recommended.settings in self._ranking().predictor.timings:
             self.wanted, self.settled = self.in_use, True
             self._challenger, self._round = None, []
             self._publish(self._run(self._ranking(), report.run.recommended))
