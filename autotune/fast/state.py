@@ -23,8 +23,8 @@ class DatasetAlone:
     collate_fn: Any = None
 
 
-def state_of(dataset: object, ignored: Sequence[str] = ()) -> ReadState:
-    return ReadState(DatasetAlone(dataset), ignored, with_shared=True, reach=REACH)
+def state_of(dataset: object) -> ReadState:
+    return ReadState(DatasetAlone(dataset), with_shared=True, reach=REACH)
 
 
 class DatasetState:

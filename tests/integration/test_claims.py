@@ -5,6 +5,7 @@ import time
 
 import pytest
 import torch
+from fast_kit import Compose
 from torch.utils.data import ConcatDataset, DataLoader, Subset, get_worker_info
 
 import autotune
@@ -17,16 +18,6 @@ ALONE = {"num_workers": 0}
 def slowest_part(dataset, size=4):
     run = tune(DataLoader(dataset, size), None, space=ALONE)._run
     return max(run.breakdown, key=lambda part: part.seconds)
-
-
-class Compose:
-    def __init__(self, *transforms):
-        self.transforms = list(transforms)
-
-    def __call__(self, sample):
-        for transform in self.transforms:
-            sample = transform(sample)
-        return sample
 
 
 class Warp:
