@@ -49,6 +49,7 @@ def tune(
     optuna_sampler: BaseSampler | None = None,
     seed: int = 0,
     progress: bool | None = None,
+    static_data: bool = False,
     _policy: SearchPolicy = DEFAULT_POLICY,
 ) -> Result:
     """Find the best settings for a DataLoader, by timing it with `step`.
@@ -70,6 +71,7 @@ def tune(
         optuna_sampler: An Optuna sampler, in place of the built-in one.
         seed: Seeds the trials. Your own random state is left as it was.
         progress: False is silent.
+        static_data: Your word that files and remote objects do not change during the run.
 
     Raises:
         TuneError: With the cause and the fix.
@@ -81,7 +83,7 @@ def tune(
             ' call under `if __name__ == "__main__":`, as any workers need with this start method.'
         )
     with rng.keeping_states(rng.global_generators()):
-        preserved, searched = read_preserve(preserve), parse_space(space)
+        preserved, searched = read_preserve(preserve), parse_space(space, static_data)
         opened = open_source(source, loader_kwargs)
         request = Request(
             source=opened,

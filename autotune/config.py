@@ -49,6 +49,7 @@ class LoaderConfig(_OneFieldPerKnob):
 
     sample_cache_bytes: int | None = Field(None, gt=0)  # the most that one rank may add to it
     sample_cache_dir: str | None = None
+    static_data: bool | None = None  # the user's word that files and remote objects do not change
     samples_per_second: float | None = Field(None, gt=0, allow_inf_nan=False, repr=False)
     tuned_for: Fingerprint | None = Field(None, repr=False)
 
@@ -145,7 +146,9 @@ def apply_shortcuts(config: LoaderConfig, loader: object, reads: FastReads | Non
     from autotune.fast.survey import Wishes
 
     folder = cache_folder(config.sample_cache_dir)
-    wishes = Wishes(folder, config.sample_cache_bytes, bool(config.read_threads))
+    wishes = Wishes(
+        folder, config.sample_cache_bytes, bool(config.read_threads), bool(config.static_data)
+    )
     reads = reads or FastReads(wishes)
     reads.wishes = wishes
     give_shortcuts(loader, Settings().change(**config._shortcuts), reads)
@@ -163,6 +166,8 @@ def config_of(run: Run) -> LoaderConfig:
     knobs = {name: value for name, value in knobs.items() if value or name not in READ_KNOBS}
     if run.cache and settings.sample_cache:
         knobs |= {"sample_cache_bytes": run.cache.most_bytes, "sample_cache_dir": run.cache.folder}
+    if run.static_data:
+        knobs["static_data"] = True
     if run.given.persistent_workers and settings.num_workers == 0:
         knobs["persistent_workers"] = False
     speed = float(f"{run.recommended.samples_per_second:.4g}")
@@ -178,7 +183,9 @@ def save_configs(path: files.PathLike, configs: Mapping[str, LoaderConfig]) -> N
         body = {"default": next(iter(loaders)), "loaders": loaders}
         files.write_text(
             path,
-            files.to_json(files.CONFIG_FORMAT, body, any(c._shortcuts for c in configs.values())),
+            files.to_json(
+                files.CONFIG_FORMAT, body, [name for saved in loaders.values() for name in saved]
+            ),
         )
 
 

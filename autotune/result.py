@@ -12,7 +12,6 @@ from autotune.machine.ranks import is_lead_rank
 from autotune.report.text import plain_text
 from autotune.schema import files
 from autotune.schema.records import Basis, Finding, Run, Trial
-from search_spaces.knobs import READ_KNOBS
 
 if TYPE_CHECKING:
     from autotune.fast.fast_reads import FastReads
@@ -87,7 +86,7 @@ class Result:
 
 def run_as_json(run: Run) -> str:
     body = {"basis": run.basis, "run": asdict(run)}
-    return files.to_json(files.RUN_FORMAT, body, any(name in READ_KNOBS for name in run.tuned))
+    return files.to_json(files.RUN_FORMAT, body, [*run.tuned, *["static_data"] * run.static_data])
 
 
 def load_run(path: files.PathLike) -> Run:

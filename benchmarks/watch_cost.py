@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import autotune
-from autotune.live.order import EpochOrder
+from autotune.engine.order import EpochOrder
 from autotune.live.watch import Watch
 from autotune.loaders.torch_internals import WatchedIterator
 

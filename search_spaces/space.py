@@ -20,7 +20,14 @@ from pydantic import (
 )
 
 from search_spaces.knobs import KNOBS
-from search_spaces.text import MAX_SPACE_BYTES, explain, parse_bytes, read_document, unknown_name
+from search_spaces.text import (
+    MAX_SPACE_BYTES,
+    explain,
+    parse_limit,
+    read_document,
+    read_folder,
+    unknown_name,
+)
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -61,6 +68,7 @@ class SearchSpace(_OneFieldPerKnob):
 
     memory_limit: int | None = None
     sample_cache_dir: str | None = None
+    static_data: bool = False
 
     if TYPE_CHECKING:  # the fields come from the knob table
 
@@ -111,12 +119,12 @@ class SearchSpace(_OneFieldPerKnob):
     @field_validator("memory_limit", mode="before")
     @classmethod
     def _read_size(cls, given: object) -> int | None:
-        return None if given is None else parse_bytes(given)
+        return None if given is None else parse_limit(given)
 
     @field_validator("sample_cache_dir", mode="before")
     @classmethod
     def _read_folder(cls, given: object) -> object:
-        return os.fspath(given) if isinstance(given, os.PathLike) else given
+        return read_folder(given)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A pickle lacks the knobs of later releases."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -66,6 +67,25 @@ def parse_bytes(size: object) -> int:
         if 1 <= (count := float(number) * (1000 if unit == "b" else 1024) ** power) < math.inf:
             return int(count)
     raise ValueError(f'{size!r:.60} is not a size; give a positive number of bytes, or "8GiB"')
+
+
+def parse_limit(size: object) -> int:
+    """Of memory. Nothing fits in less than a mebibyte, so such a number lacks its unit."""
+    if (count := parse_bytes(size)) < 2**20:
+        raise ValueError(
+            f'{size!r:.60} is {count:,} bytes, too few for any loader; give a unit, as in "8GiB"'
+        )
+    return count
+
+
+def read_folder(given: object) -> object:
+    """One that need not exist yet."""
+    if not isinstance(given, str | os.PathLike):
+        return given
+    path = Path(given).expanduser()
+    if file := next((one for one in (path, *path.parents) if os.path.isfile(one)), None):
+        raise ValueError(f"{file} is a file; name a folder")
+    return os.fspath(given)
 
 
 def unknown_name(kind: str, name: object, valid: Iterable[str]) -> str:

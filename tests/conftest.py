@@ -5,7 +5,12 @@ import os
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
+import quiet_machine
 import torch
+
+from autotune.measure import estimate
+
+quiet_machine.install(estimate)
 
 # Many tests define their datasets in place. test_start_methods.py covers the other methods.
 multiprocessing.set_start_method("fork", force=True)
@@ -21,3 +26,9 @@ def same_threads_afterwards():
 @pytest.fixture(params=["child", "here"])
 def run_step(request):
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def timings(request, monkeypatch):
+    is_real = request.node.get_closest_marker("measured") or "unit" in request.path.parts
+    monkeypatch.setenv("TIMINGS", "measured" if is_real else "quiet")

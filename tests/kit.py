@@ -147,7 +147,7 @@ def write(path, source):
 def environment(**variables):
     return {
         **os.environ,
-        "PYTHONPATH": str(ROOT / "tests"),
+        "PYTHONPATH": os.pathsep.join(map(str, (ROOT, ROOT / "tests", ROOT / "tests" / "quiet"))),
         "GLOO_SOCKET_IFNAME": "lo",
         **variables,
     }

@@ -4,9 +4,11 @@ from collections.abc import Collection, Sequence
 
 from autotune.checks.clearance import Clearance
 from autotune.checks.dataset_profile import DatasetProfile
+from autotune.checks.file_writes import held_for_writes
 from autotune.process.stand_ins import Use
 from autotune.schema.records import Failure, Finding, Settings
 from autotune.schema.units import plural
+from autotune.state.snapshot import ROWS_ADVICE
 
 OVERRIDE = (
     "To use workers anyway, pin num_workers in the space, or give the loader workers yourself under"
@@ -26,10 +28,10 @@ def judge_profile(profile: DatasetProfile, given: Settings) -> Clearance:
         clearance.add(shared_handle(f"Reads use {listed(effects.inherited_handles)}", given))
     if effects.lasting_writes:
         clearance.add(lasting_writes(effects.lasting_writes, given))
-    if effects.batches_hold_originals and not given.num_workers:
+    if (effects.batches_are_views or effects.batches_hold_originals) and not given.num_workers:
         message = (
-            "Batches hold objects of the dataset's own. From a worker they would be copies, which"
-            " neither equal the originals nor pass changes on. Return an index in their place."
+            "Batches hold objects or memory of the dataset's own. From a worker they would be"
+            " copies, which pass no change on. Return a copy or an index in their place."
             f" {OVERRIDE}"
         )
         clearance.add(Clearance(findings=[Finding("fork-unsafe", message)], keeps_side=True))
@@ -37,6 +39,14 @@ def judge_profile(profile: DatasetProfile, given: Settings) -> Clearance:
         clearance.add(
             needs_workers("Batches share memory with the dataset, so a step could write into it")
         )
+    if effects.may_write_shared and not given.num_workers:
+        message = (
+            f"Some reads may write to {listed(effects.may_write_shared)}, which processes share."
+            f" Workers would do so early, and for batches that the loop never takes. {OVERRIDE}"
+        )
+        clearance.add(Clearance(findings=[Finding("fork-unsafe", message)], keeps_side=True))
+    if effects.repeated_draws and not given.num_workers:
+        clearance.add(repeated_draws(effects.repeated_draws))
     if profile.fork_warning:
         message = (
             f'A library does not survive a fork whole: "{profile.fork_warning[:160]}"'
@@ -85,6 +95,22 @@ def loop_writes(paths: Sequence[str]) -> Clearance:
     return Clearance(findings=[Finding("changed-in-loop", message)], keeps_side=True)
 
 
+def repeated_draws(source: str) -> Clearance:
+    message = (
+        f"Reads draw from {source}, and every worker would repeat the same random numbers. Seed"
+        f" it in worker_init_fn from get_worker_info().seed. {OVERRIDE}"
+    )
+    return Clearance(findings=[Finding("repeated-augmentation", message)], keeps_side=True)
+
+
+def unchecked_state(objection: str) -> Clearance:
+    message = (
+        f"Workers could miss a change that the loop makes, since {objection}. {ROWS_ADVICE} Or give"
+        " the loader a worker yourself: the count is then tuned from there."
+    )
+    return Clearance(findings=[Finding("unchecked-state", message)], keeps_side=True)
+
+
 def stale_workers(paths: Sequence[str]) -> Finding:
     message = (
         f"The loop changes {listed(paths)}, and reads use that. But your persistent workers"
@@ -106,6 +132,8 @@ def judge_channels(used: Collection[Use], given: Settings) -> Clearance:
 
 
 def judge_failure(failure: Failure, used: Collection[Use], given: Settings) -> Clearance:
+    if failure.cause == "writes":
+        return held_for_writes(failure.reason[0].upper() + failure.reason[1:], given)
     if failure.cause != "deadlock":
         return judge_channels(used, given)
     message = (

@@ -23,17 +23,18 @@ from autotune.checks.side_effects import SideEffectCheck, SideEffects
 from autotune.checks.worker_reads import SEED, digest_collated
 from autotune.loaders import rng
 from autotune.loaders.batches import Digest
-from autotune.loaders.contents import is_shared
 from autotune.loaders.describe import reads_whole_batches
 from autotune.loaders.index_plan import IndexPlan
 from autotune.loaders.reachable import reachable
 from autotune.loaders.torch_internals import uncollated_reader
 from autotune.measure.memory_growth import measure_growth
 from autotune.measure.read_profile import ReadProfile, profile_reads
+from autotune.platform import system
 from autotune.process.failures import EmptyLoader
 from autotune.process.forking import warning_at_fork
 from autotune.process.messages import MessageFile
 from autotune.schema.records import Growth, Part
+from autotune.state.values import is_shared
 
 COMPARED_SAMPLES = 12
 CACHE_GAIN = 2  # a second read this many times faster was cached
@@ -57,6 +58,7 @@ class DatasetProfile:
     leaves_no_trace: bool = False  # reads opened nothing, started no thread and kept nothing
     effects: SideEffects = field(default_factory=SideEffects)
     fork_warning: str = ""
+    draws: bool = False  # random numbers
 
     @property
     def second_read_is_cached(self) -> bool:
@@ -78,11 +80,11 @@ def profile_dataset(
     held = reachable(loader.dataset, loader.collate_fn, width=16)
     modules = (str(type(value).__module__) for value in held if "tokenizers" in sys.modules)
     found.fork_warning = warning_at_fork(any(name.startswith("tokenizers") for name in modules))
-    writes, handles = SideEffectCheck(loader, plan, COMPARED_SAMPLES), _handles()
+    writes, handles = SideEffectCheck(loader, plan), _handles()
     digests, seconds = reader.seeded(COMPARED_SAMPLES, slow, phase)
     if not digests:
         raise EmptyLoader
-    found.digests, found.indices_read = digests, len(digests)
+    found.digests, found.indices_read, found.draws = digests, len(digests), reader.has_drawn
     found.first_seconds, found.cold_seconds = seconds[0], median(seconds[1:] or seconds)
     hook = epoch_hook(loader)
     found.epoch_hook = hook.__qualname__ if hook else other_change(loader)
@@ -133,7 +135,7 @@ def profile_dataset(
 class _Reader:
     def __init__(self, messages: MessageFile, loader: DataLoader, plan: IndexPlan | None) -> None:
         self.messages, self.loader, self.plan = messages, loader, plan
-        self.furthest = 0
+        self.furthest, self.has_drawn = 0, False
 
     def from_start(self, skip: int = 0, size: int = 1) -> Iterator[object]:
         """What the collate_fn would get, for batches of that size."""
@@ -160,24 +162,23 @@ class _Reader:
         seconds: list[float] = []
         collate = self.loader.collate_fn
         owned = rng.owned_generators(self.loader.dataset, collate)
+        generators = [*rng.global_generators(), *owned]
         rng.seed_globals(SEED, owned)
-        began = perf_counter()
+        seeded, began = list(map(rng.glimpse_of, generators)), perf_counter()
         for sample in itertools.islice(self.from_start(), count):
             seconds.append(perf_counter() - began)
             digests.append(digest_collated(sample, collate))
+            self.has_drawn |= list(map(rng.glimpse_of, generators)) != seeded
             spent = sum(seconds[1:])
             if spent > slow or (len(digests) >= 4 and spent > phase):
                 break
             rng.seed_globals(SEED, owned)
-            began = perf_counter()
+            seeded, began = list(map(rng.glimpse_of, generators)), perf_counter()
         return digests, seconds
 
 
 def _handles() -> tuple[int, int]:
-    process = psutil.Process()
-    if sys.platform == "win32":
-        return process.num_handles(), process.num_threads()
-    return process.num_fds(), process.num_threads()
+    return system.open_handles(), psutil.Process().num_threads()
 
 
 def _bounds_a_cache(loader: DataLoader, plan: IndexPlan) -> bool:

@@ -1,6 +1,5 @@
 """Ways in which a training loop changes its dataset, which persistent workers would not see."""
 
-import dis
 import inspect
 from collections.abc import Iterator
 from types import FunctionType, MethodType
@@ -8,6 +7,7 @@ from types import FunctionType, MethodType
 from torch.utils.data import DataLoader, Sampler
 
 from autotune.loaders.reachable import is_users, names_in, reachable
+from autotune.platform.bytecode import words_in
 
 _READERS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 _VERBS = ("set", "on_", "next", "new", "update")
@@ -40,7 +40,11 @@ def other_change(loader: DataLoader) -> str | None:
         read = _used_by(_READERS, methods)
         own = read | _used_by(("__init__", "__post_init__"), methods)
         for name, method in methods:
-            if name not in own and not name.startswith("_") and read & _assigned_by(method):
+            if (
+                name not in own
+                and not name.startswith("_")
+                and read & words_in(method.__code__).stored
+            ):
                 return f"{kind.__name__}.{name}"
         for name in sorted(read - dict(methods).keys()):
             if name.split("_")[-1] == "epoch" and "per_epoch" not in name:
@@ -63,7 +67,3 @@ def _used_by(roots: tuple[str, ...], methods: list[tuple[str, FunctionType]]) ->
         names |= new
         new = {used for name, m in methods if name in new for used in names_in(m.__code__)} - names
     return names
-
-
-def _assigned_by(method: FunctionType) -> set[str]:
-    return {step.argval for step in dis.get_instructions(method) if step.opname == "STORE_ATTR"}

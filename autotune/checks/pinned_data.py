@@ -3,21 +3,20 @@
 from torch.utils.data import DataLoader
 
 from autotune.checks.crossing import listed
-from autotune.loaders.contents import is_pinned
 from autotune.loaders.describe import start_method
-from autotune.loaders.read_state import THOROUGH
-from autotune.loaders.read_walk import ReadWalk
 from autotune.machine.device import has_started_a_device
-from autotune.process import child
+from autotune.platform import system
 from autotune.schema.records import Failure
+from autotune.state.values import is_pinned
+from autotune.state.walk import ReadWalk
 
 
 def pinned_data(loader: DataLoader) -> Failure | None:
     """What a child would fail with. Looked for in this process, before there is one."""
     is_forked_already = loader.num_workers and start_method(loader) == "fork"
-    if not child.FORKS or is_forked_already or not has_started_a_device():
+    if not system.FORKS or is_forked_already or not has_started_a_device():
         return None
-    buffers = ReadWalk(loader, THOROUGH, {}).buffers
+    buffers = ReadWalk(loader).buffers
     if not (paths := [path for path, buffer in buffers.items() if is_pinned(buffer)]):
         return None
     reason = f"{listed(paths)} is in pinned memory, which a fork does not have"

@@ -15,6 +15,7 @@ from torch.utils.data import ChainDataset
 from autotune.checks import crossing, same_samples, same_stream, worker_reads
 from autotune.checks.clearance import Clearance
 from autotune.checks.dataset_profile import CACHE_GAIN, DatasetProfile, profile_dataset
+from autotune.checks.file_writes import without_writes
 from autotune.checks.pinned_data import pinned_data
 from autotune.checks.worker_reads import SEED, WorkerReads
 from autotune.errors import TuneError
@@ -143,7 +144,7 @@ class Preflight:
         self, phase: float = 0.08, in_training: bool = False
     ) -> Callable[[MessageFile], DatasetProfile]:
         inner, slow = self.source.inner, self.budget / 60
-        return partial(
+        profile = partial(
             profile_dataset,
             loader=inner,
             plan=self.plan,
@@ -151,6 +152,7 @@ class Preflight:
             phase=phase,
             in_training=in_training,
         )
+        return without_writes(profile)
 
     def _adopt_profile(self, profile: DatasetProfile) -> Clearance:
         log.debug("a sample takes %s to read", format_seconds(profile.cold_seconds))

@@ -6,6 +6,7 @@ from autotune.checks.clearance import Clearance
 from autotune.checks.crossing import OVERRIDE, needs_workers
 from autotune.checks.dataset_profile import DatasetProfile
 from autotune.checks.worker_reads import WorkerReads
+from autotune.platform import system
 from autotune.schema.records import Finding, Settings
 
 _BINDERS = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
@@ -31,7 +32,7 @@ def judge_workers(reads: WorkerReads, given: Settings) -> Clearance:
         clearance = _fork_unsafe("Workers moved the position of a file that they share", given)
     cores = frozenset().union(*(own.cores for own in reads.workers.values()))
     binders = [name for name in _BINDERS if os.environ.get(name, "false").lower() != "false"]
-    if len(cores) == 1 < len(reads.workers) and (binders or len(os.sched_getaffinity(0)) > 1):
+    if len(cores) == 1 < len(reads.workers) and (binders or len(system.allowed_cores()) > 1):
         cause = f"{binders[0]} binds it" if binders else "an OpenMP library or worker_init_fn does"
         message = (
             f"All workers may run on core {min(cores)} alone, so more of them add no CPU time:"

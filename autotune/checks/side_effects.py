@@ -1,7 +1,6 @@
 """What reads do besides giving samples. Runs in the child that profiles the dataset."""
 
 import io
-import itertools
 import socket
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,11 +16,15 @@ from autotune.loaders import rng
 from autotune.loaders.batches import digest, identified_in, leaves, parts_of
 from autotune.loaders.index_plan import Entry, IndexPlan
 from autotune.loaders.reachable import container_base, reachable
-from autotune.loaders.read_state import THOROUGH, SharedWrites
-from autotune.loaders.read_writes import WriteJudge, outermost
-from autotune.loaders.sample_rows import SampleRows
 from autotune.loaders.torch_internals import uncollated_reader
+from autotune.platform.bytecode import ITEM
 from autotune.process.messages import MessageFile
+from autotune.state.probes import outermost
+from autotune.state.snapshot import SharedWrites
+from autotune.state.walk import ReadWalk
+from autotune.state.writes import WriteJudge
+
+_CAREFUL = frozenset({"getpid", "get_worker_info", "initial_seed"})  # code that knows of workers
 
 
 @dataclass
@@ -32,6 +35,9 @@ class SideEffects:
     written: list[str] = field(default_factory=list)  # the harmless writes too
     inherited_handles: list[str] = field(default_factory=list)  # open files and connections
     used_attributes: list[str] = field(default_factory=list)  # the user's own, nearest first
+    may_write_shared: list[str] = field(default_factory=list)  # in reads that were not tried
+    repeated_draws: str = ""  # a generator that each worker would have in the same state
+    may_draw: bool = False  # in a way that moves no generator which can be watched
     batches_are_views: bool = False  # of memory that outlives them
     batches_hold_originals: bool = False  # objects of the dataset's, which a copy does not equal
 
@@ -39,18 +45,13 @@ class SideEffects:
 class SideEffectCheck:
     """Collects what the profile's reads do to the dataset's state."""
 
-    def __init__(self, loader: DataLoader, plan: IndexPlan | None, count: int) -> None:
+    def __init__(self, loader: DataLoader, plan: IndexPlan | None) -> None:
         self._loader = loader
         self._far: list[Entry] = []
-        rows: dict[int, list[int]] = {}
         if plan:
             far = [plan.entries[len(plan.entries) // 2], plan.entries[-1]]
             self._far = [list(entry)[-1:] if plan.batched else entry for entry in far]
-            first = list(itertools.islice(plan.indices(), count))
-            for entry in [*([first] if plan.batched else first), *self._far]:
-                for length, positions in SampleRows(loader).positions(entry).items():
-                    rows.setdefault(length, []).extend(positions)
-        self.judge = WriteJudge(loader, rows, THOROUGH)
+        self.judge = WriteJudge(loader)
         self._shared = SharedWrites(loader)
         self._reuses_a_buffer = self._are_views = self._holds_originals = False
 
@@ -90,6 +91,13 @@ class SideEffectCheck:
         )
         found.inherited_handles, found.batches_are_views = self._inherited(), self._are_views
         found.batches_hold_originals = self._holds_originals
+        walk = judge.last.walk
+        found.may_draw = bool(walk.native_draws or walk.unseedable) or (
+            walk.code.asks_for_a_workers_seed or judge.made_a_generator
+        )
+        found.repeated_draws = self._repeated_draws(in_training)
+        if in_training:
+            found.may_write_shared = [path for path in self._stored_to() if path not in shared]
         found.used_attributes = [
             path
             for path, value in judge.first.summaries(only_users=True).items()
@@ -98,10 +106,29 @@ class SideEffectCheck:
         ]
         return found
 
+    def _repeated_draws(self, in_training: bool) -> str:
+        """During training, added workers seed whatever can be seeded."""
+        walk = self.judge.last.walk
+        if self.judge.made_a_generator and not walk.code.users_names & _CAREFUL:
+            return "a generator that the first read makes"
+        is_seeded = in_training or self._loader.worker_init_fn
+        return walk.unseedable or ("" if is_seeded else walk.native_draws)
+
+    def _stored_to(self) -> list[str]:
+        """Shared memory of a kind that the reading code has a statement to write to."""
+        walk = ReadWalk(self._loader)
+        shared = (probe for probe in walk.probes if probe.is_shared)
+        return [
+            probe.place.path
+            for probe in shared
+            if (ITEM if hasattr(type(probe.source), "__setitem__") else "value") in walk.code.stored
+            if probe.place.is_users and probe.place.path not in walk.only_indexed
+        ]
+
     def _inherited(self) -> list[str]:
         """Open before the first read, and still within reach. The few reads here prove nothing."""
         first, last = self.judge.first.walk, self.judge.last.walk
-        is_careful = last.users_names & {"getpid", "get_worker_info", "pread", "preadv"}
+        is_careful = last.code.users_names & {*_CAREFUL, "pread", "preadv"}
         if is_careful or any(SemLock in type(v).__mro__ for v in reachable(self._loader.dataset)):
             return []
         inherited = set(map(id, first.handles.values()))

@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
@@ -14,16 +13,19 @@ import psutil
 import torch
 from torch.utils.data import DataLoader, default_collate, default_convert, get_worker_info
 
+from autotune.checks.file_writes import stop_before_writes
 from autotune.loaders import rng, torch_internals
 from autotune.loaders.batches import Digest, digest
 from autotune.loaders.index_plan import Entry
+from autotune.loaders.native_rng import NATIVE_GENERATORS
 from autotune.loaders.reachable import reachable
-from autotune.loaders.read_state import SharedWrites
+from autotune.platform import system
 from autotune.process.isolation import keep_alive, keep_temporaries_in
 from autotune.process.memory import TreeMemory
 from autotune.process.messages import MessageFile
 from autotune.process.open_files import open_files, positions_in
 from autotune.schema.records import Workload
+from autotune.state.snapshot import SharedWrites
 
 SEED = 7
 WATCHED_BATCHES = 3  # of a stream
@@ -72,10 +74,10 @@ class WorkerReads:
 class _Recorder:
     """Stands in for `worker_init_fn` and `collate_fn`, and sends hashes in place of batches."""
 
-    def __init__(self, loader: DataLoader, stream: bool, seed: int, scratch: Path) -> None:
+    def __init__(self, loader: DataLoader, stream: bool, seed: int, messages: MessageFile) -> None:
         self.user_init, self.batched = loader.worker_init_fn, loader.batch_sampler is not None
         self.user_collate = loader.collate_fn
-        self.stream, self.seed, self.scratch = stream, seed, scratch
+        self.stream, self.seed, self.messages = stream, seed, messages
         self.asked_worker_count = False
         self.owned: list[rng.Generator] = []
         self.watched: list[tuple[rng.Generator, str]] = []  # generators, and what to call them
@@ -83,7 +85,8 @@ class _Recorder:
         self.reads, self.since, self.start_cpu = 0, perf_counter(), 0.0
 
     def start(self, worker: int) -> None:
-        keep_temporaries_in(self.scratch)
+        keep_temporaries_in(self.messages.scratch)
+        stop_before_writes(self.messages)
         info = torch_internals.worker_info()
         if self.stream:
             _notice_worker_count_reads(self)
@@ -97,6 +100,8 @@ class _Recorder:
         if self.user_init and not self.stream:
             seeded = "a global generator that worker_init_fn seeds"
             self.watched += [(generator, seeded) for generator in rng.global_generators()]
+        elif not self.stream:
+            self.watched += [(generator, generator.name) for generator in NATIVE_GENERATORS]
         self.states, self.since = self._hashes(), perf_counter()
 
     def _hashes(self) -> list[int]:
@@ -104,7 +109,9 @@ class _Recorder:
 
     def collate(self, samples: Any) -> tuple[int, OneWorkersReads]:
         seconds, self.reads = perf_counter() - self.since, self.reads + 1
-        own = OneWorkersReads([], [seconds], [], self.asked_worker_count, self.start_cpu, _cores())
+        own = OneWorkersReads(
+            [], [seconds], [], self.asked_worker_count, self.start_cpu, system.allowed_cores()
+        )
         if self.stream:
             own.digests = list(map(digest, samples if self.batched else [samples]))
         if not self.stream or self.reads <= WATCHED_BATCHES:
@@ -142,15 +149,11 @@ def _notice_worker_count_reads(recorder: _Recorder) -> None:
     )
 
 
-def _cores() -> frozenset[int]:
-    return frozenset(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ())
-
-
 def read_samples(
     messages: MessageFile, loader: DataLoader, workers: int, requests: list[Entry]
 ) -> WorkerReads:
     """Request `i` goes to worker `i % workers`. Each one's first read has its usual seed."""
-    recorder = _Recorder(loader, False, SEED, messages.scratch)
+    recorder = _Recorder(loader, False, SEED, messages)
     sampling = {"batch_sampler": requests} if recorder.batched else {"sampler": requests}
     return _read_through_workers(
         messages,
@@ -165,7 +168,7 @@ def read_stream(
     messages: MessageFile, loader: DataLoader, workers: int, seed: int, seconds: float
 ) -> WorkerReads:
     """For that long once every worker has been seen, or to the end."""
-    recorder = _Recorder(loader, True, seed, messages.scratch)
+    recorder = _Recorder(loader, True, seed, messages)
     rng.seed_globals(seed)
     arguments = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
     return _read_through_workers(messages, loader, recorder, workers, arguments, seconds)
@@ -180,6 +183,7 @@ def _read_through_workers(
     seconds: float = float("inf"),
 ) -> WorkerReads:
     torch.set_num_threads(1)  # as in a worker, so that sums round alike
+    stop_before_writes(messages)
     memory, positions = TreeMemory(psutil.Process().pid), positions_in(open_files())
     sizes = {file: os.fstat(file.descriptor).st_size for file in positions}
     shared = SharedWrites(loader)

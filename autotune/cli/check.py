@@ -81,6 +81,7 @@ def _measure(
         knob: "keep" if value is None or knob in fixed else value for knob, value in pins.items()
     }
     space["sample_cache_dir"] = config.sample_cache_dir
+    space["static_data"] = bool(config.static_data)
     result = tune(target, step, space=space, step_time=step_time, ranks_per_node=ranks)
     now, then = result.samples_per_second, config.samples_per_second
     text = f"It measured {format_rate(now)} samples/s"

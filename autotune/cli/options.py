@@ -35,6 +35,9 @@ Record = Annotated[Path | None, Option(help="Save the whole run, for report, pla
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 Markdown = Annotated[bool, Option("--markdown", help="Print the report as Markdown.")]
 MemoryLimit = Annotated[Text, Option(help="The host memory that loading may add, like 8GiB.")]
+StaticData = Annotated[
+    bool, Option("--static-data", help="Files and remote objects do not change during the run.")
+]
 Ranks = Annotated[int | None, Option(min=1, help="For a job with this many ranks on each node.")]
 Name = Annotated[Text, Option(help="Which loader's config. By default the training loader's.")]
 ConfigFile = Annotated[Path, Argument(help="A saved config, or a saved run.")]
@@ -47,7 +50,9 @@ Verbose = Annotated[
 ]
 
 
-def read_space(space: str | None, knobs: list[str] | None) -> "SearchSpace":
+def read_space(
+    space: str | None, knobs: list[str] | None, static_data: bool = False
+) -> "SearchSpace":
     changes: dict[str, object] = {}
     for knob in knobs or ():
         name, equals, value = knob.partition("=")
@@ -56,4 +61,4 @@ def read_space(space: str | None, knobs: list[str] | None) -> "SearchSpace":
         low, dots, high = value.partition("..")
         listed = value.split(",") if "," in value else value
         changes[name.strip().replace("-", "_")] = {"min": low, "max": high} if dots else listed
-    return parse_space({**dict(parse_space(space)), **changes})
+    return parse_space({**dict(parse_space(space)), **changes}, static_data)

@@ -17,6 +17,7 @@ from autotune.cli.options import (
     Output,
     Record,
     Space,
+    StaticData,
     Verbose,
     read_space,
 )
@@ -51,6 +52,10 @@ def run(
         str | None, Option(help="For the trials of a search that restarts the program: 90, or 2m.")
     ] = None,
     memory_limit: MemoryLimit = None,
+    static_data: StaticData = False,
+    exact: Annotated[
+        bool, Option("--exact", help="Give plain Python's results, random draws included.")
+    ] = False,
     html: Html = None,
     record: Record = None,
     verbose: Verbose = False,
@@ -72,10 +77,10 @@ def run(
         if config:
             raise TuneError(
                 "--config applies settings without tuning, so it takes no other option than"
-                " --observe."
+                " --observe, --exact and --static-data."
             )
     check_outputs(output, html, record)
-    searched = read_space(space, knobs) if space or knobs else None
+    searched = read_space(space, knobs, static_data) if space or knobs or static_data else None
     if searched and not tune_only:
         live_space(searched, "Add --tune-only, which treats this run as disposable.")
     restarts = bool(searched and opened_in(searched))
@@ -91,6 +96,7 @@ def run(
         verbose,
         tune_only,
         searched,
+        exact=exact,
     )
     if observe:
         _exit_with(observe_program(command, options))

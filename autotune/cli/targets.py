@@ -14,6 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from autotune.errors import TuneError, user_traceback
+from autotune.platform import system
 from search_spaces.text import unknown_name
 
 _TARGET = re.compile(r"(?P<where>.+?):(?P<name>[^\W\d][\w.]*)(?P<call>\(.*\))?", re.DOTALL)
@@ -57,7 +58,7 @@ def _find(target: str) -> object:
 def _preload_as_a_script_would() -> None:
     """From Python 3.14.1 a fork server imports the script, and so torch, once for all workers.
     Here the script is this command, which does not."""
-    if sys.version_info >= (3, 14, 1) and sys.platform != "win32":
+    if system.FORK_SERVER_IMPORTS_THE_SCRIPT:
         multiprocessing.set_forkserver_preload(["torch"])
 
 

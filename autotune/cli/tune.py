@@ -17,6 +17,7 @@ from autotune.cli.options import (
     Ranks,
     Record,
     Space,
+    StaticData,
     Step,
     StepTime,
     Text,
@@ -42,6 +43,7 @@ def tune(
     knobs: Knobs = None,
     time_budget: Annotated[str, Option(help="The longest to tune for: 90, or 2m.")] = "120",
     memory_limit: MemoryLimit = None,
+    static_data: StaticData = False,
     device: Annotated[Text, Option(help="Where batches go, like cuda:0.")] = None,
     run_step: Annotated[str, Option(help="Where the step runs: auto, child or here.")] = "auto",
     ranks_per_node: Ranks = None,
@@ -58,7 +60,7 @@ def tune(
 ) -> None:
     """Time a loader under several settings, and recommend the best."""
     check_outputs(output, html, record)
-    searched = read_space(space, knobs)
+    searched = read_space(space, knobs, static_data)
     try:
         with users_output_on_stderr():
             source, step_function = resolve(target), resolve(step)

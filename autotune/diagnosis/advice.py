@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
-from autotune.machine.allocator import WriteCost
 from autotune.measure.read_profile import NOTABLE_THREADS, ReadProfile
+from autotune.platform.allocator import WriteCost
 from autotune.schema.records import Finding, Part, Run, Settings
 from autotune.schema.units import GIB, MIB, format_bytes, format_rate, format_seconds, plural
 from search_spaces.knobs import KNOBS

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 
 HOLDING_BACK = ("fork-unsafe", "changed-in-loop", "repeated-augmentation", "changed-samples")
+HOLDING_BACK += ("unchecked-state", "writes-files")  # type: ignore[assignment]
 MORE_WORKERS = (1, 2, 4, 8, 16)  # for each core, up to 64 in all
 
 

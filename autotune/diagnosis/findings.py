@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from autotune.diagnosis import advice, cautions
 from autotune.diagnosis.slow_ranks import about_ranks
-from autotune.machine.allocator import WriteCost
 from autotune.measure.read_profile import ReadProfile
+from autotune.platform.allocator import WriteCost
 from autotune.schema.records import Finding, OverLimit, Run
 
 

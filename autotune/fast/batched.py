@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from autotune.loaders.contents import as_array
+from autotune.state.values import as_array
 
 CASTS = ("float", "double", "half", "long", "int", "bool", "clone")
 
@@ -39,7 +39,7 @@ class _Index(_Opaque):
             raise NotBatchable
         key = arguments[1] if type(arguments[1]) is tuple else (arguments[1],)
         is_plain = tensor.is_cpu and tensor.is_contiguous() and not tensor.requires_grad
-        if not is_plain or type(key[0]) is not _Index:
+        if not is_plain or tensor.dtype is torch.bfloat16 or type(key[0]) is not _Index:
             raise NotBatchable
         if not all(type(other) in (slice, int, type(...)) for other in key[1:]):
             raise NotBatchable

@@ -16,10 +16,14 @@ import numpy as np
 import torch
 
 from autotune.fast.store import ALIGNMENT, Pieces
+from autotune.loaders.reachable import is_users
 
 _START = struct.Struct("q8x")  # where in the record its pickle starts
 _RECORD = pickle.PickleBuffer(bytearray())  # is the whole record when the pickle is loaded
 _PADDING = bytes(ALIGNMENT)
+_COMPARED = 8  # earlier arrays of a sample, with which each may overlap
+_PIXELS, _FILES = ("im", "_im", "pyaccess"), ("fp", "_fp", "map")  # attributes of an image
+_PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
 
 
 class _Encoder(pickle.Pickler):
@@ -28,6 +32,7 @@ class _Encoder(pickle.Pickler):
         super().__init__(self.file, 5, buffer_callback=lambda buffer: buffer is not _RECORD)
         self.pieces: list[bytes | memoryview] = []
         self.end = _START.size
+        self._arrays: list[np.ndarray] = []
 
     def append(self, content: bytes | memoryview) -> int:
         start, spare = self.end, -len(content) % ALIGNMENT
@@ -39,14 +44,24 @@ class _Encoder(pickle.Pickler):
         kind = type(value)
         if issubclass(kind, torch.Tensor):
             return self._tensor(value)
-        if kind in (np.ndarray, np.memmap) and value.size and value.dtype.kind in "biufc":
-            return _array, self._contents(np.asarray(value))
+        if kind is np.ndarray and value.size and value.dtype.kind in "biufc":
+            return _array, (*self._contents(value), value.flags.writeable)
         images = sys.modules.get("PIL.Image")
         if images and issubclass(kind, images.Image):
-            if value.palette is None and value.width and value.height:
-                start = self.append(content := value.tobytes())
-                return _image, (_RECORD, start, len(content), value.mode, value.size, value.info)
+            return self._image(value)
+        if kind is np.memmap or (is_users(kind.__module__) and _pickles_in_its_own_way(kind)):
+            raise pickle.PicklingError(f"a {kind.__name__} would not come back as it is")
         return NotImplemented
+
+    def _image(self, image: Any) -> Any:
+        """Its own pickle keeps little but the pixels."""
+        if getattr(image, "is_animated", False) or not (image.width and image.height):
+            raise pickle.PicklingError("an image has several frames, or none")
+        start = self.append(content := image.tobytes())
+        own = {k: None if k in _FILES else v for k, v in vars(image).items() if k not in _PIXELS}
+        colours = image.palette and (image.getpalette(None), image.im.getpalettemode())
+        pixels = _RECORD, start, len(content), image.mode, image.size
+        return _image, (type(image), own, colours, *pixels)
 
     def _tensor(self, tensor: Any) -> Any:
         if not tensor.is_cpu or tensor.requires_grad:
@@ -62,6 +77,9 @@ class _Encoder(pickle.Pickler):
     def _contents(self, array: np.ndarray) -> tuple[object, ...]:
         """The order of the axes in memory is kept: later steps may round differently without."""
         back = None
+        if any(np.may_share_memory(array, other) for other in self._arrays[-_COMPARED:]):
+            raise pickle.PicklingError("two parts of a sample share memory")
+        self._arrays.append(array)
         if not array.flags.c_contiguous:
             order = np.argsort([-abs(stride) for stride in array.strides], kind="stable")
             array, back = array.transpose(order).copy(), np.argsort(order).tolist()
@@ -82,8 +100,17 @@ def decode(record: bytes | memoryview) -> Any:
     return pickle.loads(record[_START.unpack_from(record)[0] :], buffers=itertools.repeat(record))
 
 
-def _array(record: Any, start: int, shape: Any, kind: str, back: list[int] | None) -> np.ndarray:
+def _pickles_in_its_own_way(kind: type) -> bool:
+    own = (vars(base) for base in kind.__mro__ if is_users(base.__module__))
+    return any(name in members for members in own for name in _PICKLING)
+
+
+def _array(
+    record: Any, start: int, shape: Any, kind: str, back: list[int] | None, is_writable: bool = True
+) -> np.ndarray:
     array = np.ndarray(shape, kind, record, start).copy()
+    if not is_writable:
+        array.flags.writeable = False
     return array if back is None else array.transpose(back)
 
 
@@ -97,10 +124,23 @@ def _as_subclass(plain: torch.Tensor, kind: Any, attributes: dict[str, object]) 
     return tensor
 
 
-def _image(record: Any, start: int, length: int, mode: str, size: Any, info: Any) -> object:
+def _image(
+    kind: Any,
+    own: dict[str, object],
+    colours: Any,
+    record: Any,
+    start: int,
+    length: int,
+    mode: str,
+    size: Any,
+) -> object:
     from PIL import Image
 
     image = Image.new(mode, size, None)
     image.frombytes(memoryview(record)[start : start + length])
-    image.info = info
+    if colours:
+        image.putpalette(*colours)
+        image.load()
+    image.__class__ = kind
+    vars(image).update(own)
     return image

@@ -12,17 +12,21 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from autotune.fast.reader import Dropped, Reader
+from autotune.engine.sending import PipeSending
+from autotune.engine.stages import staged_here, with_stages
+from autotune.fast.reader import Dropped
+from autotune.fast.sample_stage import SampleStage
 from autotune.fast.state import DatasetState
 from autotune.fast.store import Field, SampleStore
 from autotune.fast.survey import Wishes, survey
-from autotune.fast.worker import WorkerStart
-from autotune.loaders import rng, torch_internals
+from autotune.loaders import rng
+from autotune.loaders.describe import length_of
 from autotune.machine.clock import SYSTEM_CLOCK
 from autotune.machine.limits import read_limits
 from autotune.process.supervisor import Supervisor
 from autotune.schema.records import Limits, Settings, Shortcuts
 from autotune.schema.wording import printable
+from autotune.state.snapshot import objection
 
 log = logging.getLogger(__name__)
 
@@ -53,17 +57,19 @@ class FastReads:
         self.is_frozen = False  # in a trial, which is given its store
         self._dataset: object = None
         self._state: DatasetState | None = None
-        self._reader: Reader | None = None  # of this process
+        self._stage: SampleStage | None = None  # of this process
         self._generation = self._epochs = self._strikes = 0
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_dataset": None, "_state": None, "_reader": None}
+        return {**vars(self), "_dataset": None, "_state": None, "_stage": None}
 
     def adopt(self, dataset: object, found: Shortcuts) -> None:
         """`found` holds for the dataset as it is now."""
-        self.found, self._dataset, self._reader = found, dataset, None
-        self._state = DatasetState(dataset, found.harmless)
-        self._state.rewritten_tables()
+        self.found, self._dataset, self._stage = found, dataset, None
+        self._state = self._look(dataset, found) if found.cut or found.threads else None
+
+    def _look(self, dataset: object, found: Shortcuts) -> DatasetState:
+        return DatasetState(dataset, found, self.wishes.static_data)
 
     def look_at(self, loader: DataLoader) -> Shortcuts:
         limits, deadline = self._limits or read_limits(), SYSTEM_CLOCK.now() + SURVEY_SECONDS
@@ -80,7 +86,8 @@ class FastReads:
         if self.is_frozen:
             return self.note_epoch()
         is_stale = loader.dataset is not self._dataset
-        if self._state and not (self.found and self.found.can_batch and not is_stale):
+        is_stale |= bool(self.found and self.found.rows not in (0, length_of(loader.dataset)))
+        if self._state:
             is_stale = self._drop_if_stale(self._state, is_stale)
         if is_stale and not (self.why_off and not settings.read_threads):
             found = self.look_at(loader)
@@ -101,12 +108,12 @@ class FastReads:
             self.store.add(EPOCH=1)
 
     def _drop_if_stale(self, state: DatasetState, is_replaced: bool) -> bool:
-        changed = [*state.changes(), *state.rewritten_tables(), *["dataset"] * is_replaced]
-        changed += self._reader.changed if self._reader else []
+        changed = [*state.changes(), *["dataset"] * is_replaced]
+        changed += self._stage.reader.changed if self._stage and self._stage.reader else []
         store, dropped = self.store, self.store.header[Field.DROPPED] if self.store else 0
         if store and (changed or dropped):
             store.drop(Dropped.CHANGED)  # for other ranks, and for an epoch that is still running
-            self.store, self._reader, self._generation = None, None, self._generation + 1
+            self.store, self._stage, self._generation = None, None, self._generation + 1
             self._strikes = self._strikes + 1 if self._epochs < 2 else 1
             why = f"{changed[0]} has changed" if changed else _WHY_DROPPED[Dropped(dropped)]
             if self._strikes >= STRIKES:
@@ -129,7 +136,7 @@ class FastReads:
                 job if any(job) else os.getppid(),
                 found.identity,
                 self._generation,
-                self._state.values(),
+                self._state.summaries(anywhere=True),
             )
             key = hashlib.sha256(ascii(same).encode()).hexdigest()[:32]
         room = min(found.room, self.wishes.most_bytes or found.room)
@@ -146,16 +153,27 @@ class FastReads:
         found, store = self.found, self.store if settings.sample_cache else None
         if not found or not (store or found.threads or found.can_batch):
             return usual()
+        stage = SampleStage(settings, found, store, self.wishes.static_data)
         if not loader.num_workers:
-            state = self._state or DatasetState(loader.dataset, found.harmless)
-            self._reader = Reader(loader, settings, found, store, state)
-            return torch_internals.fetching_through(usual(), self._reader.fetch)
+            stage.state = self._state or self._look(loader.dataset, found)
+            if not found.can_batch and (why := self._objection(stage.state, found, loader)):
+                if store:
+                    self.store = None
+                    self._turn_off(f"with no workers, {why}")
+                return usual()
+            self._stage = stage
+            return staged_here(usual(), [stage])
         own = loader.worker_init_fn
-        vars(loader)["worker_init_fn"] = WorkerStart(own, settings, found, store)
+        vars(loader)["worker_init_fn"] = with_stages(own, stage, PipeSending())
         try:
             return usual()
         finally:
             vars(loader)["worker_init_fn"] = own
+
+    def _objection(self, state: DatasetState, found: Shortcuts, loader: DataLoader) -> str:
+        """To a look at the dataset before each batch."""
+        saved = found.read_cpu + found.read_blocked - found.hit_cpu
+        return objection(state.walk, saved * (loader.batch_size or found.batch_size))
 
     @property
     def hit_share(self) -> float | None:

@@ -4,38 +4,38 @@ from __future__ import annotations
 
 import os
 import threading
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from autotune.fast import codec
+from autotune.fast.checked_store import CheckedStore, New
 from autotune.fast.cut import are_alike, read_one
 from autotune.fast.pipelines import helpers_of, standing_in
 from autotune.fast.randomness import Draws
-from autotune.fast.store import Pieces, SampleStore
-from autotune.loaders import rng
-from autotune.loaders.contents import is_plain
+from autotune.fast.state import DatasetState
+from autotune.fast.store import SampleStore
+from autotune.state.trace import Inputs
+from autotune.state.values import digest, is_plain
 
 
 class HelperCache:
     """The read runs as it is. Only its first call of the function `name` is answered."""
 
-    def __init__(self, dataset: object, name: str, store: SampleStore) -> None:
-        self._dataset, self._store = dataset, store
+    def __init__(self, dataset: object, name: str, store: SampleStore, state: DatasetState) -> None:
+        self._dataset, self._store, self._state = dataset, store, state
+        self.checked = CheckedStore(store, state.tracer)
         self._sites = [site for site in helpers_of(dataset) if site.name == name]
-        self._asked: tuple[int, int] | None = None  # an index and its stamp
-        self.new: list[tuple[int, int, Pieces]] = []
+        self._index: int | None = None
+        self.new: list[New] = []
         self.hits = self.checks_due = 0
         self.has_differed = False
 
-    def read(
-        self, indices: Sequence[int], stamps: Sequence[int], owned: Sequence[rng.Generator]
-    ) -> list[object]:
-        self.new, self.hits, self._owned, samples = [], 0, owned, []
+    def read(self, indices: Sequence[int]) -> list[object]:
+        self.new, self.hits, samples = [], 0, []
         self._thread = threading.get_ident()
         with standing_in(self._sites, self._answer):
-            for self._asked in zip(indices, stamps, strict=True):
-                samples.append(read_one(self._dataset, self._asked[0]))
+            for self._index in indices:
+                samples.append(read_one(self._dataset, self._index))
         return samples
 
     def _answer(
@@ -43,31 +43,31 @@ class HelperCache:
     ) -> object:
         if threading.get_ident() != self._thread:
             return usual(*values, **named)
-        asked, self._asked, store = self._asked, None, self._store
+        index, self._index, store = self._index, None, self._store
         is_known = all(
             is_plain(v) or isinstance(v, os.PathLike) for v in (*values, *named.values())
         )
-        if asked is None or not is_known or self.has_differed or store.is_refused(asked[0]):
+        if index is None or not is_known or self.has_differed or store.is_refused(index):
             return usual(*values, **named)
-        index, stamp = asked[0], asked[1] ^ zlib.crc32(ascii((site, values, named)).encode())
-        record = store.get(index, stamp)
+        stamp = digest(ascii((site, values, named))) // 2
+        record = self.checked.get(int(index), stamp)
         if record and not self.checks_due:
             self.hits += 1
             return codec.decode(record)
         if not record and store.is_full:
             return usual(*values, **named)
-        draws = Draws(self._owned)
-        with draws.watching():
+        draws, inputs, tracer = Draws(self._state.generators), Inputs(), self._state.tracer
+        with tracer.opened(), draws.watching(), tracer.tracing(inputs, notes_errors=True):
             result = usual(*values, **named)
         try:
-            fresh = None if draws.happened else b"".join(codec.encode(result))
+            fresh = None if draws.happened or inputs.drew else b"".join(codec.encode(result))
         except Exception:
             fresh = None
         if record:
             self.checks_due -= 1
             self.has_differed = not (fresh and are_alike(record, fresh))
         elif fresh:
-            self.new.append((index, stamp, [fresh]))
+            self.new.append((int(index), stamp, fresh, inputs))
         else:
             store.refuse(index)
         return result

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from autotune.loaders.describe import TRANSFORM_WORDS, datasets_in
+from autotune.loaders.patches import Patch, class_slot, item_slot, patched, to
 from autotune.loaders.reachable import attributes_of, reachable
 
 StandIn = Callable[[int, Callable[..., Any], tuple[Any, ...], dict[str, Any]], object]
-_ABSENT = object()
 
 
 class _Chain:
@@ -105,30 +105,20 @@ def part_of(pipeline: Any, stages: slice) -> Any:
 def standing_in(sites: Sequence[Site], stand_in: StandIn) -> Iterator[None]:
     """`stand_in` gets the site's number, what was to be called, and the arguments. A method is
     replaced on its class, since Python looks for `__call__` only there."""
-    undo: list[tuple[Any, str, object]] = []
+    patches: list[Patch] = []
     methods: dict[tuple[type, str], dict[int, int]] = {}
-    try:
-        for number, (holder, name) in enumerate(sites):
-            if name in (own := attributes_of(holder)) and name != "__call__":
-                undo.append((own, name, own[name]))
-                function = _function(stand_in, number, sites[number].function)
-                own[name] = [function] if type(own[name]) is list else function
-            else:
-                methods.setdefault((type(holder), name), {})[id(holder)] = number
-        usual = {(kind, name): getattr(kind, name) for kind, name in methods}
-        for (kind, name), numbers in methods.items():
-            before = vars(kind).get(name, _ABSENT)
-            setattr(kind, name, _method(stand_in, numbers, usual[kind, name]))
-            undo.append((kind, name, before))
+    for number, (holder, name) in enumerate(sites):
+        if name in (own := attributes_of(holder)) and name != "__call__":
+            function = _function(stand_in, number, sites[number].function)
+            patches.append(
+                to(item_slot(own, name), [function] if type(own[name]) is list else function)
+            )
+        else:
+            methods.setdefault((type(holder), name), {})[id(holder)] = number
+    for (kind, name), numbers in methods.items():
+        patches.append(to(class_slot(kind, name), _method(stand_in, numbers, getattr(kind, name))))
+    with patched(patches):
         yield
-    finally:
-        for place, name, before in reversed(undo):
-            if isinstance(place, dict):
-                place[name] = before
-            elif before is _ABSENT:
-                delattr(place, name)
-            else:
-                setattr(place, name, before)
 
 
 def _function(stand_in: StandIn, number: int, usual: Any) -> Callable[..., object]:

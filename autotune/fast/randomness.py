@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from autotune.loaders import rng
+from autotune.loaders.patches import class_slot, item_slot, patched, to
 from autotune.loaders.reachable import is_users
 
 READ_THREAD = "autotune-read"
@@ -33,12 +34,10 @@ def entropy_from(source: Callable[[int], bytes]) -> Iterator[None]:
     def seed_from_source(self: random.Random, a: Any = None, version: int = 2) -> None:
         seed(self, source(32) if a is None else a, version)
 
-    own, kind = vars(random), random.Random
-    os.urandom, own["_urandom"], kind.seed = urandom, urandom, seed_from_source  # type: ignore[method-assign]
-    try:
+    slots = item_slot(vars(os), "urandom"), item_slot(vars(random), "_urandom")
+    seeding = to(class_slot(random.Random, "seed"), seed_from_source)
+    with patched([*(to(slot, urandom) for slot in slots), seeding]):
         yield
-    finally:
-        os.urandom, own["_urandom"], kind.seed = system, system, seed  # type: ignore[method-assign]
 
 
 def _state_of(generator: rng.Generator, glimpse: object) -> rng.State:

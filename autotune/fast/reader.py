@@ -4,8 +4,9 @@ stock way, with the random generators as the stock way would have found them."""
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from enum import IntEnum
 from time import monotonic
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 from torch.utils.data import default_collate
 
 from autotune.fast import batched
+from autotune.fast.checked_store import CheckedStore
 from autotune.fast.cut import Cut, are_alike, read_one
 from autotune.fast.deferred import NeedsTheResult
 from autotune.fast.helper_cache import HelperCache
@@ -23,9 +25,10 @@ from autotune.fast.state import DatasetState
 from autotune.fast.store import Field, Pieces, SampleStore
 from autotune.loaders.batches import shapes_in
 from autotune.loaders.describe import reads_whole_batches
-from autotune.loaders.read_walk import Reads
 from autotune.process.interrupts import is_from_a_signal_handler
 from autotune.schema.records import Settings, Shortcuts
+from autotune.state.trace import Inputs, Stopped, pass_on
+from autotune.state.walk import Reads
 
 CHECK_SECONDS, MOST_CHECKS = 0.005, 4  # of cached samples that are read again as an epoch starts
 CHECK_COST = 0.005  # of the time, for reading more of them again
@@ -68,7 +71,9 @@ class Reader:
         self._cut = Cut(self._dataset, found.depth if store or self._threads else None)
         self._helper = None
         if found.helper and store:
-            self._helper = HelperCache(self._dataset, found.helper, store)
+            self._helper = HelperCache(self._dataset, found.helper, store, state)
+        self._checked = CheckedStore(store, state.tracer) if store else None
+        self._traced: dict[int, Inputs] = {}  # by index, of the reads for this batch
         self._pool: ThreadPoolExecutor | None = None
         self._reads_batches, self._uneven = reads_whole_batches(self._dataset), set[str]()
         self._reads_batches &= hasattr(self._dataset, "__getitems__")
@@ -93,14 +98,28 @@ class Reader:
         samples = None
         if (self._store or self._threads) and (positions := self._positions(indices)):
             self._batches += 1
+            state.tracer.forget_signatures()
             samples = self._by_helper(positions) if self._helper else self._by_cut(positions)
         if samples is not None:
             return self._collate(samples)
-        try:
+        if not self._store:
+            try:
+                return plain()
+            finally:
+                if self._threads:
+                    state.reads_left_no_trace()
+        with self._noting_what_stays_open():
             return plain()
+
+    @contextmanager
+    def _noting_what_stays_open(self) -> Iterator[None]:
+        """Around reads that are not stored. Those that are may rely on what these have opened."""
+        inputs, tracer = Inputs(), self._state.tracer
+        try:
+            with tracer.opened(), tracer.tracing(inputs):
+                yield
         finally:
-            if self._store or self._threads:
-                state.reads_left_no_trace()
+            self._state.reads_left_no_trace([inputs])
 
     def _end(self, why: Dropped) -> None:
         if self._store:
@@ -146,15 +165,14 @@ class Reader:
         self._plan_checks(store)
         helper.checks_due = self._checks_due
         try:
-            samples = helper.read(
-                indices, state.stamps.of(list(map(int, indices))), state.generators
-            )
+            samples = helper.read(indices)
         finally:
-            is_clean, self._checks_due = state.reads_left_no_trace(), helper.checks_due
+            is_clean = state.reads_left_no_trace([inputs for *_, inputs in helper.new])
+            self._checks_due = helper.checks_due
         if helper.has_differed:
             self._end(Dropped.DIFFERED)
         elif is_clean and helper.new:
-            store.put(helper.new)
+            helper.checked.put(helper.new)
         store.add(HITS=helper.hits, MISSES=len(indices) - helper.hits)
         return samples
 
@@ -165,8 +183,8 @@ class Reader:
         wanted, checked = list(range(len(indices))), []
         if store:
             self._plan_checks(store)
-            stamps = state.stamps.of(keys := list(map(int, indices)))
-            records = list(map(store.get, keys, stamps))
+            assert self._checked
+            records = list(map(self._checked.get, map(int, indices)))
             wanted = [place for place, record in enumerate(records) if record is None]
             store.add(HITS=len(indices) - len(wanted), MISSES=len(wanted))
             if self._checks_due:
@@ -188,8 +206,9 @@ class Reader:
                 self._end(Dropped.DIFFERED)
                 return None
             new = [(p, record) for p, record in zip(wanted, fresh, strict=False) if record]
-            if store and new and self._is_clean and not store.is_full:
-                store.put([(keys[place], stamps[place], [record]) for place, record in new])
+            if store and self._checked and new and self._is_clean and not store.is_full:
+                keyed = [(int(indices[place]), record) for place, record in new]
+                self._checked.put([(key, 0, record, self._traced[key]) for key, record in keyed])
             for place, record in new:
                 records[place] = record
         samples = self._finish(indices, records, draws)
@@ -208,38 +227,44 @@ class Reader:
         return together
 
     def _finish(self, indices: list[int], records: list[Any], draws: Draws) -> list[object] | None:
-        samples = []
-        try:
-            for index, record in zip(indices, records, strict=True):
-                if record is None:
-                    samples.append(read_one(self._dataset, index))
-                    continue
-                try:
-                    samples.append(self._cut.finish(record))
-                except Exception as error:  # the read may have meant to catch it
-                    if is_from_a_signal_handler(error):
-                        raise
-                    draws.undo()
-                    self._note_setback()
-                    return None
-        finally:
-            self._state.reads_left_no_trace()
+        samples, reads_afresh = [], None in records and self._store
+        with self._noting_what_stays_open() if reads_afresh else nullcontext():
+            try:
+                for index, record in zip(indices, records, strict=True):
+                    if record is None:
+                        samples.append(read_one(self._dataset, index))
+                        continue
+                    try:
+                        samples.append(self._cut.finish(record))
+                    except Exception as error:  # the read may have meant to catch it
+                        if is_from_a_signal_handler(error):
+                            raise
+                        draws.undo()
+                        self._note_setback()
+                        return None
+            finally:
+                if not reads_afresh:
+                    self._state.reads_left_no_trace()
         return samples
 
     def _start(self, indices: list[int], draws: Draws) -> Sequence[bytes | None] | None:
         """The record of each read that is repeatable. None if threads have made a mess."""
-        with self._cut.opened(), draws.watching():
-            # A first read opens handles, so it has no company.
-            first = [] if self._has_read else [self._record(indices[0])]
-        self._has_read, self._is_clean = True, not first or self._state.reads_left_no_trace()
+        self._traced, self._is_clean, first = {}, True, []
+        if not self._has_read:  # a first read opens handles, so it has no company
+            with self._opened(draws):
+                self._has_read, first = True, [self._record(indices[0])]
+            self._is_clean = self._state.reads_left_no_trace([*self._traced.values()])
         rest = indices[len(first) :]
         side_by_side = self._threads > 1 and len(rest) > 1
         if side_by_side and not self._pool:
             self._pool = ThreadPoolExecutor(self._threads, READ_THREAD)
-        with self._cut.opened(), draws.watching():
+        with self._opened(draws):
             each = self._pool.map if side_by_side and self._pool else map
             records = [*first, *each(self._record, rest)]
-        self._is_clean &= self._state.reads_left_no_trace(side_by_side)
+        traced = [*self._traced.values()]
+        self._is_clean &= self._state.reads_left_no_trace(traced, side_by_side)
+        for inputs in traced if side_by_side else ():
+            pass_on(inputs)
         if side_by_side and not self._is_clean:
             draws.undo()
             self._threads = 0
@@ -251,20 +276,30 @@ class Reader:
             self._state.reads_left_no_trace()
         return records
 
+    @contextmanager
+    def _opened(self, draws: Draws) -> Iterator[None]:
+        with self._cut.opened(), self._state.tracer.opened(), draws.watching():
+            yield
+
     def _record(self, index: int) -> bytes | None:
+        self._traced[int(index)] = inputs = Inputs(stops="effects")
         try:
-            pieces: Pieces = self._cut.start(index)
+            with self._state.tracer.tracing(inputs, notes_errors=True):
+                pieces: Pieces = self._cut.start(index)
         except NeedsTheResult:
             self._refuse(index)
+        except Stopped:  # the stock read does it, in its turn
+            pass
         except Exception as error:  # the stock read will raise it, in its turn
             if is_from_a_signal_handler(error):
                 raise
         else:
-            return b"".join(pieces)  # at once: the next read may fill the same buffer
+            # At once: the next read may fill the same buffer.
+            return None if inputs.was_stopped else b"".join(pieces)
         return None
 
     def _record_unless_random(self, index: int, draws: Draws) -> bytes | None:
-        with self._cut.opened(), draws.watching():
+        with self._opened(draws):
             record = self._record(index)
         if not draws.happened:
             return record

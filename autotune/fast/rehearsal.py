@@ -18,13 +18,19 @@ from autotune.fast.deferred import NeedsTheResult
 from autotune.fast.helper_cache import HelperCache
 from autotune.fast.pipelines import helpers_of, standing_in
 from autotune.fast.randomness import Draws, entropy_from
-from autotune.fast.state import state_of
+from autotune.fast.state import DatasetAlone, DatasetState
 from autotune.fast.store import Field, SampleStore
 from autotune.fast.traces import why_not_skippable
 from autotune.loaders import rng
 from autotune.loaders.batches import exact_digest
-from autotune.machine.clock import run_queue_clock
+from autotune.platform import system
+from autotune.platform.procfs import run_queue_clock
 from autotune.process.failures import failure_of
+from autotune.schema.records import Shortcuts
+from autotune.state.snapshot import Snapshot
+from autotune.state.trace import MAX_HELD, UNSEEN, Inputs, Stopped, Tracer
+from autotune.state.unseen_opens import works_with_seen_opens_alone
+from autotune.state.walk import ReadWalk
 
 SEEDS = (11, 12)
 COPY_SECONDS = 1e-9  # for each byte that is written to the store
@@ -50,12 +56,16 @@ class Option(NamedTuple):
     fill_cpu: float
     sample_bytes: int
     records: Sequence[bytes] = ()
+    outside: str = ""  # what its reads use that cannot be checked
 
 
 class Rehearsal:
-    def __init__(self, dataset: Any, indices: list[int], on_read: Callable[[], None]) -> None:
+    def __init__(
+        self, dataset: Any, indices: list[int], on_read: Callable[[], None], tracer: Tracer
+    ) -> None:
+        self._tracer = tracer
         self.dataset, self.indices, self._on_read = dataset, indices, on_read
-        self._queued, self.owned = run_queue_clock(), state_of(dataset).walk.generators
+        self._queued, self.owned = run_queue_clock(), ReadWalk(DatasetAlone(dataset)).generators
         self._expected: dict[int, object] = {}  # by seed
 
     def timed(self, function: Callable[[], Answer]) -> tuple[Answer, Cost]:
@@ -101,6 +111,8 @@ class Rehearsal:
             return self._try_cut(Cut(self.dataset, depth), depth)
         except NeedsTheResult:
             raise Unfit("the read goes on with the result of its random transforms") from None
+        except Stopped as why:
+            raise Unfit(str(why)) from None
         except Unfit:
             raise
         except Exception as error:
@@ -110,10 +122,14 @@ class Rehearsal:
         records: list[bytes] = []
         costs, draws = [], Draws(self.owned)
 
-        def start(index: int) -> None:
-            records.insert(0, b"".join(cut.start(index)))
+        traced: list[Inputs] = []
 
-        with cut.opened(), draws.watching():
+        def start(index: int) -> None:
+            traced.append(Inputs(stops="effects", waits=True))
+            with self._tracer.tracing(traced[-1], notes_errors=True):
+                records.insert(0, b"".join(cut.start(index)))
+
+        with cut.opened(), self._tracer.opened(), draws.watching():
             # Backwards, in case a sample depends on the one before it.
             why_not = why_not_skippable(lambda: start(self.indices[-1]))
             for index in self.indices[-2::-1]:
@@ -125,10 +141,26 @@ class Rehearsal:
         if depth is not None and not cut.first_deferred:
             raise Unfit("the read is random, and has no transform pipeline")
         hit = self._compare(lambda: list(map(cut.finish, records)))
+        if reasons := [why for inputs in traced if (why := _why_not_stored(inputs))][1:]:
+            if len(reasons) == len(traced) - 1:
+                raise Unfit(reasons[0])
+
+        def repeats() -> bool:
+            with cut.opened():
+                return are_alike(b"".join(cut.start(self.indices[0])), records[0])
+
+        outside = self._outside(traced, repeats)
         size = sum(map(len, records)) // len(records)
         words = f"as it is before {cut.first_deferred}" if cut.first_deferred else "whole"
         fill = median(costs) + hit + COPY_SECONDS * size
-        return Option(words, depth, "", hit, fill, size, records)
+        return Option(words, depth, "", hit, fill, size, records, outside)
+
+    def _outside(self, traced: Sequence[Inputs], repeats: Callable[[], bool]) -> str:
+        if self._tracer.static_data or not system.FORKS:
+            return ""
+        if all(inputs.outside for inputs in traced) or self._tracer.holds_too_many:
+            return traced[-1].outside or f"reads keep over {MAX_HELD} files open"
+        return "" if works_with_seen_opens_alone(self._tracer, repeats) else UNSEEN
 
     def slowest_helpers(self, least_seconds: float) -> list[str]:
         """Those that take this long in a read, the slowest first."""
@@ -147,33 +179,47 @@ class Rehearsal:
         slow = [name for name in seconds if seconds[name] > least_seconds]
         return sorted(slow, key=lambda name: -seconds[name])
 
-    def try_helper(self, name: str, rows: int) -> Option:
+    def try_helper(self, name: str, found: Shortcuts) -> Option:
         count, site = len(self.indices), next(s for s in helpers_of(self.dataset) if s.name == name)
-        store = SampleStore.open(str(os.getpid()), rows, 2**36)
-        cache, start, reasons = HelperCache(self.dataset, name, store), store.header[Field.END], []
+        store = SampleStore.open(str(os.getpid()), found.rows, 2**36)
+        state = DatasetState(self.dataset, found, static_data=True)  # so that all are stored
+        cache, start = HelperCache(self.dataset, name, store, state), store.header[Field.END]
+        reasons, inputs, repeats = [], Inputs(waits=True), list[Callable[[], bool]]()
 
         def read() -> list[object]:
-            return cache.read(self.indices, [0] * count, self.owned)
+            return cache.read(self.indices)
 
         def traced(_: int, usual: Any, values: tuple[Any, ...], named: dict[str, Any]) -> object:
             results: list[object] = []
-            reasons.append(why_not_skippable(lambda: results.append(usual(*values, **named))))
+            with self._tracer.opened(), self._tracer.tracing(inputs):
+                reasons.append(why_not_skippable(lambda: results.append(usual(*values, **named))))
+            expected = exact_digest(results[0])
+            repeats.append(lambda: exact_digest(usual(*values, **named)) == expected)
             return results[0]
 
         with standing_in([site], traced):
             read_one(self.dataset, self.indices[0])
         fill = self.timed(read)[1].cpu / count
-        store.put(cache.new)
+        cache.checked.put(cache.new)
         hit = self._compare(read)
         if any(reasons) or cache.hits < count:
             raise Unfit(f"{name} is random too")
         size = (store.header[Field.END] - start) // count
         words = f"as {type(site.holder).__name__}.{name} returns it"
-        return Option(words, None, name, hit, fill + COPY_SECONDS * size, size)
+        return Option(
+            words,
+            None,
+            name,
+            hit,
+            fill + COPY_SECONDS * size,
+            size,
+            (),
+            self._outside([inputs], repeats[0]),
+        )
 
     def check_side_by_side(self, option: Option, indices: list[int]) -> None:
         """`indices` begin with those of its records. Each is read three times, all at once."""
-        cut, state = Cut(self.dataset, option.depth), state_of(self.dataset)
+        cut, state = Cut(self.dataset, option.depth), Snapshot(ReadWalk(DatasetAlone(self.dataset)))
         if handles := state.walk.handles:
             raise Unfit(f"reads share {next(iter(handles))}")
         with cut.opened():
@@ -199,3 +245,13 @@ class Rehearsal:
             with suppress(Exception, NeedsTheResult), cut.opened():
                 seen.append(exact_digest(codec.decode(b"".join(cut.start(index)))))
         return hashlib.sha256(repr(seen).encode()).hexdigest()
+
+
+def _why_not_stored(inputs: Inputs) -> str:
+    if written := inputs.written_tables():
+        return f"reads write to {written[0]}"
+    return (
+        f"reads use {inputs.unchecked} in a way that cannot be checked"
+        if inputs.unchecked
+        else inputs.effect
+    )

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from autotune.fast.checksums import checksums
-from autotune.fast.stamps import Stamps
-from autotune.loaders.describe import length_of
-from autotune.loaders.read_state import ReadState, is_within
-from autotune.loaders.read_walk import Reach
-
-REACH = Reach(probes=1500, width=32)
+from autotune.schema.records import Shortcuts
+from autotune.state.probes import is_within
+from autotune.state.snapshot import FREE_SECONDS, Snapshot
+from autotune.state.trace import Inputs, Tracer
+from autotune.state.walk import ReadWalk
 
 
 @dataclass
@@ -23,59 +22,56 @@ class DatasetAlone:
     collate_fn: Any = None
 
 
-def state_of(dataset: object) -> ReadState:
-    return ReadState(DatasetAlone(dataset), with_shared=True, reach=REACH)
-
-
 class DatasetState:
-    """`harmless` are the paths that reads themselves write, such as a handle."""
+    """In a worker it leaves out large values that are the worker's own copy. Nothing but reads
+    can change those, and the training process has looked at them as the epoch began."""
 
-    def __init__(self, dataset: object, harmless: Sequence[str]) -> None:
-        self._dataset, self._harmless = dataset, harmless
+    def __init__(
+        self, dataset: object, found: Shortcuts, static_data: bool, in_worker: bool = False
+    ) -> None:
+        self._dataset, self._found, self._in_worker = dataset, found, in_worker
+        self._most_seconds = FREE_SECONDS if in_worker else math.inf
         self._written: set[str] = set()
-        self._sums: dict[str, int] = {}
-        self._walk()
+        self._look()
+        self.tracer = Tracer(self.walk, static_data)
 
-    def _walk(self) -> None:
-        self.now = state_of(self._dataset)
-        walk = self.now.walk
+    def _look(self) -> None:
+        self.walk = walk = ReadWalk(
+            DatasetAlone(self._dataset), self._found.harmless, in_a_fork=self._in_worker
+        )
+        most = max([self._most_seconds, *(p.seconds for p in walk.probes if p.is_shared)])
+        self._now = Snapshot(walk, with_shared=True, most_seconds=most)
         self.generators = walk.generators
-        self._tables = {p: t for p, t in walk.tables.items() if not is_within(p, self._harmless)}
-        self.stamps = Stamps(self._dataset, self._tables)
 
     def changes(self) -> list[str]:
-        """Since the last look. It takes some microseconds."""
-        return [path for path in self.now.changes() if not is_within(path, self._harmless)]
+        """Since the last look."""
+        return [path for path in self._now.changes() if not is_within(path, self._found.scratch)]
 
-    def rewritten_tables(self) -> list[str]:
-        """Since the last call. It reads them whole."""
-        walk, harmless = self.now.walk, self._harmless
-        long = {p: c for p, c in walk.containers.items() if len(c) > REACH.width}
-        every = {**long, **walk.foreign_tables, **walk.tables, **walk.buffers}
-        tables = {p: t for p, t in every.items() if not is_within(p, harmless)}
-        rows = length_of(self._dataset) or 0
-        before, self._sums = self._sums, checksums(tables, walk.entered, rows)
-        self._sums["the length of the dataset"] = rows
-        return [path for path, total in self._sums.items() if before.get(path, total) != total]
-
-    def reads_left_no_trace(self, side_by_side: bool = False) -> bool:
+    def reads_left_no_trace(
+        self, traced: Sequence[Inputs] = (), side_by_side: bool = False
+    ) -> bool:
         """Call it after reads. False if skipping them would lose a write, or if they made a
         generator, whose draws nobody has watched."""
-        if not (written := self.now.changes(only_users=True)):
-            return True
-        known = len(self.generators)
+        written, known = self.changes(), len(self.generators)
+        self.tracer.hold(traced, kept_content=bool(written))
         if not self._written.issuperset(written):
             self._written.update(written)
-            self._walk()
-        is_harmless = not side_by_side and all(is_within(p, self._harmless) for p in written)
-        return is_harmless and len(self.generators) <= known
+            self._look()
+            self.tracer.follow(self.walk)
+        own = (
+            {probe.place.path for probe in self.walk.probes if probe.place.is_users}
+            if written
+            else ()
+        )
+        written = [path for path in written if path in own]
+        is_harmless = all(not side_by_side and is_within(p, self._found.harmless) for p in written)
+        return is_harmless and len(self.generators) <= known and not self.walk.unseedable
 
-    def values(self) -> dict[str, object]:
-        """The user's numbers, texts and arrays, by path."""
-        summaries = self.now.summaries(only_users=True).items()
+    def summaries(self, anywhere: bool = False) -> dict[str, object]:
+        """By path. With `anywhere`, they are equal in any process whose dataset is the same."""
         return {
             path: value
-            for path, value in summaries
+            for path, value in self._now.summaries(not anywhere, anywhere).items()
             if value is not None and not isinstance(value, type)
-            if not is_within(path, self._harmless)
+            if not is_within(path, self._found.harmless)
         }

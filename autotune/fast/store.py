@@ -11,12 +11,13 @@ import mmap
 import os
 import struct
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from enum import IntEnum
 
 from autotune.fast import store_file
 from autotune.machine.limits import free_memory
+from autotune.platform import files
 from autotune.schema.units import MIB
 
 ALIGNMENT = 16
@@ -58,7 +59,7 @@ class SampleStore:
         name, start = f"autotune-samples-{key}", _aligned(_HEADER_BYTES + 8 * slots)
         if ranks == 1:
             return cls._create(name, slots, start, capacity, folder, 1)
-        with store_file.one_rank_at_a_time(name):
+        with files.named_lock(name):
             if (descriptor := store_file.find(name)) is None:
                 return cls._create(name, slots, start, capacity, folder, ranks)
             store = cls(descriptor, slots)
@@ -72,7 +73,7 @@ class SampleStore:
         descriptor = store_file.create(name, folder)
         try:
             os.ftruncate(descriptor, max(start, capacity * ranks))
-            os.posix_fallocate(descriptor, 0, start)
+            os.pwrite(descriptor, bytes(start), 0)  # so that a full disk cannot refuse an offset
             store = cls(os.dup(descriptor), slots)
         finally:
             os.close(descriptor)
@@ -82,7 +83,7 @@ class SampleStore:
 
     def __reduce__(self) -> tuple[object, ...]:
         """For a worker that is spawned."""
-        return _reopen, (f"/proc/{os.getpid()}/fd/{self._descriptor}", self.slots)
+        return _reopen, (os.getpid(), self._descriptor, self.slots)
 
     def get(self, index: int, stamp: int) -> memoryview | None:
         """None unless a whole record was put with this stamp."""
@@ -125,7 +126,7 @@ class SampleStore:
 
     def _reserve(self, lengths: list[int]) -> tuple[int, int]:
         """Where to write, and how many of the records."""
-        with self._locked():
+        with files.locked(self._descriptor):
             start = end = self.header[Field.END]
             limit, count = min(self.header[Field.CAPACITY], len(self._bytes)), 0
             while count < len(lengths) and end + _ENTRY.size + lengths[count] <= limit:
@@ -150,7 +151,7 @@ class SampleStore:
 
     def add(self, **amounts: int) -> None:
         """To fields of the header."""
-        with suppress(OSError), self._locked():
+        with suppress(OSError), files.locked(self._descriptor):
             for name, amount in amounts.items():
                 self._set(Field[name], self.header[Field[name]] + amount)
 
@@ -161,22 +162,13 @@ class SampleStore:
     def _set(self, field: Field, value: int) -> None:
         os.pwrite(self._descriptor, struct.pack("q", value), 8 * field)
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        """The kernel frees this lock if its holder is killed."""
-        os.lockf(self._descriptor, os.F_LOCK, 0)
-        try:
-            yield
-        finally:
-            os.lockf(self._descriptor, os.F_ULOCK, 0)
-
 
 def _aligned(count: int) -> int:
     return count + -count % ALIGNMENT
 
 
-def _reopen(link: str, slots: int) -> SampleStore | None:
+def _reopen(pid: int, descriptor: int, slots: int) -> SampleStore | None:
     try:
-        return SampleStore(store_file.open_held_by(link), slots)
+        return SampleStore(files.open_held_by(pid, descriptor), slots)
     except OSError:
         return None

@@ -27,13 +27,17 @@ from autotune.loaders import torch_internals
 from autotune.loaders.batches import identified_in, size_of
 from autotune.loaders.describe import length_of
 from autotune.loaders.reachable import reachable
-from autotune.loaders.read_state import SharedWrites
-from autotune.loaders.read_writes import WriteJudge, outermost
 from autotune.loaders.rebuild import stock_copy
-from autotune.process.forking import FORKS
+from autotune.platform import system
 from autotune.process.messages import MessageFile
 from autotune.process.supervisor import Supervisor
 from autotune.schema.records import NO_WAITS, Failure, Limits, Shortcuts
+from autotune.state.file_events import before_any_write
+from autotune.state.probes import outermost
+from autotune.state.snapshot import ROWS_ADVICE, SharedWrites, objection
+from autotune.state.trace import Inputs, Stopped, Tracer
+from autotune.state.walk import ReadWalk
+from autotune.state.writes import WriteJudge
 from search_spaces import SearchSpace
 from search_spaces.knobs import READ_KNOBS
 
@@ -51,12 +55,12 @@ class Wishes(NamedTuple):
     folder: str | None = None
     most_bytes: int | None = None
     threads: bool = False  # also where reads do not wait
+    static_data: bool = False
 
 
 def wishes_of(space: SearchSpace) -> Wishes:
-    return Wishes(
-        cache_folder(space.sample_cache_dir), None, space.read_threads not in ("auto", "keep")
-    )
+    threads = space.read_threads not in ("auto", "keep")
+    return Wishes(cache_folder(space.sample_cache_dir), None, threads, space.static_data)
 
 
 def opens_shortcuts(space: SearchSpace) -> bool:
@@ -72,6 +76,8 @@ def survey(
 ) -> Shortcuts:
     if isinstance(loader.dataset, IterableDataset):
         return none_because("a stream's samples have no index")
+    if type(loader.dataset) in (list, tuple, dict, range):
+        return none_because("its rows are in memory")
     if loader.batch_sampler is None or not length_of(loader.dataset):
         return none_because("the loader does not make batches from a dataset of known length")
     task = partial(_survey, stock_copy(loader), supervisor.limits, wishes)
@@ -86,6 +92,7 @@ def survey(
 
 def _survey(loader: DataLoader, limits: Limits, wishes: Wishes, messages: MessageFile) -> Shortcuts:
     torch.set_num_threads(1)
+    before_any_write(_stop)
     if loader.num_workers and loader.worker_init_fn:
         torch_internals.pose_as_worker(0, loader.num_workers, SEEDS[0], loader.dataset)
         loader.worker_init_fn(0)
@@ -96,23 +103,34 @@ def _survey(loader: DataLoader, limits: Limits, wishes: Wishes, messages: Messag
     if any(issubclass(type(value), BaseProxy) for value in reachable(loader.dataset, width=16)):
         return none_because("the dataset holds a proxy, whose changes cannot be seen")
     try:
-        return _Survey(loader, indices, messages).run(entries[0], limits, wishes)
-    except Unfit as why:
+        return _Survey(loader, indices, wishes, messages).run(entries[0], limits, wishes)
+    except (Unfit, Stopped) as why:
         return none_because(str(why))
 
 
+def _stop(path: str) -> None:
+    raise Stopped("reads write to a file")
+
+
 class _Survey:
-    def __init__(self, loader: DataLoader, indices: list[int], messages: MessageFile) -> None:
+    def __init__(
+        self, loader: DataLoader, indices: list[int], wishes: Wishes, messages: MessageFile
+    ) -> None:
         self.loader, self.rows = loader, length_of(loader.dataset) or 0
         reads = DatasetAlone(loader.dataset)
         self.judge, self.shared = WriteJudge(reads), SharedWrites(reads)
-        self.sample = read_one(loader.dataset, indices[0])  # it opens what is opened lazily
+        tracer, first = Tracer(ReadWalk(reads), wishes.static_data), Inputs(waits=True)
+        with tracer.opened(), tracer.tracing(first):
+            self.sample = read_one(loader.dataset, indices[0])  # it opens what is opened lazily
+        tracer.hold([first], kept_content=False)
+        tracer.follow(ReadWalk(reads))
         self._all_indices = list(indices)
-        self.play = Rehearsal(loader.dataset, indices, partial(messages.expect, "batch"))
+        self.play = Rehearsal(loader.dataset, indices, partial(messages.expect, "batch"), tracer)
 
     def run(self, batch: list[int], limits: Limits, wishes: Wishes) -> Shortcuts:
         cost, harmless = self._read_as_stock()
         found = Shortcuts(*cost, rows=self.rows, harmless=harmless, ranks=limits.ranks)
+        found = replace(found, scratch=tuple(self.judge.scratch), batch_size=len(batch))
         if costs := self._batched_costs(batch):
             found = replace(found, read_cpu=costs[0], batched_cpu=costs[1], can_batch=True)
             return replace(found, why_no_cache="its rows are in memory", why_no_threads=NO_WAITS)
@@ -123,19 +141,26 @@ class _Survey:
             is_in_memory=is_in_memory(wishes.folder),
             why_no_batching="reads do more than index tensors, or a collate_fn makes the batches",
         )
+        walk = ReadWalk(DatasetAlone(self.loader.dataset), shallow=harmless)
         options, why = self._options(found)
+        if walk.unseedable:
+            options, why = [], f"{walk.unseedable} draws from a generator that cannot be watched"
+        elif unchecked := objection(walk, sum(cost) * self.rows):
+            options, why = [], f"{unchecked}. {ROWS_ADVICE.rstrip('.')}"
         if not options:
             return replace(found, why_no_cache=why, why_no_threads=why)
         option = _best(options, found)
         found = replace(
             found, depth=option.depth, **self._threads(option, cost, len(batch), wishes)
         )
-        if not FORKS:
-            return replace(found, why_no_cache="it needs Linux")
+        if not system.FORKS:
+            return replace(found, why_no_cache=system.NEEDS_LINUX)
         if option.hit_cpu > WORTH_CACHING * sum(cost):
             return replace(
                 found, why_no_cache="too little of a read's time is in steps that repeat"
             )
+        if option.outside:
+            return replace(found, why_no_cache=_offer(option, cost))
         identity = self.play.identity(option, self.rows) if limits.ranks > 1 else ""
         return replace(_with(found, option), identity=identity)
 
@@ -149,13 +174,19 @@ class _Survey:
         costs = [play.set_expectation(SEEDS[0])]
         judge.observe(lambda: costs.append(play.set_expectation(SEEDS[0])))
         costs.append(play.set_expectation(SEEDS[1]))
+        if judge.paths:  # which of them does every read overwrite?
+            other = partial(
+                play.outcome, SEEDS[1], lambda: [read_one(play.dataset, play.indices[0])]
+            )
+            other()
+            judge.observe(other)
         if lasting := [*judge.lasting(), *judge.used_by_the_script(False), *self.shared.paths()]:
             raise Unfit(f"reads write to {lasting[0]}")
         return min(costs, key=sum), tuple(outermost(judge.paths))
 
     def _batched_costs(self, batch: list[int]) -> tuple[float, float] | None:
         """Of a sample, with its collating: in the stock way, and indexed once a batch."""
-        read, play = torch_internals.batch_reader(self.loader), self.play
+        read, play = torch_internals.fetcher_of(self.loader).fetch, self.play
         if self.loader.collate_fn is default_collate:
             with suppress(Exception):
                 ours = partial(batched.read_batch, play.dataset, batch)
@@ -187,9 +218,9 @@ class _Survey:
                 reasons.append(str(why))
                 break
         least = HELPER_SHARE * (found.read_cpu + found.read_blocked)
-        for name in self.play.slowest_helpers(least)[:3] if FORKS and not options else ():
+        for name in self.play.slowest_helpers(least)[:3] if system.FORKS and not options else ():
             with suppress(Exception):
-                return [self.play.try_helper(name, self.rows)], ""
+                return [self.play.try_helper(name, found)], ""
         return options, reasons[-1] if reasons else ""
 
     def _threads(self, option: Option, cost: Cost, size: int, wishes: Wishes) -> dict:
@@ -204,6 +235,15 @@ class _Survey:
         return {
             "threads": max(2, min(size, MOST_THREADS, math.ceil(sum(cost) / max(cost.cpu, 1e-6))))
         }
+
+
+def _offer(option: Option, cost: Cost) -> str:
+    gain = sum(cost) / max(option.hit_cpu, 1e-6)
+    return (
+        f"{option.outside}, where a change cannot be seen. If that data stays the same during the"
+        f" run, say so with static_data=True or --static-data: a cached read is {gain:,.1f}x as"
+        " fast (estimated)"
+    )
 
 
 def _with(found: Shortcuts, option: Option) -> Shortcuts:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dis
 import io
-import itertools
 import logging
 import os
 import sys
@@ -14,6 +12,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from autotune.loaders.reachable import is_users, names_in
+from autotune.platform.bytecode import words_in
 
 # Sources of randomness that move no generator.
 _UNSEEDED = {
@@ -41,7 +40,7 @@ def why_not_skippable(read: Callable[[], object], side_by_side: bool = False) ->
     def note(frame: FrameType, event: str, function: Any) -> None:
         if event == "call":
             module = frame.f_globals.get("__name__", "")
-            if not module.startswith("autotune.") and is_users(module):
+            if is_users(module):
                 codes[frame.f_code] = frame.f_globals
             elif frame.f_code is logging.Logger.callHandlers.__code__:
                 writes.append(frame.f_locals["record"])
@@ -61,21 +60,9 @@ def why_not_skippable(read: Callable[[], object], side_by_side: bool = False) ->
     for code, known in codes.items():
         if _may_be_random(code, known):
             return f"{code.co_name} may be random"
-        if side_by_side and _keeps_count(code):
+        if side_by_side and words_in(code).keeps_count:
             return f"{code.co_name} keeps count in an attribute"
     return ""
-
-
-def _keeps_count(code: CodeType) -> bool:
-    """As with `self.errors += 1` or `self.failed.append(index)`, in any branch."""
-    steps = list(dis.get_instructions(code))
-    for first, second, third in zip(steps, steps[1:], steps[2:], strict=False):
-        if first.argval == "self" and second.opname == "LOAD_ATTR" and third.argval in _RECORDING:
-            return True
-        is_in_place = first.opname == "INPLACE_ADD" or first.argrepr == "+="
-        if is_in_place and third.opname == "STORE_ATTR":
-            return True
-    return False
 
 
 def _may_be_random(code: CodeType, known: dict[str, object]) -> bool:
@@ -84,5 +71,4 @@ def _may_be_random(code: CodeType, known: dict[str, object]) -> bool:
         return True
     if names & _UNSEEDED or any(names >= some for some in _UNSEEDED_TOGETHER):
         return True
-    pairs = itertools.pairwise(dis.get_instructions(code))
-    return any(one.argval == other.argval == "time" for one, other in pairs)
+    return ("time", "time") in words_in(code).dotted

@@ -20,6 +20,8 @@ def adaptive_trainer(
     cache: PathLike | None = None,
     memory_limit: int | str | None = None,
     space: SearchSpace | Mapping[str, object] | PathLike | None = None,
+    static_data: bool = False,
+    exact: bool = False,
 ) -> Trainer:
     """Make the trainer's training loader adaptive, and return the trainer. `autotune.metrics` of
     that loader join each log of the loss, and so reach whatever `report_to` names."""
@@ -30,7 +32,16 @@ def adaptive_trainer(
     log, latest = getattr(trainer, "log", None), list[object]()
 
     def get_train_dataloader() -> object:
-        latest[:] = [adaptive(build(), cache=cache, memory_limit=memory_limit, space=space)]
+        latest[:] = [
+            adaptive(
+                build(),
+                cache=cache,
+                memory_limit=memory_limit,
+                space=space,
+                static_data=static_data,
+                exact=exact,
+            )
+        ]
         return latest[0]
 
     def log_with_metrics(logs: dict[str, float], *arguments: object, **options: object) -> object:

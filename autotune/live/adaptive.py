@@ -11,7 +11,7 @@ from autotune.live.space import live_space
 from autotune.live.tuner import LiveTuner
 from autotune.loaders.rebuild import inner_loader, rebuild, settings_of
 from autotune.loaders.torch_internals import attributes_without_iterator
-from autotune.schema.arguments import parse_memory_limit
+from autotune.schema.arguments import parse_memory_limit, parse_switch
 from autotune.schema.files import PathLike
 from autotune.search.policy import DEFAULT_POLICY, SearchPolicy
 from search_spaces import SearchSpace
@@ -25,6 +25,8 @@ def adaptive(
     cache: PathLike | None = None,
     memory_limit: int | str | None = None,
     space: SearchSpace | Mapping[str, object] | PathLike | None = None,
+    static_data: bool = False,
+    exact: bool = False,
     _policy: SearchPolicy = DEFAULT_POLICY,
 ) -> Loader:
     """A copy of `loader` that tunes its workers, prefetch and pinning while you train with it.
@@ -34,13 +36,17 @@ def adaptive(
         space: As for `tune`, less the knobs that would change a running training.
         cache: A folder in which the outcome is kept, so that the next job starts with it.
         memory_limit: The host memory that loading may add: bytes, or "8GiB".
+        static_data: Your word that files and remote objects do not change during the run.
+        exact: Give the plain loader's batches bit for bit, random draws included.
     """
     if cache is not None:
         entry_in(cache)
-    searched = live_space(space, "Search that before training, with autotune.tune.")
+    searched = live_space(space, "Search that before training, with autotune.tune.", static_data)
     limit = parse_memory_limit(memory_limit) or searched.memory_limit
     copy = rebuild(loader, settings_of(loader))
-    _make_adaptive(inner_loader(copy), cache, limit, _policy, searched)
+    _make_adaptive(
+        inner_loader(copy), cache, limit, _policy, searched, parse_switch(exact, "exact")
+    )
     return copy
 
 
@@ -50,16 +56,21 @@ def _make_adaptive(
     memory_limit: int | None,
     policy: SearchPolicy,
     space: SearchSpace | None,
+    exact: bool,
 ) -> DataLoader:
     """The tuner lives on a class of its own, so that a framework's rebuilt loader keeps it."""
     base = getattr(type(loader), "_autotune_base", type(loader))
-    tuner = LiveTuner(cache, memory_limit, policy, space=space)
+    tuner = LiveTuner(cache, memory_limit, policy, space=space, exact=exact)
 
     def __iter__(self: DataLoader) -> Iterator[object]:
         return iterate(self, tuner, base.__iter__, base.__iter__ is not DataLoader.__iter__)
 
     def __reduce_ex__(self: DataLoader, protocol: int) -> tuple[object, ...]:
-        return _unpickle, (base, cache, memory_limit, space), attributes_without_iterator(self)
+        return (
+            _unpickle,
+            (base, cache, memory_limit, space, exact),
+            attributes_without_iterator(self),
+        )
 
     members = {"__iter__": __iter__, "__reduce_ex__": __reduce_ex__, "_autotune_base": base}
     loader.__class__ = type(base.__name__, (base,), {**members, "_autotune_tuner": tuner})
@@ -71,6 +82,7 @@ def _unpickle(
     cache: PathLike | None,
     memory_limit: int | None,
     space: SearchSpace | None = None,
+    exact: bool = False,
 ) -> DataLoader:
     """Saved pickles name this function: it must keep its place and its arguments."""
-    return _make_adaptive(object.__new__(base), cache, memory_limit, DEFAULT_POLICY, space)
+    return _make_adaptive(object.__new__(base), cache, memory_limit, DEFAULT_POLICY, space, exact)

@@ -1,6 +1,6 @@
 """Now and then, compares an added worker's batch with a fresh read of the same samples.
 
-That finds what no look at the dataset can: a change in a file, a service or a library's own memory.
+It is a second line, for a change in a service or in the globals of a library.
 """
 
 import os
@@ -12,8 +12,9 @@ from multiprocessing.connection import Connection
 import torch
 from torch.utils.data import DataLoader
 
+from autotune.engine.stages import WorkerStart, through
 from autotune.live.watch import Diverged, changed_by_loop
-from autotune.live.worker_side import Request, WorkerSetup
+from autotune.live.worker_side import Request
 from autotune.loaders import torch_internals
 from autotune.loaders.batches import Digest, digest
 from autotune.machine.clock import Clock
@@ -47,7 +48,7 @@ class Auditor:
     def start(
         self,
         loader: DataLoader,
-        setup: WorkerSetup,
+        setup: WorkerStart,
         request: Request,
         seat: tuple[int, int],
         batch: object,
@@ -94,7 +95,7 @@ class Auditor:
 
 def _read_afresh(
     loader: DataLoader,
-    setup: WorkerSetup,
+    setup: WorkerStart,
     request: Request,
     seat: tuple[int, int],
     sender: Connection,
@@ -104,5 +105,6 @@ def _read_afresh(
     with suppress(Exception):
         torch_internals.pose_as_worker(*seat, torch.initial_seed(), loader.dataset)
         setup(seat[0])
-        parts = digest(torch_internals.batch_reader(loader)(request).batch)
+        reads = torch_internals.fetcher_of(loader)
+        parts = digest(through(setup.stages, reads, request, reads.fetch).batch)  # type: ignore[attr-defined]
         sender.send((parts, time.process_time(), lock_files([os.getpid()])))

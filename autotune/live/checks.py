@@ -10,19 +10,22 @@ from torch.utils.data import DataLoader
 
 from autotune.checks.clearance import Clearance
 from autotune.checks.dataset_profile import DatasetProfile
+from autotune.checks.file_writes import StopBeforeWrites, without_writes
 from autotune.checks.preflight import Check, Preflight
+from autotune.engine.stages import with_stages
 from autotune.loaders.index_plan import IndexPlan
-from autotune.loaders.read_state import ReadState
 from autotune.loaders.rebuild import settings_of, stock_copy
 from autotune.loaders.source import Source
 from autotune.loaders.torch_internals import set_worker_context
 from autotune.machine.clock import Clock
-from autotune.measure.child_tasks import TrialSetup, run_trial
-from autotune.process import child
+from autotune.measure.child_tasks import Measured, TrialSetup, run_trial
+from autotune.platform import system
+from autotune.process.messages import MessageFile
 from autotune.process.open_files import open_files
 from autotune.process.stand_ins import inherited_channels
 from autotune.process.supervisor import Supervisor
 from autotune.schema.records import Effort, Limits, Trial, Workload
+from autotune.state.walk import ReadWalk
 
 PROBE = Effort(min_seconds=0.0, max_seconds=0.1, precision=1.0, steps=3)
 
@@ -36,8 +39,8 @@ class LiveChecks:
         self.harmless: tuple[str, ...] = ()  # paths that reads write
         self._covered: set[object] = set()
 
-    def cover(self, state: ReadState, has_workers: bool) -> bool:
-        return self.probe is not None and _circumstances(state, has_workers) <= self._covered
+    def cover(self, walk: ReadWalk, has_workers: bool) -> bool:
+        return self.probe is not None and _circumstances(walk, has_workers) <= self._covered
 
     def inline_seconds(self, per_sample: float | None = None) -> float:
         """To load a batch without workers, by the profile's single reads. 0 if unknown."""
@@ -49,12 +52,12 @@ class LiveChecks:
         self,
         loader: DataLoader,
         plan: IndexPlan,
-        state: ReadState,
+        walk: ReadWalk,
         workload: Workload,
         limits: Limits,
     ) -> Check:
         loader, given, began = stock_copy(loader), settings_of(loader), self._clock.now()
-        if child.FORKS and not given.num_workers:  # as added workers will be
+        if system.FORKS and not given.num_workers:  # as added workers will be
             set_worker_context(loader, multiprocessing.get_context("fork"))
         source = Source(loader, {})
         one = given.change(num_workers=1, prefetch_factor=1, pin_memory=False)
@@ -62,23 +65,27 @@ class LiveChecks:
         with closing(Supervisor(limits, began + self._budget / 2, self._clock)) as supervisor:
             preflight = Preflight(source, supervisor, self._budget)
             preflight.adopt(plan)
-            check, probed = preflight.check_in_parallel(
-                partial(run_trial, setup, PROBE, None, None)
-            )
+            check, probed = preflight.check_in_parallel(without_writes(partial(_probe, setup)))
         self.clearance, self.profile = check.clearance, preflight.profile
         self.harmless = tuple(dict.fromkeys((*self.harmless, *self.profile.effects.written)))
-        self._covered |= _circumstances(state, given.num_workers > 0)
+        self._covered |= _circumstances(walk, given.num_workers > 0)
         self.probe = Trial(one, "probe", self._clock.now() - began, "none", failure=check.failure)
         if probed:
             self.probe = replace(self.probe, timing=probed.timing, footprint=probed.footprint)
         return check
 
 
-def _circumstances(state: ReadState, has_workers: bool) -> set[object]:
+def _probe(setup: TrialSetup, messages: MessageFile) -> Measured:
+    loader = setup.source.inner
+    loader.worker_init_fn = with_stages(loader.worker_init_fn, StopBeforeWrites(messages))
+    return run_trial(setup, PROBE, None, None, messages)
+
+
+def _circumstances(walk: ReadWalk, has_workers: bool) -> set[object]:
     """The code that reads run, and what workers would share. Added ones share no connection."""
     channels = inherited_channels().values() if has_workers else ()
     return {
-        *state.walk.codes,
+        *walk.code.codes,
         *(file for file in open_files() if file.is_read),
         *(inode for inode, use in channels if use == "connection"),
     }

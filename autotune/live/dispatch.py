@@ -12,7 +12,7 @@ from autotune.live.epochs import Epochs
 from autotune.live.forwarding import Forwarding, guarded
 from autotune.live.loop_meter import LoopMeter
 from autotune.live.stream_pass import StreamPass
-from autotune.live.stream_tuning import UNTIL_AN_EPOCH_ENDS
+from autotune.live.stream_tuning import UNTIL_AN_EPOCH_ENDS, why_no_other_count
 from autotune.live.tuner import LiveTuner
 from autotune.loaders import torch_internals
 from autotune.loaders.describe import length_of
@@ -20,7 +20,7 @@ from autotune.loaders.index_plan import epoch_samples
 from autotune.loaders.rebuild import is_stateful, settings_of, stock_copy
 from autotune.loaders.torch_internals import index_sampler
 from autotune.machine.ranks import number_in_environment, process_group
-from autotune.process import child
+from autotune.platform import system
 from autotune.process.failures import failure_of
 from autotune.process.interrupts import is_from_a_signal_handler
 from autotune.schema.records import Workload
@@ -40,7 +40,9 @@ def iterate(
         kept.restart(loader)
         return kept
     try:
-        why_untuned = _why_untunable(loader, is_custom)
+        why_untuned = why_untunable(loader, is_custom)
+        if why_untuned == UNTIL_AN_EPOCH_ENDS:
+            why_untuned = why_no_other_count(loader, tuner) or why_untuned
         settings = settings_of(loader if why_untuned else stock_copy(loader))
         if not tuner.has_started:
             tuner.start(loader, _workload(loader), why_untuned)
@@ -61,7 +63,7 @@ def iterate(
     return epochs
 
 
-def _why_untunable(loader: DataLoader, is_custom: bool) -> str | None:
+def why_untunable(loader: DataLoader, is_custom: bool) -> str | None:
     samplers = (loader.sampler, loader.batch_sampler)
     if is_stateful(loader) or any(hasattr(type(sampler), "state_dict") for sampler in samplers):
         return "its checkpoints depend on its workers"
@@ -71,7 +73,7 @@ def _why_untunable(loader: DataLoader, is_custom: bool) -> str | None:
         return "its batches come out of order"
     if multiprocessing.current_process().daemon:
         return "a daemonic process cannot start workers"
-    if not (child.FORKS or loader.num_workers or _script_is_guarded()):
+    if not (system.FORKS or loader.num_workers or _script_is_guarded()):
         return 'workers would run the script again, as it has no `if __name__ == "__main__":`'
     if isinstance(loader.dataset, IterableDataset):
         return _why_no_other_workers(loader) or UNTIL_AN_EPOCH_ENDS

@@ -3,29 +3,34 @@
 import logging
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 
 import torch
 from torch.utils.data import DataLoader
 
 from autotune.checks.crossing import stale_workers
+from autotune.engine.order import EpochOrder
+from autotune.engine.seeding import BatchSeeds, generators_of
 from autotune.live.forwarding import Forwarding, give_up, guarded
 from autotune.live.loop_meter import LoopMeter
-from autotune.live.order import EpochOrder
-from autotune.live.seeding import BatchSeeds, generators_of
 from autotune.live.segment import Epoch, Segment
 from autotune.live.tuner import LiveTuner
-from autotune.live.watch import Diverged, OrderDiverged, WorkersCopy
+from autotune.live.watch import Diverged, OrderDiverged, Outdated, Watch, WorkersCopy
 from autotune.loaders.batches import size_of
 from autotune.loaders.index_plan import Entry, IndexPlan
-from autotune.loaders.read_state import ReadState
 from autotune.loaders.rebuild import stock_copy
 from autotune.loaders.torch_internals import Restartable, index_sampler
+from autotune.machine.ranks import this_rank
 from autotune.process.interrupts import is_from_a_signal_handler
 from autotune.schema.records import Settings
 from autotune.schema.wording import describe_settings
+from autotune.state.walk import ReadWalk
 
 log = logging.getLogger(__name__)
 
+# Workers start anew where a file has changed: this often at once, and once in so many batches.
+RELOADS, RELOAD_EVERY = 2, 50
 SIZED_EVERY = 8  # batches, to notice that they have grown
 STUCK_PATIENCE = 0.3  # seconds for workers to end, where one is known to hang
 
@@ -49,7 +54,7 @@ class Epochs(Forwarding, Restartable):
         order = EpochOrder(sampler, indices, self._tuner.given.queued)
         # A copy: the loader may hold this iterator, and a cycle would keep workers alive.
         self._epoch = Epoch(stock_copy(loader), order, self._base_seeds, self._number)
-        self._delivered, self._got = 0, 0.0
+        self._delivered, self._got, self._reloads = 0, 0.0, 0
         self._counted_until = self._tuner.clock.now()
         self._meter: LoopMeter | None = None
         self._begun = False
@@ -64,6 +69,7 @@ class Epochs(Forwarding, Restartable):
     def _begin(self) -> None:
         tuner, epoch, self._begun = self._tuner, self._epoch, True
         self._is_a_glance = tuner.begin_epoch()
+        epoch.salt, epoch.is_exact = hash((this_rank(), tuner.passes)), tuner.is_exact
         kept = self._segments.pop() if self._segments else None
         while self._segments:
             self._segments.pop().stop()
@@ -79,16 +85,17 @@ class Epochs(Forwarding, Restartable):
         self._segments.clear()
         may_have_grown = False
         with guarded(tuner):
-            state = self._check(0)
+            walk = self._check(0)
             tuner.refresh_shortcuts(epoch.loader)
             epoch.reads = tuner.shortcuts.reads
-            if tuner.given.num_workers and tuner.is_seeded:
-                self._workers_copy = WorkersCopy(state, epoch.harmless)
-            if tuner.is_seeded and not tuner.given.num_workers:
-                epoch.seeds = BatchSeeds(generators_of(state.walk.generators))
+            if tuner.given.num_workers and tuner.is_seeded and not tuner.is_exact:
+                self._workers_copy = WorkersCopy(epoch.loader, tuner.seconds_at_stake())
+            elif tuner.is_seeded and not tuner.given.num_workers:
+                epoch.seeds = BatchSeeds(generators_of(walk.generators))
                 epoch.reads_are_random = tuner.reads_are_random or bool(tuner.why_untuned)
+                epoch.draws_natively = bool(walk.native_draws)
             epoch.is_seeded = tuner.is_seeded
-            may_have_grown = tuner.may_have_outgrown_memory(state)
+            may_have_grown = not self._keeps_its_workers and tuner.may_have_outgrown_memory(walk)
         if self._is_a_glance:
             self._deliver_from(self._start(tuner.given))
         elif may_have_grown:  # one batch is loaded, and sized, before a queue of them is
@@ -101,7 +108,15 @@ class Epochs(Forwarding, Restartable):
     def _keeps(self, persistent: Segment) -> bool:
         tuner = self._tuner
         is_wanted = persistent.settings == tuner.wanted or not tuner.repays_a_switch(None)
-        return self._dataset_has_moved_on() or is_wanted
+        if tuner.restarts_on_a_change and self._workers_copy:
+            return is_wanted and not (self._workers_copy.is_blind or self._workers_copy.changed())
+        return self._dataset_has_moved_on() or is_wanted or self._keeps_its_workers
+
+    @property
+    def _keeps_its_workers(self) -> bool:
+        """For as long as the user's own would run: new ones could draw or see something else."""
+        is_blind = self._workers_copy is not None and self._workers_copy.is_blind
+        return is_blind or (self._tuner.is_exact and self._tuner.given.num_workers > 0)
 
     def _dataset_has_moved_on(self) -> bool:
         """Then new workers would see another dataset than the user's own workers do."""
@@ -111,16 +126,17 @@ class Epochs(Forwarding, Restartable):
             self._tuner.settle_on_what_runs()
         return bool(paths)
 
-    def _check(self, position: int) -> ReadState:
-        """Runs the preflight if it is due, and returns the state that reads use."""
+    def _check(self, position: int) -> ReadWalk:
+        """Runs the preflight if it is due, and returns what reads use."""
         tuner, epoch = self._tuner, self._epoch
-        state = ReadState(epoch.loader, tuner.checks.harmless)
-        if tuner.needs_preflight(state) and (entries := epoch.order.around(position)):
-            tuner.run_preflight(epoch.loader, IndexPlan.of(epoch.loader, entries), state)
-            state = ReadState(epoch.loader, tuner.checks.harmless)
-        epoch.harmless = tuner.checks.harmless
-        epoch.gives_views = tuner.checks.profile.effects.batches_are_views
-        return state
+        walk = ReadWalk(epoch.loader)
+        if tuner.needs_preflight(walk) and (entries := epoch.order.around(position)):
+            tuner.run_preflight(epoch.loader, IndexPlan.of(epoch.loader, entries), walk)
+        saved = tuner.checks.inline_seconds()
+        epoch.new_watch = partial(
+            Watch, epoch.loader, tuner.checks.harmless, tuner.space.static_data, saved
+        )
+        return walk
 
     def _start(self, settings: Settings) -> Segment:
         """After the segments that there are."""
@@ -159,8 +175,8 @@ class Epochs(Forwarding, Restartable):
         if epoch.seeds and not segment.settings.num_workers:
             # What the loop does while there are no workers says whether there may be some.
             is_open, epoch.watch = tuner.is_measuring and not tuner.why_untuned, None
-            with guarded(tuner):
-                epoch.watch = epoch.new_watch() if is_open else None
+            with guarded(tuner), suppress(Diverged):  # which is said once workers are wanted
+                epoch.watch = epoch.new_watch() if is_open and epoch.new_watch else None
 
     def __next__(self) -> object:
         tuner = self._tuner
@@ -232,6 +248,9 @@ class Epochs(Forwarding, Restartable):
                 if isinstance(error, OrderDiverged) and self._dataset_has_moved_on():
                     self._ask_the_same_workers_again(error)
                     continue
+                if isinstance(error, Outdated) and self._may_reload():
+                    self._is_torn = True
+                    return self._take()
                 if isinstance(error, Diverged) or not segment.is_users:
                     self._deliver_from(self._fall_back(error))
                     continue
@@ -240,6 +259,11 @@ class Epochs(Forwarding, Restartable):
             else:
                 self._count(segment)
                 return batch
+
+    def _may_reload(self) -> bool:
+        self._reloads += 1
+        self._epoch.order.drop_forecast()
+        return self._reloads <= RELOADS + self._delivered // RELOAD_EVERY
 
     def _ask_the_same_workers_again(self, error: Diverged) -> None:
         """Only they still have the copy of the dataset that the user's own workers would have."""
@@ -276,7 +300,7 @@ class Epochs(Forwarding, Restartable):
 
     def _switch(self, even_to_the_same: bool = False) -> None:
         """Give the current workers no more indices. Start the next ones now, if memory allows."""
-        if not self._segments:
+        if not self._segments or self._keeps_its_workers:
             return
         tuner, feed = self._tuner, self._segments[0].feed
         batches = tuner.workload.batches

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from autotune.loaders.read_state import ReadState
 from autotune.schema.records import Trial
+from autotune.state.snapshot import FREE_SECONDS, Snapshot
+from autotune.state.walk import ReadWalk
 
 NOTABLE = 1.25  # times the largest batch so far
 POSSIBLE = 16  # times larger than before, from one epoch to the next
@@ -22,9 +23,9 @@ class BatchGrowth:
         self._largest = batch_bytes
         return scaled(trials, lambda batch: batch_bytes / batch)
 
-    def dataset_has_changed(self, state: ReadState) -> bool:
+    def dataset_has_changed(self, walk: ReadWalk) -> bool:
         """Since the last call."""
-        before, self._state = self._state, state.summaries()
+        before, self._state = self._state, Snapshot(walk, most_seconds=FREE_SECONDS).summaries()
         return before is not None and before != self._state
 
 

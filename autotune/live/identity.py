@@ -19,7 +19,7 @@ def note_site(loader: DataLoader) -> None:
     frame: FrameType | None = sys._getframe()
     while frame:
         module = frame.f_globals.get("__name__", "")
-        if not module.startswith(("autotune.", "sitecustomize")) and is_users(module):
+        if module != "sitecustomize" and is_users(module):
             break
         frame = frame.f_back
     vars(loader)[_SITE] = (frame.f_code.co_filename, frame.f_lineno) if frame else None

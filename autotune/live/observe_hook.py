@@ -46,12 +46,32 @@ def iterate(
     with suppress(Exception):
         observer = None if get_worker_info() else _observer_for(loader)
     asked = SYSTEM_CLOCK.now()
-    batches = plain(loader)
+    if _has_configs:
+        from autotune.live import hook
+
+        batches = hook.iterate(loader, plain, is_custom)
+    else:
+        batches = plain(loader)
+    if observer and not torch_internals.is_torchs(batches) and _has_configs:
+        return _Observed(batches, ObservedPass(observer, asked, []))
     if observer:
         with suppress(Exception):
             pids = [worker.pid for worker in torch_internals.workers_of(batches) if worker.pid]
             _passes[batches] = ObservedPass(observer, asked, pids)
     return batches
+
+
+class _Observed(Iterator[object]):
+    """Around an iterator of ours, under `--config`."""
+
+    def __init__(self, batches: Iterator[object], observed: ObservedPass) -> None:
+        self._batches, self._observed = batches, observed
+
+    def __next__(self) -> object:
+        return self._observed.take(self._batches.__next__)
+
+    def __len__(self) -> int:
+        return len(self._batches)  # type: ignore[arg-type]
 
 
 def _take(batches: object, read: Callable[[], object]) -> object:

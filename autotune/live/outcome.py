@@ -6,7 +6,15 @@ from autotune.diagnosis.conclusion import conclude
 from autotune.diagnosis.findings import Evidence
 from autotune.live.checks import LiveChecks
 from autotune.model.predictor import Predictor
-from autotune.schema.records import CacheUse, Finding, Fingerprint, PooledResult, Run, Trial
+from autotune.schema.records import (
+    CacheUse,
+    Finding,
+    Fingerprint,
+    PooledResult,
+    Run,
+    Settings,
+    Trial,
+)
 from autotune.search.decision import Ranking
 
 SUMMED_ERROR = 0.15  # of a speed that is added up from two measurements
@@ -19,6 +27,7 @@ class Job(NamedTuple):
     is_settled: bool
     read_knobs: tuple[str, ...] = ()  # that the space opens
     cache: CacheUse | None = None
+    static_data: bool = False
 
 
 def run_of(
@@ -30,6 +39,7 @@ def run_of(
         given=predictor.given,
         tuned=("num_workers", "prefetch_factor", *pinning, *job.read_knobs),
         cache=job.cache,
+        static_data=job.static_data,
         recommended=best,
         yours=_yours(predictor, best, checks.inline_seconds()),
         limits=predictor.limits,
@@ -69,3 +79,12 @@ def not_adapted(why: str, waiting: float, could_gain: bool) -> Finding:
     )
     advice = " Find better settings before training, with autotune.tune." if could_gain else ""
     return Finding("not-adapted", message + advice)
+
+
+def kept_for_exactness(given: Settings) -> Finding:
+    why = "its workers persist" if given.persistent_workers else "its reads draw random numbers"
+    message = (
+        f"The worker count stays at {given.num_workers}: {why}, and other workers could change a"
+        " draw. To have it tuned, leave out --exact (exact=True), or set it yourself."
+    )
+    return Finding("exact", message)

@@ -5,10 +5,11 @@ from time import perf_counter
 
 from torch.utils.data import DataLoader
 
+from autotune.engine.stages import with_stages
 from autotune.live.segment import HangWatch, check_channels, shut_down_workers
 from autotune.loaders import torch_internals
 from autotune.measure.read_log import Read, ReadLog, unnamed_log
-from autotune.process import child
+from autotune.platform import system
 from autotune.process.quarantine import Quarantine
 from autotune.process.quiet_context import QuietContext
 from autotune.process.workers import stop_workers, worker_pids
@@ -23,11 +24,12 @@ class OwnPass(Iterator[object]):
         """`loader` is a private copy. `adds_workers`: the user's own has none."""
         self._read_log: ReadLog | None = None
         self._quarantine: Quarantine | None = None
-        if loader.num_workers and adds_workers and child.FORKS:
+        if loader.num_workers and adds_workers and system.FORKS:
             self._quarantine = Quarantine(trains=True)
             loader.multiprocessing_context = QuietContext(self._quarantine)
         if loader.num_workers and is_timed and (log := unnamed_log(self)):
-            loader.worker_init_fn = self._read_log = ReadLog(log, loader.worker_init_fn)
+            self._read_log = ReadLog(log)
+            loader.worker_init_fn = with_stages(loader.worker_init_fn, self._read_log)
         self.started = perf_counter()
         if loader.num_workers and not is_users:
             watch = HangWatch(self._quarantine)

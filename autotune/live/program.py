@@ -18,6 +18,7 @@ import psutil
 from autotune.errors import TuneError
 from autotune.live.companion import Companion, relayed_signals
 from autotune.live.run_directory import HOOK, OPTIONS, VARIABLE, RunDirectory, RunOptions
+from autotune.platform import system
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +67,7 @@ def started(
         relay = stack.enter_context(_Relay())
         temporary = tempfile.TemporaryDirectory(prefix="autotune-", ignore_cleanup_errors=True)
         directory = RunDirectory(Path(stack.enter_context(temporary)))
-        if sys.platform != "win32":
+        if system.HAS_SIGNALS:
             relay.companion = stack.enter_context(closing(Companion(command, directory.folder)))
         path = [str(Path(__file__).with_name("boot")), os.environ.get("PYTHONPATH")]
         variables = {

@@ -117,6 +117,7 @@ def _run_of(search: Search, first: Run, seconds: float, budget: float) -> Run:
         trials=tuple(search.study.trials),
         others=tuple(result for result in others if result.settings != given),
         world_size=first.world_size,
+        static_data=first.static_data,
     )
 
 

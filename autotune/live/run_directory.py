@@ -38,6 +38,7 @@ class RunOptions:
     is_disposable: bool = False  # the program ends with the tuning, which may take its time
     space: SearchSpace | None = None
     searched_loader: frozenset[str] = frozenset()  # its identity on each rank, if it serves trials
+    exact: bool = False
 
     def encoded(self) -> str:
         """For the program's environment, which unlike a temporary folder cannot vanish."""

@@ -14,25 +14,28 @@ import torch
 from torch.utils.data import DataLoader
 
 from autotune.checks import crossing
+from autotune.engine.order import END, EpochOrder
+from autotune.engine.seeding import BatchSeeds
+from autotune.engine.stages import Stage, with_stages
 from autotune.fast.fast_reads import FastReads
 from autotune.live.audit import Auditor
-from autotune.live.order import END, EpochOrder
-from autotune.live.seeding import BatchSeeds
 from autotune.live.watch import Diverged, OrderDiverged, Watch
-from autotune.live.worker_side import Added, Delivery, Request, SharedKeys, WorkerSetup
+from autotune.live.worker_side import Delivery, InPlaceOfWorkers, Request, SharedKeys
 from autotune.loaders import torch_internals
 from autotune.loaders.index_plan import Entry
 from autotune.loaders.rebuild import rebuild, settings_of
 from autotune.machine.clock import SYSTEM_CLOCK
 from autotune.measure.read_log import Read, ReadLog, unnamed_log
-from autotune.process import child
+from autotune.platform import system
 from autotune.process.deadlock import DEADLOCK, DeadlockDetector
 from autotune.process.quarantine import Quarantine
 from autotune.process.quiet_context import QuietContext
 from autotune.process.reader_slots import freeing_reader_slots
 from autotune.process.workers import stop_workers, worker_pids
 from autotune.schema.records import Settings
+from autotune.state import file_events
 
+DRAWS_UNDER_EXACT = "reads draw random numbers, which other workers would draw differently"
 HANG_SECONDS = 600  # without a batch under our settings, the user's own take over
 
 
@@ -45,27 +48,27 @@ class Epoch:
     base_seeds: torch.Generator  # in the state from which the user's workers would be seeded
     number: int  # among those of persistent workers
     is_seeded: bool = False  # batch by batch; else it is loaded exactly as the user's loader does
-    harmless: tuple[str, ...] = ()  # paths that reads write
+    is_exact: bool = False  # no batch is seeded, and none that draws may come from other workers
+    salt: int = 0
     reads: FastReads | None = None
     # Where the user has no workers:
     seeds: BatchSeeds | None = None
     reads_are_random: bool = False
-    gives_views: bool = False  # batches share memory with the dataset
+    draws_natively: bool = False
     watch: Watch | None = None
-
-    def new_watch(self) -> Watch:
-        return Watch(self.loader, self.harmless, self.gives_views)
+    new_watch: Callable[[], Watch] | None = None
 
 
 class IndexFeed:
     """The private loader's sampler: follows the epoch's order until it is closed."""
 
-    def __init__(self, epoch: Epoch, position: int, as_requests: bool) -> None:
-        self._as_requests = as_requests
+    def __init__(self, epoch: Epoch, position: int, as_requests: bool, turns: int = 0) -> None:
+        """`turns` empty requests come first, so that the next goes to the worker after them."""
+        self._as_requests, self._turns = as_requests, turns
         self.open(epoch, position)
 
     def open(self, epoch: Epoch, position: int) -> None:
-        self._order, self._number = epoch.order, epoch.number
+        self._order, self._number, self._salt = epoch.order, epoch.number, epoch.salt
         self.position = position  # of the next batch to deliver
         self.pending: deque[Entry] = deque()  # requested, and not yet delivered
         self.is_open, self.is_used_up = True, False
@@ -79,6 +82,9 @@ class IndexFeed:
         return self
 
     def __next__(self) -> Entry:
+        if self._turns:
+            self._turns -= 1
+            return Request(None, self._number, -1)
         if not self.is_open or self.is_used_up:
             raise StopIteration
         position = self.end
@@ -86,7 +92,9 @@ class IndexFeed:
             self.is_used_up = True
             raise StopIteration
         self.pending.append(entry)
-        return Request(entry, self._number, position) if self._as_requests else entry
+        if not self._as_requests:
+            return entry
+        return Request(entry, self._number, position, self._salt, file_events.changes)
 
     def delivered(self) -> None:
         if self.pending:
@@ -97,8 +105,13 @@ class IndexFeed:
 class Segment(Iterator[object]):
     def __init__(self, epoch: Epoch, settings: Settings, position: int, auditor: Auditor) -> None:
         self.settings, self._epoch, self._auditor = settings, epoch, auditor
-        self.is_users = settings == settings_of(epoch.loader)
-        self.feed = IndexFeed(epoch, position, epoch.is_seeded and settings.num_workers > 0)
+        workers, given = settings.num_workers, settings_of(epoch.loader)
+        # With the user's count, each worker draws what the user's would, if it gets the same turns.
+        self._is_alike = epoch.is_exact and workers == given.num_workers > 0
+        self.is_users = settings == given or (self._is_alike and settings.queued == given.queued)
+        self._turns = position % workers if self._is_alike else 0
+        self._answers = epoch.is_seeded and workers > 0 and (self._turns > 0 or not self._is_alike)
+        self.feed = IndexFeed(epoch, position, self._answers, self._turns)
         self._first = position
         self._read_log: ReadLog | None = None
         self._quarantine: Quarantine | None = None
@@ -110,10 +123,13 @@ class Segment(Iterator[object]):
         vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = self.feed
         loader.generator = epoch.base_seeds.clone_state()
         self.started = perf_counter()
-        if epoch.is_seeded and settings.num_workers:
-            loader.worker_init_fn = self._setup = self._worker_setup(loader)
+        stages = [self._answering_stage(loader)] if self._answers else []
+        self._start_worker = with_stages(loader.worker_init_fn, *stages)
         if is_timed and settings.num_workers and (log := unnamed_log(self)):
-            loader.worker_init_fn = self._read_log = ReadLog(log, loader.worker_init_fn)
+            stages.append(read_log := ReadLog(log))
+            self._read_log = read_log
+        if stages:
+            loader.worker_init_fn = with_stages(loader.worker_init_fn, *stages)
         make: Callable[[], Iterator[object]] = partial(torch_internals.stock_iterator, loader)
         if settings.num_workers:
             on_wait = _nothing if self.is_users else HangWatch(self._quarantine)
@@ -124,18 +140,23 @@ class Segment(Iterator[object]):
         if not self.is_users:
             torch_internals.ignore_worker_deaths(self.batches)
 
-    def _worker_setup(self, loader: DataLoader) -> WorkerSetup:
-        epoch, users_workers = self._epoch, self._epoch.loader.num_workers
+    def _answering_stage(self, loader: DataLoader) -> Stage:
+        epoch = self._epoch
         if epoch.seeds is None:
-            keys = SharedKeys(loader.multiprocessing_context or multiprocessing)
-            return WorkerSetup(loader.worker_init_fn, keys, users_workers)
-        epoch.watch = epoch.watch or epoch.new_watch()
-        if child.FORKS:
+            context = loader.multiprocessing_context or multiprocessing
+            keys = None if epoch.is_exact else SharedKeys(context)
+            return InPlaceOfWorkers(keys, epoch.loader.num_workers)
+        if not epoch.watch or epoch.watch.has_read_here:  # which may have made tables of its own
+            assert epoch.new_watch
+            if epoch.watch:
+                epoch.watch.check_loop()
+            epoch.watch = epoch.new_watch()
+        if system.FORKS:
             self._quarantine = Quarantine(trains=True)
             loader.multiprocessing_context = QuietContext(self._quarantine)
-        files = self._quarantine.files if self._quarantine else ()
-        added = Added(epoch.seeds.keys, epoch.watch.rows, epoch.harmless, files)
-        return WorkerSetup(loader.worker_init_fn, added, users_workers)
+        return epoch.watch.stage(
+            epoch.seeds.keys, self._quarantine.files if self._quarantine else ()
+        )
 
     def restart(self, epoch: Epoch, position: int = 0) -> None:
         """The same workers drop what they have queued, and go on from there."""
@@ -153,16 +174,22 @@ class Segment(Iterator[object]):
         entry = feed.pending[0] if feed.pending else END
         if (feed.is_open or feed.pending) and not epoch.order.confirms(feed.position, entry):
             raise OrderDiverged
+        while self._turns:
+            self._turns -= 1
+            next(self.batches)
         delivery = next(self.batches)
         if not isinstance(delivery, Delivery):
             return delivery
+        if delivery.drawn and epoch.is_exact and not self._is_alike:
+            raise Diverged(DRAWS_UNDER_EXACT)
         if epoch.seeds and epoch.watch:
             check_channels(self._quarantine)
-            epoch.watch.check_delivery(delivery, entry)
-            if child.FORKS and self._auditor.is_due():
-                workers, request = self.settings.num_workers, Request(entry, 0, feed.position)
+            epoch.watch.check_delivery(delivery)
+            if system.FORKS and self._auditor.is_due():
+                workers = self.settings.num_workers
+                request = Request(entry, 0, feed.position, epoch.salt)
                 seat = ((feed.position - self._first) % workers, workers)
-                self._auditor.start(epoch.loader, self._setup, request, seat, delivery.batch)
+                self._auditor.start(epoch.loader, self._start_worker, request, seat, delivery.batch)
             epoch.seeds.advance(delivery.drawn)
             if delivery.printed:
                 print(delivery.printed, end="")
@@ -171,14 +198,17 @@ class Segment(Iterator[object]):
     def _read_here(self) -> object:
         epoch, read = self._epoch, self.batches.__next__
         # Putting the generators back from another thread would undo the loop's own draws.
-        if not epoch.seeds or threading.current_thread() is not threading.main_thread():
+        is_main = threading.current_thread() is threading.main_thread()
+        if epoch.seeds and epoch.draws_natively and not epoch.is_exact:
+            epoch.seeds.seed_unreadable(epoch.salt, self.feed.position)
+        if not epoch.seeds or epoch.is_exact or not is_main:
             batches = [read()]
         elif epoch.reads_are_random or not (batches := epoch.seeds.read_unless_random(read)):
             epoch.reads_are_random = True
             self.feed.pending.clear()  # so that the same entry is read again
             batches = [epoch.seeds.read_here(read, self.feed.position)]
         if epoch.watch:
-            epoch.watch.note_read_here(batches[0])
+            epoch.watch.note_read_here()
         return batches[0]
 
     def reads(self) -> list[Read]:

@@ -2,6 +2,7 @@
 
 import math
 import multiprocessing
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -20,7 +21,7 @@ from autotune.loaders.describe import length_of
 from autotune.loaders.rebuild import stock_copy
 from autotune.loaders.source import Source
 from autotune.loaders.torch_internals import set_worker_context
-from autotune.process import child
+from autotune.platform import system
 from autotune.process.supervisor import Supervisor
 from autotune.schema.records import Finding
 from autotune.schema.units import plural
@@ -75,10 +76,27 @@ def check_count(loader: DataLoader, tuner: LiveTuner, workers: int, own: Epoch |
     _adopt(check, tuner)
 
 
+def samples_repeat(loader: DataLoader, tuner: LiveTuner) -> bool:
+    """Whether a sample has the same content in every pass, whichever worker makes it."""
+    profile = tuner.checks.profile
+    is_steady = bool(profile.digests) and profile.steady_parts == set(profile.digests[0])
+    if loader.batch_size is None:  # other workers would batch them in other ways
+        return False
+    if is_steady and not (profile.draws or profile.effects.may_draw):
+        return True
+    with _preflight(loader, tuner) as preflight:  # it may only be shuffled
+        passes = [
+            _read_whole(preflight, loader.num_workers, seed, COUNTING_SECONDS / 2)
+            for seed in (SEED, 1)
+        ]
+    ended = [Counter(tuple(d.values()) for d in one.digests) for one in passes if one and one.ended]
+    return len(ended) == 2 and ended[0] == ended[1]
+
+
 @contextmanager
 def _preflight(loader: DataLoader, tuner: LiveTuner) -> Iterator[Preflight]:
     loader, budget = stock_copy(loader), tuner.policy.live_preflight_seconds
-    if child.FORKS and not loader.num_workers:  # as added workers will be
+    if system.FORKS and not loader.num_workers:  # as added workers will be
         set_worker_context(loader, multiprocessing.get_context("fork"))
     with closing(Supervisor(tuner.limits, tuner.clock.now() + budget / 2, tuner.clock)) as children:
         yield Preflight(Source(loader, {}), children, budget)
@@ -90,13 +108,15 @@ def _adopt(check: Check, tuner: LiveTuner) -> None:
     tuner.checks.clearance.add(check.clearance)
 
 
-def _read_whole(preflight: Preflight, workers: int) -> WorkerReads | None:
+def _read_whole(
+    preflight: Preflight, workers: int, seed: int = SEED, seconds: float = 2 * COUNTING_SECONDS
+) -> WorkerReads | None:
     task = partial(
         worker_reads.read_stream,
         loader=preflight.source.inner,
         workers=workers,
-        seed=SEED,
-        seconds=2 * COUNTING_SECONDS,
+        seed=seed,
+        seconds=seconds,
     )
     reads = preflight.supervisor.run(task, preflight.patience(workers))
     return reads if isinstance(reads, WorkerReads) else None

@@ -1,7 +1,8 @@
 """The iterator of an adaptive loader over a stream: one epoch, with one set of settings."""
 
 import weakref
-from collections.abc import Callable, Sized
+from array import array
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,11 +10,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from autotune.live.announce import say
 from autotune.live.forwarding import Forwarding, give_up, guarded
 from autotune.live.loop_meter import LoopMeter
 from autotune.live.own_pass import OwnPass
 from autotune.live.stream_checks import Epoch
+from autotune.live.stream_rest import counted, rest_of
 from autotune.live.stream_tuning import (
     UNTIL_AN_EPOCH_ENDS,
     StreamTuning,
@@ -27,7 +28,6 @@ from autotune.loaders.describe import length_of
 from autotune.loaders.rebuild import rebuild, stock_copy
 from autotune.process.interrupts import is_from_a_signal_handler
 from autotune.schema.records import Settings
-from autotune.schema.units import plural
 
 STOP_SECONDS = 1.0
 _streams: weakref.WeakKeyDictionary[LiveTuner, StreamTuning] = weakref.WeakKeyDictionary()
@@ -39,7 +39,8 @@ class StreamPass(Forwarding):
         self._stream = _streams.setdefault(tuner, StreamTuning())
         self._counted_until = tuner.clock.now()
         self._delivered = 0
-        self._most: int | None = None  # batches, once the epoch has started again
+        self._marks = array("Q")  # of the samples that the loop has had
+        self._rest: Iterator[object] | None = None
         self._length = length_of(self._loader)
         self._may_start_over = is_disposable(tuner) and torch.is_grad_enabled()
         self._watch: StreamWatch | None = None
@@ -58,6 +59,7 @@ class StreamPass(Forwarding):
         is_open = may_be_tuned(tuner)
         self._settings, self._waited, self._taken = settings, 0.0, 0
         self._is_whole, self._watch = True, None
+        self._can_go_back = settings != given and self._stream.samples_repeat
         is_new = settings.num_workers not in self._stream.counted
         self._samples: int | None = 0 if settings.batch_size or (is_open and is_new) else None
         with guarded(tuner):
@@ -67,7 +69,7 @@ class StreamPass(Forwarding):
         try:
             loader = rebuild(self._loader, settings)
             if settings.batch_size:
-                loader.collate_fn = partial(_with_its_size, loader.collate_fn)
+                loader.collate_fn = partial(counted, loader.collate_fn, self._can_go_back)
             self._pass = OwnPass(loader, not given.num_workers, settings == given, bool(effort))
         except Exception as error:
             if settings == given or is_from_a_signal_handler(error):
@@ -96,8 +98,8 @@ class StreamPass(Forwarding):
         return batch
 
     def _take(self) -> object:
-        if self._delivered == self._most:
-            raise StopIteration
+        if self._rest:
+            return next(self._rest)
         try:
             return self._read()
         except StopIteration:
@@ -107,6 +109,8 @@ class StreamPass(Forwarding):
             self._is_whole = False
             is_ours = isinstance(error, Exception) and self._settings != self._tuner.given
             if not is_ours or is_from_a_signal_handler(error):
+                raise
+            if self._delivered and not self._can_go_back:  # the user has asked for these workers
                 raise
             assert isinstance(error, Exception)
             self._fall_back(error)
@@ -125,20 +129,21 @@ class StreamPass(Forwarding):
         """Of ready-made batches, the first shows whether their size can be seen at all."""
         if self._samples is None:
             return taken
-        batch, size = taken if self._settings.batch_size else (taken, size_of(taken).samples)
+        batch, size, marks = (
+            taken if self._settings.batch_size else (taken, size_of(taken).samples, ())
+        )
+        self._marks.extend(marks)
         is_seen = self._settings.batch_size or self._taken or size > 1
         self._samples = self._samples + size if is_seen else None
         return batch
 
     def _fall_back(self, error: Exception) -> None:
-        """Only the workers knew how far the stream had come."""
         give_up(self._tuner, error)
         self._pass.stop(STOP_SECONDS)
-        if self._delivered:
-            again = plural(self._delivered, "batch")
-            say(f"the stream starts this epoch again, so the samples of {again} come twice")
-            self._most = self._length
-        self._begin(self._tuner.given)
+        if not self._delivered:
+            return self._begin(self._tuner.given)
+        self._rest, self._meter, self._watch = rest_of(self._loader, self._marks), None, None
+        self._tuner.in_use = self._tuner.given
 
     def _note_epoch(self) -> None:
         if self._is_whole and self._taken:
@@ -183,8 +188,3 @@ class StreamPass(Forwarding):
             if tuner.effort_for(settings := self._chosen()):
                 self._pass.stop(STOP_SECONDS)
                 self._begin(settings)
-
-
-def _with_its_size(collate: Callable[[Any], object], samples: Sized) -> tuple[object, int]:
-    size = len(samples)  # a collate_fn may empty the list
-    return collate(samples), size

@@ -2,21 +2,25 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from torch.utils.data import DataLoader
 
 from autotune.live.announce import say
-from autotune.live.stream_checks import Epoch, check_count, check_reads, other_count
+from autotune.live.stream_checks import Epoch, check_count, check_reads, other_count, samples_repeat
 from autotune.live.stream_watch import StreamWatch, held_iterator
 from autotune.live.tuner import LiveTuner
 from autotune.live.watch import Diverged
-from autotune.loaders.read_state import ReadState
 from autotune.machine.ranks import is_lead_rank
 from autotune.schema.records import Finding, Settings, Trial
+from autotune.state.walk import ReadWalk
+from search_spaces import SearchSpace
+from search_spaces.space import PRESETS
 
 UNTIL_AN_EPOCH_ENDS = (
     "a stream changes them only after a whole epoch in which the loop waits for it"
 )
+ASK = "To have its workers tuned anyway, ask for a range, as with --set num_workers=0..8"
 MAX_CHECKS = 5  # of worker counts, between two epochs
 _ORDER = (
     "With another worker count, this stream gives its samples in another order, and its partial"
@@ -30,6 +34,7 @@ class StreamTuning:
     def __init__(self) -> None:
         self.own_epoch: Epoch | None = None  # the latest with the user's settings
         self.counted: set[int] = set()  # worker counts that have had a whole epoch
+        self.samples_repeat = False  # so that those which the loop has had can be told by content
         self._cleared: set[int] = set()
         self._watch: StreamWatch | None = None  # of the last pass
         self._codes: frozenset[object] = frozenset()  # that reads ran when they were checked
@@ -37,6 +42,8 @@ class StreamTuning:
     def settings_for(self, loader: DataLoader, tuner: LiveTuner) -> Settings:
         """For the pass that begins."""
         try:
+            if tuner.is_configured:
+                return self._configured(loader, tuner)
             if tuner.why_untuned == UNTIL_AN_EPOCH_ENDS:
                 if self.own_epoch and tuner.trials and may_be_tuned(tuner):
                     self.begin_tuning(loader, tuner, tuner.trials.pop())
@@ -53,14 +60,32 @@ class StreamTuning:
             self._tell_of_the_order(tuner)
         return tuner.wanted
 
+    def _configured(self, loader: DataLoader, tuner: Any) -> Settings:
+        """A config's count is checked before the first epoch."""
+        if tuner.why_untuned == UNTIL_AN_EPOCH_ENDS:
+            self._check(loader, tuner)
+            check_count(loader, tuner, tuner.configured.num_workers, None)
+            if not tuner.checks.clearance.permits(tuner.configured, tuner.given, tuner.given):
+                raise Diverged("that many workers could change its samples")
+            tuner.why_untuned, tuner.wanted = None, tuner.configured
+        elif not tuner.why_untuned:
+            self._hold_to_what_was_checked(loader, tuner)
+        return tuner.wanted
+
+    def _check(self, loader: DataLoader, tuner: LiveTuner) -> None:
+        check_reads(loader, tuner)
+        self._codes = frozenset(ReadWalk(loader).code.codes)
+        self._hold_to_what_was_checked(loader, tuner)
+        if not tuner.given.num_workers and (kind := held_iterator(loader)):
+            raise Diverged(f"the stream keeps its position in a {kind}")
+        self.samples_repeat = samples_repeat(loader, tuner)
+        if not (self.samples_repeat or has_asked_for_workers(tuner)):
+            raise Diverged(f"its samples could not be found again if a worker failed. {ASK}")
+
     def begin_tuning(self, loader: DataLoader, tuner: LiveTuner, own: Trial) -> None:
         """`own` has timed the user's settings, and the tuner has yet to learn of it."""
         try:
-            check_reads(loader, tuner)
-            self._codes = frozenset(ReadState(loader).walk.codes)
-            self._hold_to_what_was_checked(loader, tuner)
-            if not tuner.given.num_workers and (kind := held_iterator(loader)):
-                raise Diverged(f"the stream keeps its position in a {kind}")
+            self._check(loader, tuner)
         except Diverged as error:
             tuner.trials.append(own)
             return self._stop(tuner, error)
@@ -86,7 +111,7 @@ class StreamTuning:
     def _hold_to_what_was_checked(self, loader: DataLoader, tuner: LiveTuner) -> None:
         if self._watch and (objection := self._watch.objection(tuner.checks.harmless)):
             raise objection
-        if not self._codes.issuperset(ReadState(loader).walk.codes):
+        if not self._codes.issuperset(ReadWalk(loader).code.codes):
             raise Diverged("its reads now run code that was not checked with workers")
 
     def _clear_wanted(self, loader: DataLoader, tuner: LiveTuner) -> None:
@@ -126,6 +151,24 @@ class StreamTuning:
 def is_disposable(tuner: LiveTuner) -> bool:
     """Under `--tune-only`, where no cost is too high and a stream may start over."""
     return tuner.policy.confirm_cost == math.inf
+
+
+def has_asked_for_workers(tuner: LiveTuner) -> bool:
+    """A preset's choice is not the user's."""
+    presets = [SearchSpace.of(name).num_workers for name in PRESETS]
+    return (
+        tuner.is_configured
+        or is_disposable(tuner)
+        or tuner.space.num_workers not in ("keep", *presets)
+    )
+
+
+def why_no_other_count(loader: DataLoader, tuner: LiveTuner) -> str | None:
+    if tuner.is_exact:
+        return "another worker count would change the order of a stream"
+    if loader.num_workers or has_asked_for_workers(tuner):
+        return None
+    return f"a stream's workers would lag behind the changes that the loop makes. {ASK}"
 
 
 def may_be_tuned(tuner: LiveTuner) -> bool:

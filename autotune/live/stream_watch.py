@@ -16,8 +16,10 @@ from autotune.live.watch import Diverged, changed_by_loop
 from autotune.loaders import rng
 from autotune.loaders.describe import datasets_in
 from autotune.loaders.reachable import reachable
-from autotune.loaders.read_state import ReadState, is_within
 from autotune.schema.records import Finding, Settings
+from autotune.state.probes import is_within
+from autotune.state.snapshot import FREE_SECONDS, Snapshot
+from autotune.state.walk import ReadWalk
 
 _asked_for_state: weakref.WeakSet[type] = weakref.WeakSet()
 
@@ -26,7 +28,8 @@ class StreamWatch:
     """Follows one pass of a loader that the user gave no workers. Make it before the pass."""
 
     def __init__(self, loader: DataLoader) -> None:
-        self._state: ReadState | None = ReadState(loader, with_shared=True)
+        walk = ReadWalk(loader, whole=True)
+        self._state: Snapshot | None = Snapshot(walk, with_shared=True, most_seconds=FREE_SECONDS)
         self._generators = rng.owned_generators(loader.dataset, loader.collate_fn)
         self._hashes = list(map(rng.state_hash, self._generators))
         self._kinds: list[type] = [type(dataset) for dataset in datasets_in(loader.dataset)]

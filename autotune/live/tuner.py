@@ -25,7 +25,6 @@ from autotune.live.program_time import ProgramTime, lost_seconds
 from autotune.live.run_directory import RunDirectory
 from autotune.live.shortcuts import LiveShortcuts
 from autotune.loaders.index_plan import IndexPlan
-from autotune.loaders.read_state import ReadState
 from autotune.loaders.rebuild import settings_of
 from autotune.machine import device as devices
 from autotune.machine.clock import SYSTEM_CLOCK, Clock
@@ -50,6 +49,7 @@ from autotune.search.decision import Ranking
 from autotune.search.grid import lay_out
 from autotune.search.policy import DEFAULT_POLICY, SearchPolicy
 from autotune.search.proposals import propose
+from autotune.state.walk import ReadWalk
 from search_spaces import SearchSpace
 from search_spaces.knobs import READ_KNOBS
 
@@ -60,6 +60,8 @@ _tuners: weakref.WeakSet[LiveTuner] = weakref.WeakSet()
 
 
 class LiveTuner:
+    is_configured = restarts_on_a_change = False  # see ConfiguredTuner
+
     def __init__(
         self,
         cache: PathLike | None,
@@ -67,8 +69,10 @@ class LiveTuner:
         policy: SearchPolicy = DEFAULT_POLICY,
         clock: Clock = SYSTEM_CLOCK,
         space: SearchSpace | None = None,
+        exact: bool = False,
     ) -> None:
-        self.space = space or SearchSpace()
+        self.space, self.is_exact = space or SearchSpace(), exact
+        self.passes = 0
         self.shortcuts = LiveShortcuts(self.space)
         self._cache, self._memory_limit = cache, memory_limit
         self.policy, self.clock, self.pid = policy, clock, os.getpid()
@@ -106,10 +110,12 @@ class LiveTuner:
         self._publisher = Publisher(loader, self._fingerprint.dataset, self.clock)
         self.has_started, self.is_seeded = True, not why_untuned
         _tuners.add(self)
+        if self.space.num_workers in ("keep", (self.given.num_workers,)) and not workload.stream:
+            self.is_exact = True  # seeding batches serves only to make the count not matter
         if self._cache is not None and not why_untuned:
             identity = ("adaptive", self._fingerprint, self.given, self._memory_limit)
             other_space = [self.space] if self.space != SearchSpace() else []
-            self._entry = entry_in(self._cache, *identity, *other_space)
+            self._entry = entry_in(self._cache, *identity, *other_space, *["exact"] * self.is_exact)
             if run := read_entry(self._entry, self.limits):
                 self.workload, self.trials = run.workload, list(run.trials)
                 self.wanted = run.recommended.settings
@@ -128,19 +134,20 @@ class LiveTuner:
     def begin_epoch(self) -> bool:
         """True for a loop that takes a batch or two from each iterator: too few for workers."""
         self.epoch_lengths.append(0)
+        self.passes += 1
         *earlier, _ = self.epoch_lengths
         is_brief = len(earlier) == GLANCES and max(earlier) <= self.policy.glance_batches
         return is_brief and not self.given.persistent_workers
 
-    def needs_preflight(self, state: ReadState) -> bool:
+    def needs_preflight(self, walk: ReadWalk) -> bool:
         if self.why_untuned or (self.wanted == self.given and self.checks.probe):
             return False
-        return not self.checks.cover(state, self.given.num_workers > 0)
+        return not self.checks.cover(walk, self.given.num_workers > 0)
 
-    def run_preflight(self, loader: DataLoader, plan: IndexPlan, state: ReadState) -> None:
+    def run_preflight(self, loader: DataLoader, plan: IndexPlan, walk: ReadWalk) -> None:
         is_first, given = self.checks.probe is None, self.given
         self.is_seeded &= not is_first
-        check = self.checks.run(loader, plan, state, self.workload, self.limits)
+        check = self.checks.run(loader, plan, walk, self.workload, self.limits)
         self.workload = replace(check.workload, shortcuts=self.workload.shortcuts)
         probe = self.checks.probe
         assert probe
@@ -157,11 +164,31 @@ class LiveTuner:
             self.stop_tuning("workers would now change the data", for_safety=True)
         elif is_first:
             self.is_seeded = True
+            self._keep_the_draws()
             if self.shortcuts.are_open and not self.checks.clearance.limits_workers:
                 self.workload = self.shortcuts.look_at(loader, self.workload, self.limits)
             self.wanted = self.shortcuts.on(self.wanted)
-            if not given.num_workers and not self.trials:
+            if not given.num_workers and not self.trials and not self.is_configured:
                 self._choose_first_workers(probe)
+
+    def _keep_the_draws(self) -> None:
+        """Under `exact`, other workers are for reads that draw nothing."""
+        profile, given = self.checks.profile, self.given
+        if self.is_exact and (
+            profile.draws or profile.effects.may_draw or given.persistent_workers
+        ):
+            if self.space.num_workers not in ("keep", (given.num_workers,)):
+                self.checks.clearance.findings.append(outcome.kept_for_exactness(given))
+            kept = dict.fromkeys(("num_workers", "prefetch_factor"), "keep")
+            self.space = self.space.model_copy(update=kept)
+            self.wanted = given.change(pin_memory=self.wanted.pin_memory)
+
+    def seconds_at_stake(self) -> float:
+        """That other workers might save in an epoch, by a low guess."""
+        batches = self.workload.batches or self.policy.live.min_batches_if_uneven
+        return max(
+            0.2, self.checks.inline_seconds() * batches / (4 * max(1, self.given.num_workers))
+        )
 
     def refresh_shortcuts(self, loader: DataLoader, keeps_workers: bool = False) -> None:
         """As an epoch begins. A cache that has filled, or was dropped, calls for other settings."""
@@ -205,13 +232,13 @@ class LiveTuner:
             self._challenger, self._round = None, []
             self._publish(self._run(self._ranking(), report.run.recommended))
 
-    def may_have_outgrown_memory(self, state: ReadState) -> bool:
+    def may_have_outgrown_memory(self, walk: ReadWalk) -> bool:
         """As an epoch begins: whether the dataset has changed, and larger batches might not fit."""
         if self.wanted == self.given or self.given.persistent_workers:
             return False
         larger = growth.scaled(self._sized_trials(), lambda batch: growth.POSSIBLE)
         is_tight = larger is not None and not self._fits(larger)(self.wanted)
-        return is_tight and self._growth.dataset_has_changed(state)
+        return is_tight and self._growth.dataset_has_changed(walk)
 
     def shrinks_for(self, batch_bytes: int) -> bool:
         """Moves `wanted` to settings that fit, if batches of this size make that necessary."""
@@ -234,7 +261,9 @@ class LiveTuner:
         return lambda settings: forecast.exceeded(settings) is None
 
     def _choose_first_workers(self, probe: Trial) -> None:
-        if self.wanted.batched_reads:  # moving a batch from a worker costs more than making it
+        if (
+            self.wanted.batched_reads or not self._candidates()
+        ):  # moving a batch from a worker costs more than making it
             self._adds_workers = False
             return
         predictor = self._ranking().predictor
@@ -427,7 +456,9 @@ class LiveTuner:
         seconds, trials = self.clock.now() - self._began, tuple(self.trials)
         opened = tuple(knob for knob in READ_KNOBS if getattr(self.space, knob) != "keep")
         cache = self.shortcuts.use(self.workload.shortcuts) if best.settings.sample_cache else None
-        job = outcome.Job(self._fingerprint, seconds, trials, self.settled, opened, cache)
+        job = outcome.Job(
+            self._fingerprint, seconds, trials, self.settled, opened, cache, self.space.static_data
+        )
         return outcome.run_of(ranking, best, self.checks, self._urgent_findings(best), job)
 
     def _urgent_findings(self, best: PooledResult) -> tuple[Finding, ...]:

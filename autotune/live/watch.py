@@ -3,21 +3,19 @@ have read the same."""
 
 from collections.abc import Sequence
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader
 
 from autotune.checks import crossing
 from autotune.checks.clearance import Clearance
-from autotune.live.worker_side import Delivery
-from autotune.loaders.batches import leaves
-from autotune.loaders.contents import content_of, summary_of
-from autotune.loaders.describe import length_of
-from autotune.loaders.index_plan import Entry
-from autotune.loaders.read_state import ReadState, is_within
-from autotune.loaders.sample_rows import SampleRows, whole_checksums
-from autotune.process import child
+from autotune.checks.file_writes import held_for_writes
+from autotune.live.worker_side import Added, Delivery
+from autotune.platform import system
+from autotune.process.open_files import OpenFile
 from autotune.schema.records import Settings
+from autotune.state import file_events
+from autotune.state.snapshot import Snapshot, objection, portable_digests
+from autotune.state.trace import Tracer
+from autotune.state.walk import ReadWalk
 
 
 class Diverged(Exception):
@@ -40,55 +38,69 @@ def changed_by_loop(paths: Sequence[str]) -> Diverged:
     return Diverged(why, crossing.loop_writes(paths))
 
 
+class Outdated(Diverged):
+    """A file has changed since a worker read it. New workers would read the right one."""
+
+    def __init__(self, path: str) -> None:
+        why = f"{path} changes in mid-epoch, and workers read ahead"
+        super().__init__(why, crossing.loop_writes([path]))
+
+
+def unchecked(why: str) -> Diverged:
+    return Diverged(why, crossing.unchecked_state(why))
+
+
 class WorkersCopy:
     """The state that the user's own workers copy as they start. Workers that start later would see
-    what the loop has changed since."""
+    what the loop has changed since. `saved_seconds` is what other workers might save."""
 
-    def __init__(self, state: ReadState, harmless: Sequence[str]) -> None:
-        self._state, self._changed = state, list[str]()
-        self._tables = {p: t for p, t in state.walk.tables.items() if not is_within(p, harmless)}
-        self._sums = whole_checksums(self._tables)
+    def __init__(self, loader: DataLoader, saved_seconds: float) -> None:
+        walk, self._changed = ReadWalk(loader, whole=True), list[str]()
+        self._state = None if objection(walk, saved_seconds) else Snapshot(walk)
+
+    @property
+    def is_blind(self) -> bool:
+        return self._state is None
 
     def changed(self) -> list[str]:
         """Once it has, for good."""
-        if not self._changed:
-            sums = whole_checksums(self._tables)
-            rewritten = [path for path in sums if sums[path] != self._sums.get(path)]
-            self._changed = self._state.changes() or rewritten
+        self._changed = self._changed or (self._state.changes() if self._state else [])
         return self._changed
 
 
 class Watch:
-    """Make it before the workers fork. `harmless` are the paths that reads themselves write."""
+    """Make it before the workers start. `harmless` are the paths that reads themselves write."""
 
-    def __init__(self, loader: DataLoader, harmless: Sequence[str], gives_views: bool) -> None:
-        self._gives_views = gives_views  # then a write to a batch is one to the dataset
-        self._last: tuple[object, object] | None = None  # a batch, and a glance at it
-        self._state = ReadState(loader, harmless, with_shared=True)
-        tables = self._state.walk.tables if child.FORKS else {}  # addresses hold in forks alone
-        self.rows = SampleRows(
-            loader, {path: table for path, table in tables.items() if not is_within(path, harmless)}
-        )
-        length = length_of(loader.dataset)
-        arrays = [
-            p for p, t in self.rows.tables.items() if type(t) is np.ndarray and t.shape == (length,)
-        ]
-        self._state.leave_out(arrays)
+    def __init__(
+        self, loader: DataLoader, harmless: Sequence[str], static_data: bool, saved_seconds: float
+    ) -> None:
+        """Raises if the state cannot be checked for each batch, of which a worker saves that."""
+        walk, self._harmless, self._static_data = ReadWalk(loader), harmless, static_data
+        if why := objection(walk, saved_seconds):
+            raise unchecked(why)
+        shared = {probe.place.path for probe in walk.probes if probe.is_shared}
+        self._state = Snapshot(walk, shared.intersection(harmless), with_shared=True)
+        self._tracer, self.has_read_here = Tracer(walk, static_data), False
+        file_events.count_changes()
+
+    def stage(self, keys: tuple[int, ...], files: Sequence[OpenFile]) -> Added:
+        tables = frozenset(table.number for table in self._state.walk.tables)
+        expected = None if system.FORKS else portable_digests(self._state)
+        return Added(keys, tables, self._harmless, self._static_data, files, expected)
 
     def check_loop(self) -> None:
         if paths := self._state.changes():
             raise changed_by_loop(paths)
-        if self._last and _glance_at(self._last[0]) != self._last[1]:
-            raise changed_by_loop(["the dataset, through a batch that shares its memory,"])
 
-    def note_read_here(self, batch: object) -> None:
-        self._state.changes()  # those are the read's own
-        self._hand_over(batch)
+    def note_read_here(self) -> None:
+        self.has_read_here |= bool(self._state.changes())  # those are the read's own
 
-    def _hand_over(self, batch: object) -> None:
-        self._last = (batch, _glance_at(batch)) if self._gives_views else None
-
-    def check_delivery(self, delivery: Delivery, entry: Entry) -> None:
+    def check_delivery(self, delivery: Delivery) -> None:
+        if delivery.wrote:
+            why = f"a read writes to {delivery.wrote}"
+            raise Diverged(why, held_for_writes(f"A{why[1:]}", Settings()))
+        if delivery.unchecked:
+            raise unchecked(delivery.unchecked)
         if paths := delivery.lasting_writes:
             why = f"reads write to {crossing.listed(paths)}, which workers have copies of"
             raise Diverged(why, crossing.lasting_writes(paths, Settings()))
@@ -96,14 +108,10 @@ class Watch:
             evidence = f"Reads use {crossing.listed(paths)}"
             why = "reads use a file that was opened before the workers"
             raise Diverged(why, crossing.shared_handle(evidence, Settings()))
-        if (own := self.rows.checksums(entry)) != tuple(delivery.rows):
-            sums = zip(self.rows.tables, delivery.rows, own, strict=True)
-            raise changed_by_loop([path for path, theirs, ours in sums if theirs != ours])
-        self._hand_over(delivery.batch)
-
-
-def _glance_at(batch: object) -> object:
-    return [
-        (path, content_of(leaf) if issubclass(type(leaf), torch.Tensor) else summary_of(leaf))
-        for path, leaf in leaves(batch)
-    ]
+        if path := self._tracer.changed_table(delivery.manifest):
+            raise changed_by_loop([path])
+        self._tracer.forget_signatures()
+        if path := self._tracer.changed_file(delivery.manifest):
+            raise Outdated(path)
+        if delivery.unseen_since not in (None, file_events.changes):
+            raise Outdated("a file that reads may use")

@@ -5,39 +5,48 @@ from __future__ import annotations
 import io
 import itertools
 import os
-from collections.abc import Callable, Sequence
-from contextlib import redirect_stdout
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from autotune.live.seeding import MAX_GENERATORS, BatchSeeds, generators_of
+from autotune.engine.seeding import MAX_GENERATORS, BatchSeeds, generators_of
+from autotune.engine.stages import Fetch, Layer, Stage
 from autotune.loaders import torch_internals
 from autotune.loaders.index_plan import Entry
-from autotune.loaders.read_state import ReadState
-from autotune.loaders.read_walk import Reads
-from autotune.loaders.read_writes import WriteJudge, records_in
-from autotune.loaders.sample_rows import SampleRows
-from autotune.loaders.torch_internals import Fetch
+from autotune.platform import procfs
 from autotune.process.open_files import OpenFile, positions_in
+from autotune.state.probes import is_within
+from autotune.state.snapshot import Snapshot, portable_digests
+from autotune.state.trace import UNSEEN, Inputs, Manifest, Stopped, Tracer
+from autotune.state.walk import Reads, ReadWalk
+from autotune.state.writes import WriteJudge, records_in
 
 WATCHED_FILES = 64
+NATIVE_DRAW = 1 << MAX_GENERATORS  # among the bits of `drawn`
 
 
 class Request(NamedTuple):
     entry: Entry
     epoch: int  # of persistent workers
-    position: int
+    position: int  # -1: it only takes a worker's turn
+    salt: int = 0  # differs from pass to pass, and from rank to rank
+    file_changes: int = 0  # that the training process had made by then
 
 
 class Delivery(NamedTuple):
     batch: object
     drawn: int = 0  # a bit for each generator
-    rows: Sequence[int] = ()  # checksums, as the worker's copy of the dataset has them
+    manifest: Manifest = ((), ())
+    unseen_since: int | None = None  # the request's `file_changes`, if it read files unseen
     lasting_writes: Sequence[str] = ()
     moved_files: Sequence[str] = ()
+    unchecked: str = ""  # why its state cannot vouch for the batch
+    wrote: str = ""  # the file before which the read was stopped
     printed: str = ""  # to come out in its place, and only if the batch is used
 
 
@@ -56,117 +65,171 @@ class SharedKeys:
         return self._keys[1 : self._keys[0] + 1]
 
 
-@dataclass(frozen=True)
-class Added:
-    """For workers that stand in for reads in the training process."""
+class _Answering(Stage):
+    """Turns each `Request` into a `Delivery`."""
 
-    keys: tuple[int, ...]
-    rows: SampleRows
-    harmless: Sequence[str]  # paths that reads are known to write
-    files: Sequence[OpenFile] = ()  # inherited
-
-
-@dataclass(frozen=True)
-class WorkerSetup:
-    """A `worker_init_fn` that runs the user's, and then answers each `Request`."""
-
-    user_init: Callable[[int], None] | None
-    role: Added | SharedKeys
-    users_workers: int
-
-    def __call__(self, worker: int) -> None:
-        info = torch_internals.worker_info()
-        if not worker and self.users_workers:  # its seeds may depend on the count
-            torch_internals.pose_as_worker(0, self.users_workers, info.seed, info.dataset)
-        try:
-            if self.user_init:
-                self.user_init(worker)
-        except BaseException:
-            if not worker and isinstance(self.role, SharedKeys):
-                self.role.publish(())
-            raise
-        finally:
-            torch_internals.set_worker_info(info)
-            torch_internals.wrap_fetches(self._answering)
-
-    def _answering(self, plain: Fetch) -> Fetch:
-        def fetch(fetcher: Any, request: object) -> object:
-            if type(request) is not Request:  # a dataset may run a DataLoader of its own
-                return plain(fetcher, request)
-            if not _readers:
-                _readers.append(_Reader(fetcher, self.role))
-            return _readers[0].answer(request, partial(plain, fetcher, request.entry))
-
-        return fetch
-
-
-_readers: list[_Reader] = []  # a worker has one
-
-
-class _Reader:
-    def __init__(self, reads: Reads, role: Added | SharedKeys) -> None:
-        self._info, self._reads = torch_internals.worker_info(), reads
-        self._added = role if isinstance(role, Added) else None
-        self._harmless = list(self._added.harmless if self._added else ())
-        self._state = ReadState(reads, self._harmless)
-        generators = generators_of(self._state.walk.generators)
-        if isinstance(role, Added):
-            self._seeds, self._judge = (
-                BatchSeeds(generators, role.keys),
-                WriteJudge(reads, is_at_the_start=False),
-            )
-            self._has_read = False
-            read_files = itertools.islice((f for f in role.files if f.is_read), WATCHED_FILES)
-            # A duplicate keeps the position if a read closes the file and opens its own.
-            self._files = [file._replace(descriptor=_duplicate(file)) for file in read_files]
-            self._positions = positions_in(self._files)
-        elif self._info.id:
-            self._seeds = BatchSeeds(generators, role.wait())
-        else:
-            self._seeds = BatchSeeds(generators)
-            role.publish(self._seeds.keys)
+    layer = Layer.REQUESTS
+    _seeds: BatchSeeds
 
     def _seed(self, request: Request) -> None:
-        info = self._info
+        info = torch_internals.worker_info()
         self._seeds.seed(request.epoch, request.position)
+        self._seeds.seed_unreadable(request.salt, request.position)
         torch_internals.pose_as_worker(
             info.id, info.num_workers, torch.initial_seed(), info.dataset
         )
 
-    def answer(self, request: Request, read: Callable[[], object]) -> Delivery:
-        self._seed(request)
-        if not self._added:
-            return Delivery(read())
-        rows, seeded = self._added.rows.checksums(request.entry), self._seeds.glimpses()
-        with redirect_stdout(io.StringIO()) as output:
-            batch = read()
-        drawn, lasting = self._seeds.drawn_since(seeded), []
-        if self._state.changes(only_users=True):
+
+@dataclass
+class InPlaceOfWorkers(_Answering):
+    """For workers that stand in for the user's own. Without `keys`, batches are not seeded, and
+    their draws are reported."""
+
+    keys: SharedKeys | None
+    users_workers: int
+    _tracer: Tracer | None = None
+
+    def start(self, worker: int, init: Callable[[], None]) -> None:
+        info, self._tracer = torch_internals.worker_info(), None
+        if not worker and self.keys:  # its seeds may depend on the count
+            torch_internals.pose_as_worker(0, self.users_workers, info.seed, info.dataset)
+        try:
+            init()
+        except BaseException:
+            if not worker and self.keys:
+                self.keys.publish(())
+            raise
+        finally:
+            torch_internals.set_worker_info(info)
+
+    def fetch(self, reads: Reads, request: Request, inner: Fetch) -> Delivery:
+        if not self._tracer:
+            walk = ReadWalk(reads, in_a_fork=True)
+            self._tracer, generators = (
+                Tracer(walk, static_data=True),
+                generators_of(walk.generators),
+            )
+            is_first = not (self.keys and torch_internals.worker_info().id)
+            self._seeds = BatchSeeds(
+                generators, None if is_first or not self.keys else self.keys.wait()
+            )
+            if is_first and self.keys:
+                self.keys.publish(self._seeds.keys)
+        if request.position < 0:
+            return Delivery(None)
+        if self.keys:
             self._seed(request)
-            with redirect_stdout(None):
-                self._judge.observe(read)
+            return Delivery(inner(request.entry))
+        before, inputs = self._seeds.glimpses(), Inputs()
+        with self._tracer.opened(), self._tracer.tracing(inputs):
+            batch = inner(request.entry)
+        return Delivery(batch, self._seeds.drawn_since(before) | NATIVE_DRAW * inputs.drew)
+
+
+@dataclass
+class Added(_Answering):
+    """For workers that stand in for reads in the training process."""
+
+    keys: tuple[int, ...]
+    tables: frozenset[int]  # that the training process checks row by row
+    harmless: Sequence[str]  # paths that reads are known to write
+    static_data: bool
+    files: Sequence[OpenFile] = ()  # inherited
+    expected: Mapping[str, int] | None = None  # for a worker that is spawned: the program's state
+
+    def start(self, worker: int, init: Callable[[], None]) -> None:
+        self._is_open = False
+        init()
+
+    def _open(self, reads: Reads) -> None:
+        walk, self._is_open, self._has_read = ReadWalk(reads, in_a_fork=True), True, False
+        self._differing: list[str] = []
+        if self.expected is not None:
+            own = portable_digests(Snapshot(walk, with_shared=True))
+            self._differing = [
+                path for path, value in self.expected.items() if own.get(path) != value
+            ]
+        self._harmless = list(self.harmless)
+        self._state, self._tracer = Snapshot(walk, self._harmless), Tracer(walk, self.static_data)
+        self._seeds = BatchSeeds(generators_of(walk.generators), self.keys)
+        self._judge = WriteJudge(reads, is_at_the_start=False)
+        read_files = itertools.islice((f for f in self.files if f.is_read), WATCHED_FILES)
+        # A duplicate keeps the position if a read closes the file and opens its own.
+        self._files = [file._replace(descriptor=_duplicate(file)) for file in read_files]
+        self._positions = positions_in(self._files)
+
+    def _read(self, request: Request, inner: Fetch) -> tuple[object, Inputs, int, str]:
+        """Also what it used, the generators that it drew from, and what it printed."""
+        self._seed(request)
+        batch, seeded, inputs = None, self._seeds.glimpses(), Inputs(stops="writes", waits=True)
+        with (
+            self._tracer.opened(),
+            redirect_stdout(io.StringIO()) as output,
+            _until_stopped(inputs),
+            self._tracer.tracing(inputs),
+        ):
+            batch = inner(request.entry)
+        drawn = self._seeds.drawn_since(seeded) | NATIVE_DRAW * inputs.drew
+        return batch, inputs, drawn, output.getvalue()
+
+    def fetch(self, reads: Reads, request: Request, inner: Fetch) -> Delivery:
+        if not self._is_open:
+            self._open(reads)
+        if self._differing:
+            return Delivery(None, unchecked=f"a spawned worker has another {self._differing[0]}")
+        had_opencv = "cv2" in sys.modules
+        batch, inputs, drawn, printed = self._read(request, inner)
+        if not had_opencv and "cv2" in sys.modules and not inputs.was_stopped:  # nor was it seeded
+            batch, inputs, drawn, printed = self._read(request, inner)
+        if inputs.was_stopped:
+            return Delivery(None, wrote=inputs.wrote)
+        self._tracer.hold([inputs], kept_content=False)
+        lasting = [path for path in inputs.written_tables() if not is_within(path, self._harmless)]
+        lasting += self._lasting_writes(reads, partial(self._read, request, inner))
+        files, rows = self._tracer.manifest_of(inputs)
+        return Delivery(
+            batch,
+            drawn,
+            (files, [row for row in rows if row[0] in self.tables]),
+            request.file_changes if inputs.outside == UNSEEN else None,
+            lasting,
+            [f.path for f, at in positions_in(self._files).items() if at != self._positions[f]],
+            inputs.unchecked and f"reads use {inputs.unchecked} in other ways than by rows",
+            printed=printed,
+        )
+
+    def _lasting_writes(self, reads: Reads, read_again: Callable[[], object]) -> list[str]:
+        lasting = []
+        if self._state.changes(only_users=True):
+            self._judge.observe(read_again)
             lasting = self._judge.lasting(ignored=self._harmless)
             lasting += self._judge.used_by_the_script(also_set_once=True, ignored=self._harmless)
+            if self._has_read and self._judge.made_a_generator:
+                lasting.append("a new generator")
             self._harmless += self._judge.paths.difference(self._harmless)
-            self._state = ReadState(self._reads, self._harmless)
-        if rows != (after := self._added.rows.checksums(request.entry)):
-            sums = zip(self._added.rows.tables, rows, after, strict=True)
-            lasting += [path for path, then, now in sums if then != now]
+            self._state = Snapshot(ReadWalk(reads, in_a_fork=True), self._harmless)
         if not self._has_read and self._harmless:
             # A list that the first reads fill may be an index. If it grows on, it is a record.
-            self._has_read, self._judge = True, WriteJudge(self._reads, is_at_the_start=False)
-            records = records_in(self._judge.first)
+            self._judge = WriteJudge(reads, is_at_the_start=False)
+            records = records_in(self._judge.first.walk)
             self._harmless = [path for path in self._harmless if path not in records]
-            self._state = ReadState(self._reads, self._harmless)
-        moved = [f.path for f, at in positions_in(self._files).items() if at != self._positions[f]]
-        return Delivery(batch, drawn, rows, lasting, moved, output.getvalue())
+            self._state = Snapshot(self._judge.first.walk, self._harmless)
+        self._has_read = True
+        return lasting
+
+
+@contextmanager
+def _until_stopped(inputs: Inputs) -> Iterator[None]:
+    try:
+        yield
+    except (Stopped, Exception):  # a library may turn the one into the other
+        if not inputs.was_stopped:
+            raise
 
 
 def _duplicate(file: OpenFile) -> int:
     """-1 if worker_init_fn has closed it, or the fork has, as with matplotlib's fonts. Its
     descriptor may since have gone to another file."""
-    try:
-        is_same = os.readlink(f"/proc/self/fd/{file.descriptor}") == file.path
-        return os.dup(file.descriptor) if is_same else -1
-    except OSError:
-        return -1
+    with suppress(OSError):
+        return os.dup(file.descriptor) if procfs.target_of(file.descriptor) == file.path else -1
+    return -1

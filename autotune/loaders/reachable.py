@@ -112,6 +112,8 @@ def names_in(code: types.CodeType) -> Iterator[str]:
 def is_users(module: str | None) -> bool:
     if module == "__main__" or not isinstance(module, str) or module not in sys.modules:
         return True
+    if module.startswith("autotune."):  # also where it is installed for editing
+        return False
     return is_users_file(str(attributes_of(sys.modules[module]).get("__file__") or ""))
 
 

@@ -1,6 +1,5 @@
 """The global random generators, and those that objects own."""
 
-import ctypes
 import hashlib
 import random
 from collections.abc import Iterable, Iterator
@@ -10,11 +9,14 @@ from typing import Any, TypeGuard
 import numpy as np
 import torch
 
+from autotune.loaders.native_rng import NATIVE_GENERATORS, NativeGenerator
 from autotune.loaders.reachable import reachable
+from autotune.platform import layouts
 
-Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
+Generator = (
+    random.Random | np.random.Generator | np.random.RandomState | torch.Generator | NativeGenerator
+)
 State = Any  # whatever a generator of the user's gives as its state
-_MT_BYTES = 625 * 4  # a Mersenne Twister's words and its position
 
 
 def is_generator(value: object) -> TypeGuard[Generator]:
@@ -22,8 +24,8 @@ def is_generator(value: object) -> TypeGuard[Generator]:
 
 
 def global_generators() -> list[Generator]:
-    """Those of Python, NumPy and torch on the CPU."""
-    return [random._inst, np.random.mtrand._rand, torch.default_generator]
+    """Those of Python, NumPy, torch on the CPU, and native libraries."""
+    return [random._inst, np.random.mtrand._rand, torch.default_generator, *NATIVE_GENERATORS]
 
 
 def state_of(generator: Generator) -> State:
@@ -50,21 +52,20 @@ def owned_generators(*owners: object, depth: int = 8) -> list[Generator]:
 def glimpse_of(generator: Generator) -> object:
     """Equal for equal states of one generator. The states of the global ones take 100 microseconds
     to get and compare, too long for every batch, so their memory is read instead."""
+    if isinstance(generator, NativeGenerator):
+        return generator.snapshot()
     if generator is random._inst:
-        return _fields_of(generator, random.Random.__mro__[1]), vars(generator).get("gauss_next")
+        return layouts.fields_of(generator, random.Random.__mro__[1]), vars(generator).get(
+            "gauss_next"
+        )
     if generator is np.random.mtrand._rand:
         if type(bits := np.random.mtrand.get_bit_generator()) is np.random.MT19937:
-            words = ctypes.string_at(bits.ctypes.state_address, _MT_BYTES)
-            return words, _fields_of(generator, np.random.RandomState)  # with a spare normal number
+            words = layouts.twister_words(bits.ctypes.state_address)
+            return words, layouts.fields_of(
+                generator, np.random.RandomState
+            )  # with a spare normal number
     state = state_of(generator)
     return state if isinstance(generator, random.Random) else _bytes(state)
-
-
-def _fields_of(value: object, kind: type) -> bytes:
-    """Those of a class that is written in C."""
-    return ctypes.string_at(
-        id(value) + object.__basicsize__, kind.__basicsize__ - object.__basicsize__
-    )
 
 
 def state_hash(generator: Generator) -> int:
@@ -87,10 +88,20 @@ def seed(generator: Generator, value: int) -> None:
         set_state(generator, type(generator.bit_generator)(value).state)
     elif isinstance(generator, torch.Generator):
         generator.manual_seed(value)
-    elif isinstance(generator, random.Random):
+    elif isinstance(generator, random.Random | NativeGenerator):
         generator.seed(value)
     else:
         generator.seed(divmod(value % 2**64, 2**32))  # one word would repeat within a long training
+
+
+def advance(generator: Generator) -> None:
+    """To another state, which follows from this one."""
+    if isinstance(generator, NativeGenerator):
+        generator.seed(state_hash(generator))
+    elif isinstance(generator, torch.Generator):
+        torch.rand((), generator=generator, device=generator.device)
+    else:
+        generator.random()
 
 
 def seed_globals(value: int, owned: Iterable[Generator] = ()) -> None:

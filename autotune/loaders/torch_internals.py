@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import os
+import select
 import sys
 import threading
 import weakref
@@ -17,7 +21,10 @@ from torch.utils import _pytree
 from torch.utils.data import DataLoader, Dataset, dataloader
 from torch.utils.data._utils import fetch, pin_memory, signal_handling, worker
 
-Fetch = Callable[[object, object], object]  # a fetcher and indices in, a batch out
+# Gets a fetcher, which has `dataset` and `collate_fn`; the indices; and what would read them.
+Around = Callable[[Any, Any, Callable[[Any], object]], object]
+
+FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")  # attributes of a module
 
 pin_batch = pin_memory.pin_memory
 map_leaves = _pytree.tree_map
@@ -73,6 +80,24 @@ class WatchedIterator(dataloader._MultiProcessingDataLoaderIter):
     ) -> None:
         self.on_wait, self.around_shutdown = on_wait, around_shutdown
         super().__init__(loader)
+        self.end_reads_from_the_dead()
+
+    def end_reads_from_the_dead(self) -> None:
+        """A worker that is killed as it sends a batch leaves half of it in the pipe, and torch
+        would wait for the rest."""
+        pipe, workers = vars(self._worker_result_queue)["_reader"], self._workers
+
+        def read(descriptor: int, count: int) -> bytes:
+            poll = select.poll()
+            poll.register(descriptor, select.POLLIN)
+            while not poll.poll(1000 * WatchedIterator.POLL_SECONDS):
+                if any(one.exitcode for one in workers):
+                    raise EOFError("a worker ended as it sent its batch")
+            return os.read(descriptor, count)
+
+        if hasattr(pipe, "_recv"):  # Windows delivers whole messages
+            receive = weakref.WeakMethod(pipe._recv)
+            pipe._recv = lambda size: receive()(size, read)  # type: ignore[misc]
 
     def _get_data(self) -> object:
         waited = 0.0
@@ -95,6 +120,7 @@ def watch_for_deaths(iterator: object) -> None:
     """With a timeout, torch's own iterator looks at its workers only when that has run out."""
     if type(iterator) is dataloader._MultiProcessingDataLoaderIter:
         iterator.__class__ = WatchedIterator
+        iterator.end_reads_from_the_dead()  # type: ignore[attr-defined]
 
 
 def has_stock_iterator(loader: DataLoader) -> bool:
@@ -141,12 +167,10 @@ def subclass_with_iterators(
     return type(base.__name__, (base,), {**members, "_get_iterator": _get_iterator})
 
 
-def fetching_through(
-    iterator: Any, fetch: Callable[[Any, Callable[[], object]], object]
-) -> Iterator[Any]:
-    """For one with no workers. `fetch` gets the indices, and the function that would read them."""
-    usual = iterator._dataset_fetcher.fetch
-    iterator._dataset_fetcher = SimpleNamespace(fetch=lambda i: fetch(i, lambda: usual(i)))
+def fetching_through(iterator: Any, around: Around) -> Iterator[Any]:
+    """For one with no workers."""
+    own = iterator._dataset_fetcher
+    iterator._dataset_fetcher = SimpleNamespace(fetch=lambda index: around(own, index, own.fetch))
     return iterator
 
 
@@ -165,6 +189,10 @@ def intercept_batches(take: Callable[[object, Callable[[], object]], object]) ->
     """For good, and for all of torch's iterators: `take` gets each, and what gives its batch."""
     usual = dataloader._BaseDataLoaderIter.__next__
     dataloader._BaseDataLoaderIter.__next__ = lambda self: take(self, usual.__get__(self))  # type: ignore[method-assign]
+
+
+def is_torchs(iterator: object) -> bool:
+    return isinstance(iterator, dataloader._BaseDataLoaderIter)
 
 
 def is_intercepted(loader: DataLoader) -> bool:
@@ -211,16 +239,24 @@ def uncollated_reader(dataset: Dataset, batched: bool) -> Callable[[Any], Any]:
     return fetch._MapDatasetFetcher(dataset, batched, lambda data: data, False).fetch
 
 
-def batch_reader(loader: DataLoader) -> Callable[[Any], Any]:
-    """Reads and collates what the sampler yields, as a worker does."""
+def fetcher_of(loader: DataLoader) -> Any:
+    """Its `fetch` reads and collates what the sampler yields, as a worker does."""
     batched = loader.batch_sampler is not None
-    return fetch._MapDatasetFetcher(loader.dataset, batched, loader.collate_fn, False).fetch
+    return fetch._MapDatasetFetcher(loader.dataset, batched, loader.collate_fn, False)
 
 
-def wrap_fetches(wrap: Callable[[Fetch], Fetch]) -> None:
-    """For every loader of this process, which must be a worker."""
-    for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
-        fetcher.fetch = wrap(fetcher.fetch)  # type: ignore[method-assign, arg-type]
+def fetch_in_worker_through(around: Around) -> None:
+    """For this worker's own batches, and not for a loader that its dataset runs."""
+    create = inspect.unwrap(dataloader._DatasetKind.create_fetcher)
+
+    @functools.wraps(create)
+    def create_fetcher(kind: int, own: Any, *arguments: Any) -> object:
+        if sys._getframe(1).f_code is not worker._worker_loop.__code__:
+            return create(kind, own, *arguments)
+        fetcher = create(kind, own, *arguments)
+        return SimpleNamespace(fetch=lambda index: around(fetcher, index, fetcher.fetch))
+
+    dataloader._DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
 
 
 def worker_info() -> worker.WorkerInfo:
@@ -299,7 +335,8 @@ def unreduced_gradient_slots(group: Any) -> list[tuple[object, str]]:
 
 
 def is_loaders_thread(thread: threading.Thread) -> bool:
-    return thread.name == "QueueFeederThread" or "_pin_memory_loop" in thread.name
+    names = ("QueueFeederThread", "_pin_memory_loop", "(_serve)")  # the last hands descriptors on
+    return any(name in thread.name for name in names)
 
 
 def stages_of(pipeline: nn.Sequential) -> dict[str, nn.Module]:
@@ -309,6 +346,10 @@ def stages_of(pipeline: nn.Sequential) -> dict[str, nn.Module]:
 def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
     """`values()` would need the tensor sorted first."""
     return tensor.to_sparse_coo()._values()
+
+
+def sparse_indices(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_sparse_coo()._indices()
 
 
 def default_store() -> torch.distributed.Store:

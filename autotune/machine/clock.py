@@ -1,6 +1,5 @@
 """Time, as an argument: logic that is handed a clock can be tested without waiting."""
 
-import os
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -18,12 +17,3 @@ class Clock(NamedTuple):
 
 
 SYSTEM_CLOCK = Clock(time.perf_counter, time.process_time, time.sleep)
-
-
-def run_queue_clock() -> Callable[[], float]:
-    """Seconds that this thread has waited for a core. Always 0 where the kernel does not say."""
-    try:
-        stats = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-    except OSError:
-        return float
-    return lambda: int(os.pread(stats, 96, 0).split()[1]) / 1e9

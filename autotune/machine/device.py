@@ -71,7 +71,10 @@ class Accelerator(Device):
         torch.accelerator.synchronize(self.target)
 
     def synchronize_stream(self) -> None:
-        torch.accelerator.current_stream(self.target).synchronize()
+        try:
+            torch.accelerator.current_stream(self.target).synchronize()
+        except (RuntimeError, AttributeError):  # MPS has one stream, which cannot be asked
+            self.synchronize()
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         """What the device has no type for is narrowed as a step would, or left on the host."""
@@ -114,7 +117,11 @@ class Accelerator(Device):
 
 
 def accelerator_visible() -> bool:
-    return torch.accelerator.is_available()
+    """`is_available` would start CUDA's driver, after which no fork could use it. Counting the
+    devices asks NVML instead."""
+    return torch.cuda.device_count() > 0 or (
+        not torch.backends.cuda.is_built() and torch.accelerator.is_available()
+    )
 
 
 def has_started_a_device() -> bool:
@@ -133,7 +140,10 @@ def device_in_use() -> Device:
 
 def open_device(wanted: DeviceName) -> Device:
     """The named device, or by default the current accelerator, else the CPU."""
-    present = torch.accelerator.current_accelerator() if accelerator_visible() else None
+    is_cpu = str(wanted) == "cpu"
+    present = (
+        torch.accelerator.current_accelerator() if not is_cpu and accelerator_visible() else None
+    )
     try:
         target = torch.device(wanted) if wanted is not None else present
     except (RuntimeError, TypeError) as error:

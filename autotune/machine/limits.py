@@ -3,12 +3,11 @@
 import logging
 import os
 import shutil
-import sys
 
 import psutil
 
-from autotune.machine import cgroups
 from autotune.machine.ranks import launcher, number_in_environment, ranks_on_node, srun_tasks
+from autotune.platform import cgroups, system
 from autotune.schema.records import WHOLE_MACHINE, Limits
 from autotune.schema.units import MIB
 
@@ -31,7 +30,7 @@ def read_limits(memory_limit: int | None = None, ranks: int | None = None) -> Li
         memory=memory,
         memory_source=memory_source,
         shared_memory=None if shared is None else shared // ranks,
-        open_files=_unused_descriptors(),
+        open_files=system.unused_descriptors(),
         ranks=ranks,
     )
     log.debug("%s", limits)
@@ -42,8 +41,7 @@ def usable_cores(ranks: int) -> tuple[float, str]:
     """One rank's share. A limit that is already per rank is not divided again."""
     machine = os.cpu_count() or 1
     shares = {WHOLE_MACHINE: machine / ranks}
-    if sys.platform == "linux":
-        own = len(os.sched_getaffinity(0))
+    if own := len(system.allowed_cores()):
         # A rank bound to fewer cores than the node's ranks have together has its share already.
         launched = ranks > 1 and ranks == ranks_on_node()
         shares["CPU affinity"] = min(own, max(own, _cores_of_all() if launched else 0) / ranks)
@@ -100,12 +98,3 @@ def free_shared_memory() -> int | None:
         return shutil.disk_usage("/dev/shm").free
     except OSError:
         return None
-
-
-def _unused_descriptors() -> int | None:
-    if sys.platform == "win32":
-        return None
-    import resource
-
-    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return None if allowed == resource.RLIM_INFINITY else allowed - psutil.Process().num_fds()

@@ -50,6 +50,7 @@ class TrialSetup:
     start: int
     bare: bool = False  # without its wrapper, which works only in the caller
     reads: FastReads | None = None
+    writes_files: bool = False  # its reads do
 
     def build(self, pin: bool = False) -> tuple[Any, PlanSampler | None]:
         """Pinning needs the device, so only the caller does it."""
@@ -100,7 +101,9 @@ def _measure(
     rewind: Callable[[], None] | None,
     messages: MessageFile,
 ) -> Measured:
-    consumer = Consumer(on_progress=messages.expect, tell=messages.send)
+    consumer = Consumer(
+        on_progress=messages.expect, tell=messages.send, ends_between_reads=setup.writes_files
+    )
     if isinstance(step, StepCost):
         replay = Replay(step, has_workers=setup.settings.num_workers > 0)
         consumer = replace(consumer, step=replay, synchronize=replay.synchronize)

@@ -1,13 +1,13 @@
 """How much of our cores goes to other programs, and to other virtual machines, in a trial."""
 
 import os
-import sys
 from collections.abc import Iterable
 from contextlib import suppress
 
 import psutil
 
 from autotune.machine.clock import Clock
+from autotune.platform import system
 
 MIN_SECONDS = 0.25  # CPU times come in ticks
 
@@ -16,7 +16,7 @@ class OtherLoad:
     def __init__(self, clock: Clock, running: Iterable[psutil.Process] = ()) -> None:
         """`running` are processes of our own that have started already."""
         self._now = clock.now
-        cores = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+        cores = system.allowed_cores() or range(os.cpu_count() or 1)
         self._cores = list(cores)
         self._started, self._own = self._now(), _cpu(running)
         self._idle, self._stolen = self._seconds_in("idle", "iowait"), self._seconds_in("steal")

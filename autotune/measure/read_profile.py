@@ -20,8 +20,8 @@ from torch.utils.data import DataLoader
 from autotune.loaders import rng
 from autotune.loaders.batches import Digest, digest, size_of
 from autotune.loaders.describe import all_transforms_of, name_of
-from autotune.machine.clock import run_queue_clock
 from autotune.measure.read_functions import time_by_function
+from autotune.platform.procfs import run_queue_clock
 from autotune.process.failures import failure_of, needs_caller
 from autotune.schema.records import Part
 

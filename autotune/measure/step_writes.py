@@ -1,15 +1,17 @@
 """Notices a step that changes what reads use, as by filling a replay buffer."""
 
-from autotune.loaders.read_state import ReadState
-from autotune.loaders.read_walk import Reads
+from autotune.state.snapshot import Snapshot
+from autotune.state.walk import Reads, ReadWalk
 from autotune.step.calibration import Step
 
 WATCHED_STEPS = 4  # in each process
+MOST_SECONDS = 1e-3  # for one value's digest, which counts as part of those steps
 
 
 class WatchedStep:
     def __init__(self, step: Step, loader: Reads) -> None:
-        self._step, self._state, self._left = step, ReadState(loader), WATCHED_STEPS
+        self._step, self._left = step, WATCHED_STEPS
+        self._state = Snapshot(ReadWalk(loader, whole=True), most_seconds=MOST_SECONDS)
         self.writes: tuple[str, ...] = ()
 
     def __call__(self, batch: object) -> object:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from autotune.engine.stages import with_stages
 from autotune.loaders.batches import BatchSize, size_of
 from autotune.loaders.describe import start_method
 from autotune.loaders.index_plan import PlanSampler
@@ -52,6 +53,7 @@ MIN_RAMP_SECONDS = 0.08
 SLOW_START_SECONDS = 4.0  # after so long a wait for the first batch, there is no time for a ramp
 HOPELESS_AFTER_SECONDS = 0.1
 STOP_WAIT_SECONDS = 0.5
+READ_WAIT_SECONDS = 60.0  # for a read that must not be cut short
 MAX_READ_AHEAD = 64  # batches in a wrapper's own queue
 
 
@@ -68,6 +70,7 @@ class Consumer:
     before_epoch: Callable[[], None] = _nothing
     on_progress: Callable[[Awaited], None] = _nothing
     tell: Callable[[Message], None] = _nothing  # what a watchdog needs to know
+    ends_between_reads: bool = False  # for reads that write files
 
 
 class TrialLoop:
@@ -94,14 +97,14 @@ class TrialLoop:
         self._held = (0, 0, 0)
         self._iterators: list[object] = []
 
-        self._read_log = ReadLog(scratch / secrets.token_hex(4), None, scratch)
+        self._read_log = ReadLog(scratch / secrets.token_hex(4), scratch)
         self._memory = TreeMemory(os.getpid())
 
         def made_while_building(
             inner: DataLoader, usual: Callable[[], Iterator[object]]
         ) -> Iterator[object]:
             own = inner.worker_init_fn
-            inner.worker_init_fn = replace(self._read_log, user_init=own)
+            inner.worker_init_fn = with_stages(own, self._read_log)
             self._adopt(iterator := usual())
             inner.worker_init_fn = own
             return iterator
@@ -111,7 +114,7 @@ class TrialLoop:
         inner = inner_loader(self.loader)
         if not keeps_an_iterator(inner):
             self._iterators, self._memory = [], TreeMemory(os.getpid())
-        logged = replace(self._read_log, user_init=inner.worker_init_fn)
+        logged = with_stages(inner.worker_init_fn, self._read_log)
         instrument(inner, self._sampler, logged, self._adopt)
 
     @property
@@ -139,7 +142,7 @@ class TrialLoop:
                 self._end_epoch(batches)
         except BaseException:
             for iterator in self._iterators:
-                stop_workers(iterator, patience=0)
+                stop_workers(iterator, self._patience(0))
             raise
         stop_seconds = self._stop_workers()
         del batches
@@ -286,11 +289,17 @@ class TrialLoop:
         main = max(0, main - self._step_bytes)
         return footprint_of(self._sizes, self.settings, main, workers, shared)
 
+    def _patience(self, seconds: float) -> float:
+        return READ_WAIT_SECONDS if self.consumer.ends_between_reads else seconds
+
     def _stop_workers(self) -> float:
         """Returns what a shutdown costs once the workers have finished their last reads."""
         began = self._clock.now()
         for iterator in self._iterators:
-            stop_workers(iterator, 0 if self.settings.persistent_workers else STOP_WAIT_SECONDS)
+            stop_workers(
+                iterator,
+                self._patience(0 if self.settings.persistent_workers else STOP_WAIT_SECONDS),
+            )
         took = self._clock.now() - began
         if self.settings.persistent_workers or took >= STOP_WAIT_SECONDS:
             return 0.0

@@ -22,9 +22,10 @@ import torch
 
 from autotune.loaders.describe import start_method
 from autotune.loaders.torch_internals import raise_on_worker_deaths
+from autotune.platform import system
 from autotune.process import openmp
 from autotune.process.failures import failure_of
-from autotune.process.forking import FORKS, forget_garbage, quiet_fork
+from autotune.process.forking import forget_garbage, quiet_fork
 from autotune.process.isolation import isolate, leave_parent
 from autotune.process.messages import Finished, Message, MessageFile
 from autotune.process.quarantine import Quarantine
@@ -41,7 +42,7 @@ class Child:
         self.log = self.messages.path.with_suffix(".log")
         self._exit_code: int | None = None
         self.quarantine = Quarantine()
-        self._interpreter = None if FORKS else _start_interpreter(task, self.messages)
+        self._interpreter = None if system.FORKS else _start_interpreter(task, self.messages)
         if self._interpreter:
             self.pid = self._interpreter.pid
         else:

@@ -4,6 +4,7 @@ Run as a script, this is the process that outlives the tuner to do so. It import
 """
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -14,10 +15,13 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 SHARED_MEMORY = Path("/dev/shm")
+WRITING_SECONDS = 5.0  # that a process gets to finish a file
+_LOCKS = re.compile(r"(lock|lock\.mdb|-shm|-wal)$")  # databases keep these open
 # These remove shared-memory names when their clients are gone, which on macOS nothing else can.
 _CLEANERS = ("torch_shm_manager", "resource_tracker")
 
@@ -28,7 +32,7 @@ def family_of(pid: int) -> list[psutil.Process]:
     with suppress(psutil.Error):
         root = psutil.Process(pid)
         members = {root, *root.children(recursive=True)}
-    for other in psutil.pids() if sys.platform != "win32" else ():
+    for other in psutil.pids() if psutil.POSIX else ():
         with suppress(OSError, psutil.Error):
             if other and os.getsid(other) == pid:
                 members.add(psutil.Process(other))
@@ -45,21 +49,49 @@ def end_family(pid: int, seen: Iterable[int] = ()) -> None:
             pids.add(process.pid)
             with suppress(psutil.Error):
                 if time.monotonic() > patience or not _is_cleaner(process):
-                    process.kill()
+                    kill_between_files(process)
         time.sleep(0.003)
     remove_shared_files(pids)
+
+
+def _stopped_with(process: psutil.Process) -> list[Any]:
+    """Stops it, and returns the files that it has open. Only Linux says enough of them."""
+    if not psutil.LINUX:
+        return []
+    process.suspend()
+    for _ in range(100):
+        if process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE):
+            break
+        time.sleep(0.0005)
+    return process.open_files()
+
+
+def kill_between_files(process: psutil.Process) -> None:
+    """A read that saves its result would otherwise leave half a file for the program to find."""
+    deadline = time.monotonic() + WRITING_SECONDS
+    with suppress(psutil.Error, OSError):
+        while _is_writing(_stopped_with(process)) and time.monotonic() < deadline:
+            process.resume()
+            time.sleep(0.001)
+    process.kill()
+
+
+def _is_writing(files: list[Any]) -> bool:
+    """Appending, and a file that this process has open too, are for logs."""
+    written = {file.path for file in files if file.mode in ("w", "r+")}
+    recent = {
+        path
+        for path in written
+        if not Path(path).is_relative_to(SHARED_MEMORY) and not _LOCKS.search(path)
+        if time.time() - os.stat(path).st_mtime < WRITING_SECONDS
+    }
+    return bool(recent and recent - {file.path for file in psutil.Process().open_files()})
 
 
 def _remove_half_made_semaphores(pid: int) -> None:
     """Remove the temporary file of a semaphore that libc is making, which a kill would leave."""
     with suppress(psutil.Error, OSError):
-        process = psutil.Process(pid)
-        process.suspend()
-        for _ in range(50):
-            if process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE):
-                break
-            time.sleep(0.001)
-        for file in map(Path, (opened.path for opened in process.open_files())):
+        for file in (Path(opened.path) for opened in _stopped_with(psutil.Process(pid))):
             if file.match(f"{SHARED_MEMORY}/sem.??????"):
                 file.unlink()
 
@@ -94,7 +126,7 @@ class Cleanup:
 
     def __init__(self) -> None:
         # Workers put sockets here, whose paths must be short.
-        short = len(tempfile.gettempdir()) < 64 or sys.platform == "win32"
+        short = len(tempfile.gettempdir()) < 64 or not psutil.POSIX
         self.scratch = Path(tempfile.mkdtemp(prefix="at-", dir=None if short else "/tmp"))
         script = f"import runpy; runpy.run_path({__file__!r}, run_name='__main__')"
         self._process = subprocess.Popen(
@@ -140,6 +172,6 @@ def _stand_by(scratch: Path, tuner_pid: int) -> None:
 
 
 if __name__ == "__main__":
-    if sys.platform != "win32":
+    if psutil.POSIX:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
     _stand_by(Path(sys.argv[1]), int(sys.argv[2]))

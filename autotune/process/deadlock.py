@@ -4,12 +4,10 @@ A fork has none of its parent's other threads. If a read waits for one of them, 
 one held, all of its threads wait for each other.
 """
 
-import os
-import platform
 from collections.abc import Iterable
-from pathlib import Path
 
 from autotune.machine.clock import Clock
+from autotune.platform import procfs
 from autotune.schema.records import Failure
 
 STUCK_SECONDS = 2.0
@@ -18,8 +16,6 @@ DEADLOCK = Failure(
     "a read waited for a thread or a lock that does not survive a fork",
     cause="deadlock",
 )
-_FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(platform.machine())
-_PRIVATE = 128  # no other process can end the wait
 _BUSY_TICKS = 3
 
 
@@ -36,20 +32,7 @@ class DeadlockDetector:
         now, before = self._clock.now(), self._since
         self._since = {}
         for pid in pids:
-            if (ticks := _ticks_if_all_wait(pid)) is not None:
+            if (ticks := procfs.ticks_if_all_threads_wait(pid)) is not None:
                 is_idle = pid in before and ticks - before[pid][1] < _BUSY_TICKS
                 self._since[pid] = before[pid] if is_idle else (now, ticks)
         return any(now - since >= STUCK_SECONDS for since, _ in self._since.values())
-
-
-def _ticks_if_all_wait(pid: int) -> int | None:
-    try:
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            call = Path(f"/proc/{pid}/task/{thread}/syscall").read_text().split()
-            if call[0] != _FUTEX or not int(call[2], 16) & _PRIVATE:
-                return None
-        return sum(
-            map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13])
-        )
-    except (OSError, IndexError):
-        return None

@@ -8,9 +8,9 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from autotune.platform import procfs, system
 from autotune.process.isolation import handled_signals
 
-FORKS = sys.platform == "linux"
 # Unless this is set, Hugging Face's tokenizers warn in every fork that they lose their threads.
 TOKENIZERS = "TOKENIZERS_PARALLELISM"
 SILENCED = "AUTOTUNE_SET_TOKENIZERS_PARALLELISM"
@@ -51,12 +51,12 @@ def _tokenizers_start_threads() -> bool:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(2)  # should it wait for them instead
     tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")).encode_batch(["a", "a"])
-    return len(os.listdir("/proc/self/task")) > 1
+    return procfs.thread_count() > 1
 
 
 def warning_at_fork(uses_tokenizers: bool) -> str:
     """What a library says when this process forks. For a child, whose stderr is a file."""
-    if not FORKS:
+    if not system.FORKS:
         return ""
     silenced = os.environ.pop(TOKENIZERS) if SILENCED in os.environ else None
     start = os.fstat(2).st_size
@@ -74,7 +74,7 @@ def warning_at_fork(uses_tokenizers: bool) -> str:
     os.waitpid(pid, 0)
     if silenced:
         os.environ[TOKENIZERS] = silenced
-    with open("/proc/self/fd/2", errors="replace") as output:
+    with open(procfs.descriptor_path(2), errors="replace") as output:
         output.seek(start)
         lines = [*(str(warning.message) for warning in warned), *output]
     return next((" ".join(line.split()) for line in lines if "fork" in line), "")

@@ -9,6 +9,8 @@ from contextlib import suppress
 from multiprocessing import process, queues, util
 from pathlib import Path
 
+from autotune.platform import system
+
 _kept: list[object] = []
 
 
@@ -42,7 +44,7 @@ def handled_signals() -> set[int]:
 
 def isolate(scratch: Path, log: Path) -> None:
     os.environ.pop("AUTOTUNE_RUN", None)  # a trial's loaders are not the program's
-    if sys.platform != "win32":
+    if system.HAS_SIGNALS:
         with suppress(OSError):  # a fresh interpreter has its own session already
             os.setsid()
         signal.set_wakeup_fd(-1)

@@ -1,15 +1,14 @@
 """The memory that a process and its descendants hold, each byte counted once."""
 
 import os
-import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from autotune.machine.clock import SYSTEM_CLOCK, Clock
+from autotune.platform import procfs
 
 COUNTING_SECONDS = 0.5
 
@@ -19,18 +18,15 @@ def private_bytes(process: psutil.Process) -> int:
 
     For a forked worker this is its share of the tree's PSS that its parent did not have already.
     """
-    try:
-        lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()[1:]
-        kib = {line.split(":")[0]: int(line.split()[1]) for line in lines}
+    with suppress(KeyError):
+        kib = procfs.memory_totals(process.pid)
         # A mapped file's pages are dirty too, until they are written back.
         clean = kib["Private_Clean"] + kib["Shared_Clean"] // 2
         of_files = kib.get("Pss_Shmem", 0) + max(0, kib.get("Pss_File", 0) - clean)
         return max(0, kib["Private_Dirty"] - of_files) * 1024
-    except (OSError, KeyError):
-        pass
     try:
         return process.memory_full_info().uss
-    except (psutil.Error, AttributeError):
+    except (psutil.Error, AttributeError, OSError):
         return anonymous_bytes(process)
 
 
@@ -62,13 +58,13 @@ def anonymous_bytes(process: psutil.Process) -> int:
 def shared_files(processes: Iterable[psutil.Process]) -> dict[int, int]:
     """Sizes by inode of the tensors in shared memory: queued batches are in no process's PSS."""
     sizes: dict[int, int] = {}
-    for process in processes if sys.platform == "linux" else ():
-        with suppress(OSError), os.scandir(f"/proc/{process.pid}/fd") as descriptors:
-            for descriptor in descriptors:
+    for process in processes:
+        for descriptor in procfs.open_descriptors(process.pid):
+            target = procfs.target_of(descriptor, process.pid)
+            if target.startswith("/dev/shm/torch_"):
                 with suppress(OSError):
-                    if os.readlink(descriptor.path).startswith("/dev/shm/torch_"):
-                        status = os.stat(descriptor.path)
-                        sizes[status.st_ino] = status.st_blocks * 512
+                    status = os.stat(procfs.descriptor_path(descriptor, process.pid))
+                    sizes[status.st_ino] = status.st_blocks * 512
     return sizes
 
 

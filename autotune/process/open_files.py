@@ -5,7 +5,10 @@ import stat
 from contextlib import suppress
 from typing import NamedTuple
 
-from autotune.process.stand_ins import inodes_of, open_descriptors, status_flags
+from autotune.platform import procfs
+from autotune.platform.files import memory_file
+from autotune.platform.procfs import open_descriptors, status_flags
+from autotune.process.stand_ins import inodes_of
 
 
 class OpenFile(NamedTuple):
@@ -19,11 +22,11 @@ def open_files() -> list[OpenFile]:
     for descriptor in open_descriptors():
         with suppress(OSError):
             if stat.S_ISREG((status := os.fstat(descriptor)).st_mode):
-                path, flags = os.readlink(f"/proc/self/fd/{descriptor}"), status_flags(descriptor)
+                path, flags = procfs.target_of(descriptor), status_flags(descriptor)
                 is_read = flags & os.O_ACCMODE != os.O_WRONLY and not flags & os.O_APPEND
                 is_read = is_read and status.st_ino not in outputs  # where output is captured
-                is_memory = path.startswith("/dev/shm/") and path.endswith("(deleted)")
-                if not (is_memory or path.startswith(("/proc/", "/memfd:"))):
+                is_named_memory = path.startswith("/dev/shm/") and not path.endswith("(deleted)")
+                if is_named_memory or not path.startswith((*procfs.KERNEL_FILES, "/memfd:")):
                     files.append(OpenFile(descriptor, path, is_read))
     return files
 
@@ -43,7 +46,7 @@ def take_own_positions(files: list[OpenFile]) -> None:
     for file, position in positions_in(files).items():
         with suppress(OSError):
             flags = status_flags(file.descriptor) & ~(os.O_NOFOLLOW | os.O_TMPFILE)
-            own = os.open(f"/proc/self/fd/{file.descriptor}", flags)
+            own = os.open(procfs.descriptor_path(file.descriptor), flags)
             os.lseek(own, position, os.SEEK_SET)
             _move(own, file.descriptor)
 
@@ -53,7 +56,7 @@ def discard_logs(files: list[OpenFile]) -> None:
     for file in files:
         with suppress(OSError):
             if status_flags(file.descriptor) & os.O_ACCMODE == os.O_WRONLY:
-                _move(os.memfd_create("log"), file.descriptor)
+                _move(memory_file("log"), file.descriptor)
 
 
 def _move(new: int, descriptor: int) -> None:

@@ -1,6 +1,6 @@
 """Cuts a fork off from what it would share with its parent, so that killing it is harmless."""
 
-from autotune.process.mappings import MappingCopies
+from autotune.platform.mappings import MappingCopies
 from autotune.process.open_files import discard_logs, open_files, take_own_positions
 from autotune.process.stand_ins import StandIns
 

@@ -8,7 +8,7 @@ import secrets
 import signal
 from contextlib import suppress
 from multiprocessing import connection, process, util
-from multiprocessing.context import ForkContext, ForkProcess
+from multiprocessing.context import BaseContext
 from typing import Any
 
 from autotune.process.forking import forget_garbage, quiet_fork
@@ -16,20 +16,29 @@ from autotune.process.isolation import exit_if_a_batch_cannot_be_sent, handled_s
 from autotune.process.quarantine import Quarantine
 
 
-class QuietContext(ForkContext):
+class QuietContext(BaseContext):
     """Without a quarantine, its processes share the program's files and connections."""
+
+    _name = "fork"
 
     def __init__(self, quarantine: Quarantine | None = None) -> None:
         self.quarantine = quarantine
 
-    def Process(self, *arguments: Any, **options: Any) -> ForkProcess:  # type: ignore[override]
+    def Process(self, *arguments: Any, **options: Any) -> process.BaseProcess:
         started = _QuietProcess(*arguments, **options)
         started.quarantine = self.quarantine
         return started
 
 
-class _QuietProcess(ForkProcess):
+class _QuietProcess(process.BaseProcess):
     quarantine: Quarantine | None
+    _start_method = "fork"
+
+    @staticmethod
+    def _Popen(started: process.BaseProcess) -> object:
+        from multiprocessing.popen_fork import Popen  # not on Windows
+
+        return Popen(started)
 
     def start(self) -> None:
         with quiet_fork() as self._mask:

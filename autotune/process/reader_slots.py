@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
-from autotune.process.mappings import shared_mappings
+from autotune.platform.mappings import shared_mappings
 
 # In a process of its own: closing a second handle would drop the locks of the program's.
 _CHECK = """import lmdb, sys

@@ -13,6 +13,9 @@ import weakref
 from contextlib import suppress
 from typing import Literal
 
+from autotune.platform.files import close_in
+from autotune.platform.procfs import open_descriptors, status_flags
+
 Use = Literal["connection", "pipe", "log"]  # a pipe is read; a log is a pipe that is written
 _CHUNK = 2**16
 
@@ -42,7 +45,7 @@ class StandIns:
             self._poll.register(descriptor, select.POLLIN)
         if not look_alive:
             self._hang_up()
-        weakref.finalize(self, _close, os.getpid(), near, far, source, drain, sink)
+        weakref.finalize(self, close_in, os.getpid(), near, far, source, drain, sink)
 
     def _hang_up(self) -> None:
         with socket.socket(fileno=os.dup(self._far)) as far:
@@ -68,18 +71,6 @@ class StandIns:
             self._hang_up()
             self._used.add("connection")
         return self._used
-
-
-def open_descriptors() -> list[int]:
-    """Apart from the three standard ones. Only Linux forks, so elsewhere there are none."""
-    names = os.listdir("/proc/self/fd") if sys.platform == "linux" else ()
-    return [descriptor for descriptor in map(int, names) if descriptor > 2]
-
-
-def status_flags(descriptor: int) -> int:
-    import fcntl
-
-    return fcntl.fcntl(descriptor, fcntl.F_GETFL)
 
 
 def inherited_channels() -> dict[int, tuple[int, Use]]:
@@ -128,8 +119,3 @@ def _is_conversation(descriptor: int) -> bool:
         peer.detach()
         if socket.getdefaulttimeout() is not None:  # the wrapper has made it non-blocking
             os.set_blocking(descriptor, blocks)
-
-
-def _close(owner: int, *descriptors: int) -> None:
-    for descriptor in descriptors if os.getpid() == owner else ():
-        os.close(descriptor)

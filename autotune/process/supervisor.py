@@ -11,7 +11,7 @@ import psutil
 
 from autotune.machine.clock import Clock
 from autotune.machine.limits import free_memory
-from autotune.process import child as children
+from autotune.platform import system
 from autotune.process.child import Child
 from autotune.process.cleanup import Cleanup, end_family, family_of, is_alive
 from autotune.process.deadlock import DEADLOCK, DeadlockDetector
@@ -111,7 +111,7 @@ class Supervisor:
     def _start(self, task: Callable[[MessageFile], object], patience: float) -> _Watched:
         began = self.clock.now()
         child, now = Child(task, self.cleanup.scratch), self.clock.now()
-        due = now + patience + (0 if children.FORKS else INTERPRETER_SECONDS)
+        due = now + patience + (0 if system.FORKS else INTERPRETER_SECONDS)
         return _Watched(
             child, due, DeadlockDetector(self.clock), now + SILENCE_SECONDS, now - began
         )

@@ -3,7 +3,10 @@
 import threading
 from contextlib import suppress
 
+import psutil
+
 from autotune.loaders import torch_internals
+from autotune.process.cleanup import kill_between_files
 from autotune.process.reader_slots import freeing_reader_slots
 
 
@@ -20,8 +23,9 @@ def stop_workers(iterator: object, patience: float) -> None:
 
     def kill() -> None:
         for worker in workers:
-            with suppress(ValueError, OSError):
-                worker.kill()
+            with suppress(ValueError, OSError, psutil.Error):
+                if worker.is_alive():
+                    kill_between_files(psutil.Process(worker.pid))
 
     # Never at once: a worker killed while it holds the shutdown event's lock would block torch.
     timer = threading.Timer(max(patience, 0.01), kill)

@@ -6,7 +6,7 @@ import re
 
 import search_spaces
 from autotune.errors import TuneError
-from search_spaces.text import parse_bytes
+from search_spaces.text import parse_limit
 
 
 def parse_seconds(duration: object, name: str) -> float:
@@ -20,13 +20,20 @@ def parse_seconds(duration: object, name: str) -> float:
 
 def parse_memory_limit(limit: object) -> int | None:
     try:
-        return None if limit is None else parse_bytes(limit)
+        return None if limit is None else parse_limit(limit)
     except ValueError as error:
         raise TuneError(f"memory_limit: {error}.") from None
 
 
-def parse_space(space: object) -> search_spaces.SearchSpace:
+def parse_switch(value: object, name: str) -> bool:
+    if type(value) is not bool:
+        raise TuneError(f"{name} takes True or False, not {value!r}.")
+    return value
+
+
+def parse_space(space: object, static_data: object = False) -> search_spaces.SearchSpace:
+    words = {"static_data": True} if parse_switch(static_data, "static_data") else {}
     try:
-        return search_spaces.SearchSpace.of(space)
+        return search_spaces.SearchSpace.of(space).model_copy(update=words)
     except ValueError as error:
         raise TuneError(f"Invalid search space: {error}") from None

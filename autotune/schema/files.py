@@ -5,7 +5,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from autotune.errors import TuneError
@@ -13,7 +13,9 @@ from search_spaces.text import read_document
 
 CONFIG_FORMAT = "loader-autotune/config"
 RUN_FORMAT = "loader-autotune/run"
-VERSIONS = {CONFIG_FORMAT: 2, RUN_FORMAT: 2}
+VERSIONS = {CONFIG_FORMAT: 3, RUN_FORMAT: 3}
+# The version that brought each name.
+_SINCE = dict.fromkeys(("sample_cache", "read_threads", "batched_reads"), 2) | {"static_data": 3}
 MAX_RUN_BYTES = 16 * 2**20
 
 PathLike = str | os.PathLike[str]
@@ -67,11 +69,10 @@ def _replace(target: Path, text: str) -> None:
         draft.unlink(missing_ok=True)
 
 
-def to_json(kind: str, body: Mapping[str, object], has_read_knobs: bool = False) -> str:
-    """Version 2 adds those knobs. Any other file stays one that older releases open."""
-    return (
-        json.dumps({"format": kind, "version": 2 if has_read_knobs else 1, **body}, indent=2) + "\n"
-    )
+def to_json(kind: str, body: Mapping[str, object], names: Iterable[str] = ()) -> str:
+    """In the oldest version that has these names, so that older releases open what they can."""
+    version = max((_SINCE.get(name, 1) for name in names), default=1)
+    return json.dumps({"format": kind, "version": version, **body}, indent=2) + "\n"
 
 
 def read_json(path: PathLike) -> tuple[str, dict[str, object]]:

@@ -34,6 +34,7 @@ Cause = Literal[
     "pinning",
     "deadlock",  # every thread of a fork waited for another
     "inherited",  # a fork needed a connection or a pipe of the program's
+    "writes",  # a check was stopped before it wrote to a file
 ]
 Basis = Literal["measured", "estimated", "absent"]
 STORE_BYTES = 40  # that a cache takes for each sample, beside the sample
@@ -177,6 +178,8 @@ class Shortcuts:
     can_batch: bool = False
     batched_cpu: float = 0.0
     harmless: tuple[str, ...] = ()  # paths that reads write
+    scratch: tuple[str, ...] = ()  # those of them that every read overwrites
+    batch_size: int = 1  # of the batch that was tried
     identity: str = ""  # equal on ranks with the same data
     why_no_cache: str = ""
     why_no_threads: str = ""
@@ -363,6 +366,7 @@ class Run:
     program: Program | None = None
     ranks: tuple[RankResult, ...] = ()  # where there are several
     cache: CacheUse | None = None
+    static_data: bool = False  # the user's word that files and remote objects do not change
 
     @property
     def settings(self) -> Settings:

@@ -1,12 +1,15 @@
 """What DDP and FSDP need, around steps that may fail and are then undone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from autotune.loaders.patches import Patch, calls_to, library_slot, patched
 from autotune.loaders.torch_internals import (
     parameter_slots,
     past_first_iteration,
@@ -72,6 +75,8 @@ def recover(modules: Sequence[nn.Module]) -> None:
 def without_exchange(modules: Sequence[nn.Module]) -> Iterator[None]:
     """Steps in here leave DDP's reducer as it is, and no rank waits for another's gradients."""
     with ExitStack() as stack:
+        if sharded_in(modules):
+            stack.enter_context(patched(_local_collectives()))
         for ddp in replicas_in(modules):
             stack.enter_context(ddp.no_sync())
             syncs, ddp.require_forward_param_sync = ddp.require_forward_param_sync, False
@@ -80,6 +85,26 @@ def without_exchange(modules: Sequence[nn.Module]) -> Iterator[None]:
                 stack.enter_context(past_first_iteration(ddp))
                 stack.enter_context(_with_aliases(ddp))
         yield
+
+
+def _local_collectives() -> list[Patch]:
+    """They fill FSDP's buffers from this rank's own shard, so a step takes the same memory."""
+
+    def gather(usual: object, *tensors: Any, **named: Any) -> None:
+        whole, part = [*tensors, *filter(torch.is_tensor, named.values())][:2]
+        whole.view(-1, part.numel()).copy_(part.reshape(-1).clone())
+
+    def scatter(usual: object, *tensors: Any, **named: Any) -> None:
+        part, whole = [*tensors, *filter(torch.is_tensor, named.values())][:2]
+        part.view(-1).copy_(whole.reshape(-1)[: part.numel()])
+
+    local: dict[str, Callable[..., object]] = {
+        **dict.fromkeys(("all_gather_into_tensor", "all_gather_single"), gather),
+        **dict.fromkeys(("reduce_scatter_tensor", "reduce_scatter_single"), scatter),
+        "all_reduce": lambda usual, *tensors, **named: None,
+    }
+    slots = {name: library_slot(f"torch.distributed:{name}") for name in local}
+    return [calls_to(slot, local[name]) for name, slot in slots.items() if slot]
 
 
 @contextmanager

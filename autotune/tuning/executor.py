@@ -17,7 +17,7 @@ from autotune.machine.ranks import process_group
 from autotune.measure import child_tasks
 from autotune.measure.card_watch import CardWatch
 from autotune.measure.trial_loop import Consumer, TrialLoop
-from autotune.process import child as children
+from autotune.platform import system
 from autotune.process.cleanup import remove_shared_files
 from autotune.process.failures import failure_of, needs_caller
 from autotune.process.messages import Message, WorkersStarted
@@ -36,9 +36,8 @@ from autotune.schema.records import (
 )
 from autotune.step.calibration import Step, StepCost
 from autotune.step.in_caller import Calibration, CallerStep
-from autotune.step.parallel import sharded_in
 from autotune.tuning.caller_reads import hangs_here_too, refuse_unless_requests
-from autotune.tuning.device_room import forecast_peak, too_tight
+from autotune.tuning.device_room import too_tight
 from autotune.tuning.shortcut_trials import ShortcutTrials
 from autotune.tuning.step_placement import StepPlacement
 from autotune.tuning.wrapped_step import WrappedStep
@@ -74,9 +73,8 @@ class TrialExecutor:
         self.shortcuts = ShortcutTrials(self.preflight)
         self.calibrations: dict[tuple[Value, ...], Calibration | Failure] = {}
         self.cards: dict[Settings, Card] = {}
-        self.caller_only = False
+        self.caller_only = self._writes_files = False
         self._batches: dict[int | None, list[bytes]] = {}
-        self._peaks: dict[int, int] = {}  # on the device, by batch size
         self._cursor = 0
         # A wrapper may talk to the other ranks, which no child can.
         self._bare = bool(process_group()) and has_wrapper(source.loader)
@@ -86,6 +84,14 @@ class TrialExecutor:
         if plan := self.preflight.plan:
             self._cursor = int(self.preflight.profile.indices_read / plan.indices_per_entry) + 1
         return check
+
+    def note_writes(self) -> None:
+        """Reads write files, so no check can run, and trials must end between reads."""
+        self._writes_files = True
+
+    @property
+    def skips_checks(self) -> bool:
+        return self.caller_only or self._writes_files
 
     def survey(self, wishes: Wishes, may_use_workers: bool) -> Shortcuts:
         self.shortcuts.may_use_workers = may_use_workers
@@ -123,7 +129,7 @@ class TrialExecutor:
         setup = child_tasks.TrialSetup(
             self.source, settings, self.preflight.workload, plan, self._cursor + apart, self._bare
         )
-        return self.shortcuts.applied_to(setup)
+        return self.shortcuts.applied_to(replace(setup, writes_files=self._writes_files))
 
     def _patience(self, settings: Settings, expected: float = 0.0) -> float:
         return self.preflight.patience(settings.num_workers, expected, self.source.scale(settings))
@@ -227,11 +233,6 @@ class TrialExecutor:
             return self.calibrations[key]
         is_chosen = self.source.has_batch_size and settings.size <= self.source.given.size
         capacity = None if is_chosen else caller.device.capacity_bytes()
-        if sharded_in(caller.state.modules):
-            # No rehearsal spares FSDP's ranks from waiting for one that has run out of memory.
-            peak = forecast_peak(settings.size, self._peaks)
-            if failure := caller.group.first(too_tight(peak, capacity, "might reserve")):
-                return failure
         if settings.batch_size not in self._batches:
             loaded = self._load_batches(settings, expected)
             if failure := caller.group.first(loaded if isinstance(loaded, Failure) else None):
@@ -243,7 +244,6 @@ class TrialExecutor:
         open_step = partial(self._step_for_loaded_batches, caller, settings)
         found = caller.calibrate(open_step, settings, self._batches[settings.batch_size], seconds)
         if isinstance(found, Calibration):
-            self._peaks[settings.size] = found.device_bytes or 0
             capacity = capacity and caller.device.capacity_bytes()
             found = caller.group.first(too_tight(found.device_bytes, capacity)) or found
         self.calibrations[key] = found
@@ -293,7 +293,13 @@ class TrialExecutor:
                 workers.extend(message.pids)
                 cleanup.watch(message.pids)
 
-        consumer = Consumer(step, caller.device.synchronize, caller.rewind, tell=tell)
+        consumer = Consumer(
+            step,
+            caller.device.synchronize,
+            caller.rewind,
+            tell=tell,
+            ends_between_reads=self._writes_files,
+        )
         try:
             setup = replace(self._setup(settings), bare=False)
             measurement = TrialLoop(
@@ -311,7 +317,7 @@ class TrialExecutor:
                     self._patience(settings, expected),
                 )
                 inner.timeout = max(0.1, min(patience, self.supervisor.remaining()))
-                if children.FORKS and start_method(inner) == "fork":
+                if system.FORKS and start_method(inner) == "fork":
                     inner.multiprocessing_context = QuietContext(Quarantine())
             timing, footprint = measurement.run()
             self._cursor += measurement.entries_used

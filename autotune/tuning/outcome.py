@@ -8,8 +8,8 @@ from autotune.diagnosis.findings import Evidence
 from autotune.errors import TuneError
 from autotune.loaders.rebuild import is_stateful
 from autotune.loaders.source import Fixed
-from autotune.machine import allocator
 from autotune.machine.fingerprint import take_fingerprint
+from autotune.platform import allocator
 from autotune.schema.records import CacheUse, Card, Run, Settings, StepPlace, Timing
 from autotune.schema.units import format_bytes, format_seconds, plural
 from autotune.search.search import Search
@@ -59,6 +59,7 @@ def run_of(
         card=_card(runner.executor.cards, best.settings),
         world_size=runner.group.size,
         ranks=runner.rank_results(best.settings),
+        static_data=request.space.static_data,
     )
     if best.settings.sample_cache:
         room, speed = (

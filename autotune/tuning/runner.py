@@ -88,6 +88,9 @@ class RankRunner:
         for check in checks:
             self.clearance.add(check.clearance)
             self.cold |= check.cold
+        if any(check.failure and check.failure.cause == "writes" for check in checks):
+            self._everywhere(TrialExecutor.note_writes)
+            return []
         settings = self.given.change(num_workers=workers, pin_memory=False)
         return [
             self._announce(Trial(settings, "probe", self._now() - began, "none", failure=failure))
@@ -135,7 +138,7 @@ class RankRunner:
         """Check the data under one of these counts. A stream gets more, to show its shards."""
         counts = [c for c in counts if c and self.permits(self.given.change(num_workers=c))]
         failed: list[Trial] = []
-        if self.executor.caller_only or not counts:
+        if self.executor.skips_checks or not counts:
             return failed
         first = max(4, self.given.num_workers) if self.workload.stream else 2
         order = sorted({*counts, 1, 2}, key=lambda count: (abs(count - first), count))
@@ -148,7 +151,7 @@ class RankRunner:
     def check_data(self, workers: int) -> list[Trial]:
         """Check that workers leave the data as it is: once, or for a stream once per count."""
         covered = not self.workload.stream and any(self._checked.values())
-        if not workers or covered or self.executor.caller_only or workers in self._checked:
+        if not workers or covered or self.executor.skips_checks or workers in self._checked:
             return []
         failed = self._check(workers, partial(TrialExecutor.check_workers, workers=workers))
         self._checked[workers] = not failed

@@ -12,7 +12,7 @@ from autotune.machine.device import Device
 from autotune.machine.rank_group import RankGroup
 from autotune.machine.ranks import process_group
 from autotune.measure.step_writes import WatchedStep
-from autotune.process import child
+from autotune.platform import system
 from autotune.schema.records import Settings
 from autotune.step.calibration import Step
 from autotune.step.in_caller import CallerStep, copy_to
@@ -56,9 +56,9 @@ def place_step(request: Request, group: RankGroup) -> StepPlacement:
     placed = partial(StepPlacement, device.why_no_pinning, watched=step, to_caller=movable)
     if step is None:
         return placed(in_caller()) if device.asynchronous else placed(seconds=request.step_time)
-    can_fork = child.FORKS and not process_group()
+    can_fork = system.FORKS and not process_group()
     if request.run_step == "child" and not can_fork:
-        why = "a process group does not survive it" if child.FORKS else "only Linux has it"
+        why = "a process group does not survive it" if system.FORKS else "only Linux has it"
         raise TuneError(f'run_step="child" needs fork, and {why}. Use run_step="here".')
     if request.run_step == "here" or (
         request.run_step == "auto"

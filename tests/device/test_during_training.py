@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 import autotune
 from autotune.live import segment
+from autotune.platform import mappings
 from autotune.result import load_run
 from kit import Rows, Slow, adaptive, slow
 
@@ -62,3 +63,10 @@ def test_loading_overlaps_queued_work(tmp_path, non_blocking):
     timing = run.trials[-1].timing
     assert timing.step < timing.device / 3 and run.yours.replayed
     assert 0.75 < run.yours.samples_per_second / run.recommended.samples_per_second < 1.25
+
+
+def test_pinned_memory_is_not_copied_for_a_fork():
+    pinned = torch.empty(2**26, dtype=torch.uint8).pin_memory()
+    assert pinned.data_ptr() in [mapping.start for mapping in mappings.shared_mappings()]
+    copied = [mapping.start for mapping, *_ in mappings.MappingCopies()._copies]
+    assert pinned.data_ptr() not in copied

@@ -182,7 +182,7 @@ result
 
 def tuned_between_epochs(loader, labels_of, set_epoch=lambda epoch: None):
     """The sorted labels of each epoch, and the workers of the last."""
-    loader, seen = adaptive(loader), []
+    loader, seen = adaptive(loader, space={"num_workers": [0, 1, 2, 4]}), []
     for epoch in range(2):
         set_epoch(epoch)
         seen.append(sorted(label for batch in loader for label in labels_of(batch).tolist()))

@@ -1,14 +1,22 @@
 """Training programs, built from parts by a seed."""
 
+import array
 import itertools
 import multiprocessing
+import os
 import random
+import secrets
+import sqlite3
+import threading
 import time
 from collections import deque
+from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pandas
 import torch
 from torch.utils import data
 
@@ -127,8 +135,94 @@ class InSharedMemory:
         self.shared.value += 1
 
 
+class InLargeArray(InRows):
+    """Too large to digest for each batch, and not indexed by the sample's position."""
+
+    def __init__(self):
+        self.rows = np.zeros((3 * LENGTH, 2000))
+
+    def get(self, index):
+        return int(self.rows[3 * index].sum())
+
+    def add(self, index):
+        self.rows[3 * index][1777] += 1
+
+
+class InAnnotations:
+    def __init__(self):
+        self.notes = {f"{i}.jpg": [{"box": [0, 0]}] for i in range(4 * LENGTH)}
+
+    def get(self, index):
+        return self.notes[f"{index}.jpg"][0]["box"][1]
+
+    def add(self, index):
+        self.notes[f"{index}.jpg"][0]["box"][1] += 1
+
+
+class InFrame:
+    def __init__(self):
+        self.frame = pandas.DataFrame({"name": "a", "label": [0] * LENGTH})
+
+    def get(self, index):
+        return int(self.frame.at[index, "label"])
+
+    def add(self, index):
+        self.frame.at[index, "label"] += 1
+
+
+class InC(InRows):
+    def __init__(self):
+        self.rows = array.array("i", [0] * LENGTH)
+
+
+class InThread:
+    def __init__(self):
+        self.own = threading.local()
+
+    def get(self, index):
+        return getattr(self.own, "value", 0)
+
+    def add(self, index):
+        self.own.value = self.get(index) + 1
+
+
+class InFiles:
+    """A label is 0 for as long as its file is missing."""
+
+    def __init__(self):
+        self.folder = f"labels-{secrets.token_hex(4)}"
+        os.mkdir(self.folder)
+        for index in range(0, LENGTH, 2):
+            Path(self.folder, str(index)).write_text("0")
+
+    def get(self, index):
+        file = Path(self.folder, str(index))
+        return int(file.read_text()) if file.exists() else 0
+
+    def add(self, index):
+        Path(self.folder, str(index)).write_text(str(self.get(index) + 1))
+
+
+class InDatabase:
+    def __init__(self):
+        self.file = f"labels-{secrets.token_hex(4)}.db"
+        self.ask("create table labels (sample)")
+
+    def ask(self, *query):
+        with closing(sqlite3.connect(self.file)) as database, database:
+            database.execute("pragma synchronous = off")
+            return database.execute(*query).fetchone()
+
+    def get(self, index):
+        return self.ask("select count(*) from labels where sample = ?", [index])[0]
+
+    def add(self, index):
+        self.ask("insert into labels values (?)", [index])
+
+
 HOMES = [InAttribute, InSlot, AddedLater, InClass, InGlobal, InClosure, Nested]
 HOMES += [InRows, InArray, InTensor, InBuffer, InSharedMemory]
+HOMES += [InLargeArray, InAnnotations, InFrame, InC, InThread, InFiles, InFiles, InDatabase]
 WRITERS = ["nobody", "between epochs", "loop, once", "loop, always", "reads", "one read", "collate"]
 SAMPLERS = ["in order", "shuffled", "own generator", "one list", "drawn late", "steered", "counted"]
 
@@ -185,10 +279,9 @@ class Program:
     def from_seed(cls, seed):
         draw = random.Random(seed)
         home, writer, sampler = map(draw.choice, (HOMES, WRITERS, SAMPLERS))
-        if home is InSharedMemory and writer == "one read":  # a limit that docs/safety.md states
-            writer = "reads"
         # With these, the untuned program itself depends on timing or on its number of workers.
         depends = home is InSharedMemory or sampler == "one list" or writer in WRITERS[4:]
+        depends |= home in (InFiles, InDatabase) and writer in WRITERS[2:]
         workers = 0 if depends else draw.choice([0, 0, 1])
         return cls(
             *(home, writer, sampler),
@@ -206,7 +299,7 @@ class Program:
     @property
     def is_harmless(self):
         is_fixed = self.sampler != "steered" and not (self.sampler == "drawn late" and self.dropout)
-        return self.writer in WRITERS[:2] and is_fixed
+        return self.writer in WRITERS[:2] and is_fixed and self.home is not InSharedMemory
 
     def _loader(self, samples):
         dataset = {
@@ -237,8 +330,8 @@ class Program:
         loader = wrap(self._loader(Samples(home, self.writer, seconds)))
         sampler = loader.batch_sampler
         for epoch in range(3):
-            if self.writer == "between epochs":
-                home.add(epoch)
+            if self.writer == "between epochs" and (epoch != 1 or self.when % 2):
+                home.add(4 * self.when + epoch)
             last = {"break": self.when, "near the end": 38}.get(self.ending) if epoch == 1 else None
             try:
                 for number, samples in enumerate(itertools.islice(loader, last)):

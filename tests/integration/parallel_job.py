@@ -22,12 +22,12 @@ class Hungry(nn.Module):
 
     def __init__(self, when):
         super().__init__()
-        self.when = when
+        self.when, self.has_room = when, False
 
     def forward(self, x):
         def take_memory(gradient):
             STEPS[len(x)] = STEPS.get(len(x), 0) + 1
-            if len(x) > FITS and STEPS[len(x)] >= self.when:
+            if len(x) > FITS and STEPS[len(x)] >= self.when and not self.has_room:
                 raise torch.OutOfMemoryError("out of memory")
 
         x.register_hook(take_memory)
@@ -83,6 +83,7 @@ def fsdp():
     from torch.distributed.fsdp import fully_shard
 
     model, data = parts()
+    model[1].has_room = dist.get_rank() == 0  # so it would wait for the other
     whole = TrainingState(model).saved_bytes()
     mesh = dist.device_mesh.init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (model[0], model[4], model):

@@ -77,6 +77,7 @@ def test_a_gain_is_stated_only_where_both_sides_ran_with_the_step(run_step):
     assert ("no gain is stated" in str(result)) == (basis == "estimated")
 
 
+@pytest.mark.measured
 def test_a_periodic_step_is_timed_over_whole_periods(run_step):
     calls = iter(range(10**9))
 

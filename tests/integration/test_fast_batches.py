@@ -236,10 +236,12 @@ def test_files_that_are_rewritten(tmp_path, num_workers):
     def make():
         return Data(read=lambda index: decode(index) * int(file.read_text()))
 
-    reads = as_stock(
-        make, lambda e, _: file.write_text(str(e // 2)), count=4, num_workers=num_workers
-    )
-    assert reads.why_off == "a cached sample differed from a fresh read"
+    def rewrite(epoch, dataset):
+        if epoch % 2 == 0:
+            file.write_text(str(epoch))
+            time.sleep(0.05)
+
+    assert as_stock(make, rewrite, count=4, num_workers=num_workers).hit_share == 0.5
 
 
 def test_workers_that_are_told_apart():

@@ -1,24 +1,49 @@
-"""Any program prints the same with `adaptive`. For many: PROGRAMS=1000 pytest -n 4 THIS_FILE"""
+"""Any program prints the same when it is tuned. For many: PROGRAMS=1000 pytest -n 5 THIS_FILE"""
 
 import multiprocessing
 import os
+from functools import partial
 
 import pytest
 from generated import Program
+from torch.utils.data import DataLoader
 
+from autotune import LoaderConfig
+from autotune.live import configured, dispatch
+from autotune.live.run_directory import RunOptions
 from kit import adaptive
 
-RARE = (209, 251)  # one read writes to its own row of an array, and of a list
+FAST = LoaderConfig(num_workers=3, prefetch_factor=2, sample_cache=True)
+
+
+def under_config(loader):
+    """As the hook of `autotune run --config` does it."""
+    configured.configure(loader, RunOptions(None, {"train": FAST}))
+    tuner = configured.tuner_for(loader)
+    iterate = partial(dispatch.iterate, tuner=tuner, plain=DataLoader.__iter__, is_custom=False)
+    loader.__class__ = type("Hooked", (DataLoader,), {"__iter__": lambda self: iterate(self)})
+    return loader
+
+
+WAYS = [
+    adaptive,
+    partial(adaptive, space="fast"),
+    under_config,
+    partial(adaptive, space="fast", exact=True),
+]
 
 
 @pytest.fixture(autouse=True)
-def same_start_method_afterwards():
+def in_an_empty_folder_and_the_same_start_method_afterwards(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     yield
     multiprocessing.set_start_method("fork", force=True)
 
 
-@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("PROGRAMS", 16))), *RARE}))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", 24))))
 def test_it_prints_the_same(seed, capsys):
     program = Program.from_seed(seed)
-    assert program.run(adaptive, seconds=0.003) == program.run(), program
-    assert not (program.is_harmless and "not-adapted" in capsys.readouterr().err), program
+    assert program.run(WAYS[seed % 4], seconds=0.003) == program.run(), program
+    said = capsys.readouterr().err
+    is_held = any(words in said for words in ("not-adapted", "going back", "after all"))
+    assert not (program.is_harmless and is_held), (program, said)

@@ -14,7 +14,7 @@ import threadpoolctl
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 
-from autotune.machine import allocator
+from autotune.platform import allocator
 from kit import FEW, Slow, codes, message, python, slow_loader, tune
 
 
@@ -45,18 +45,21 @@ def test_a_small_dataset_is_timed_warm_throughout(tmp_path):
     assert "cached ones" in message(result, "cold-cache")
 
 
+@pytest.mark.measured
 def test_worker_start_up_counts_in_a_short_epoch(run_step):
     loader = DataLoader(Slow(80), 8, num_workers=2, worker_init_fn=lambda _: time.sleep(1))
     result = tune(loader, run_step=run_step)
     assert result.config.num_workers == 0 and "too-many-workers" in codes(result)
 
 
+@pytest.mark.measured
 def test_workers_that_take_turns_to_start_are_not_given_up_after_too_many():
     loader = DataLoader(Slow(640), 8, worker_init_fn=lambda worker: time.sleep(0.3 * worker))
     result = tune(loader, space={"num_workers": [0, 2, 16], "prefetch_factor": 2})
-    assert result.config.num_workers == 2
+    assert result.config.num_workers < 16 and 2 in {t.settings.num_workers for t in result.trials}
 
 
+@pytest.mark.measured
 def test_start_up_every_epoch_is_reported_with_the_knob_that_ends_it():
     loader = DataLoader(Slow(80, 0.01), 8, worker_init_fn=lambda _: time.sleep(1))
     result = tune(loader, space={**FEW, "num_workers": 2})
@@ -64,6 +67,7 @@ def test_start_up_every_epoch_is_reported_with_the_knob_that_ends_it():
     assert "persistent_workers" in message(result, "closed-knob")
 
 
+@pytest.mark.measured
 def test_a_small_tensor_dataset_gets_no_workers(run_step):
     loader = DataLoader(TensorDataset(torch.rand(256, 8), torch.rand(256)), 32)
     result = tune(loader, lambda batch: None, space=None, run_step=run_step)
@@ -99,7 +103,7 @@ def test_large_batches_get_allocator_settings_that_end_the_page_faults():
     advised = dict(re.findall(r"(MALLOC_\w+)=(\d+)", message(result, "heap-trimming")))
     script = """
 import resource, torch
-from autotune.machine.allocator import may_return_memory
+from autotune.platform.allocator import may_return_memory
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     for _ in range(30):

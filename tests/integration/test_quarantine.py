@@ -15,7 +15,7 @@ from test_same_training import ask, connection  # noqa: F401
 from torch.utils.data import BatchSampler, DataLoader, get_worker_info
 
 import autotune
-from autotune.process import mappings
+from autotune.platform import mappings
 from kit import FEW, Rows, Slow, Stream, codes, message, slow, tune
 
 

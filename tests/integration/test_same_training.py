@@ -1,5 +1,6 @@
 """Under `adaptive`, a program that works gives the same results. See docs/safety.md."""
 
+import csv
 import gc
 import itertools
 import multiprocessing
@@ -60,12 +61,11 @@ def ask(connection, index):
 
 
 @pytest.mark.parametrize("first", [0, 200], ids=["from the start", "by later samples"])
-def test_an_open_connection_is_never_used_by_a_fork(connection, first, capsys):
-    hidden = threading.local()  # out of the static check's sight
-    hidden.connection = connection
+def test_an_open_connection_is_never_used_by_a_fork(connection, first, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "hidden", connection, raising=False)  # out of the static check's sight
 
     def read(index):
-        return slow(ask(hidden.connection, index)[1] + first if index >= first else index)
+        return slow(ask(sys.hidden, index)[1] + first if index >= first else index)
 
     assert train(adaptive(DataLoader(Rows(240, read), 4))) == list(range(240))
     assert "a connection" in capsys.readouterr().err
@@ -226,15 +226,14 @@ def test_a_collate_fn_that_fills_one_buffer():
 
 
 def test_a_change_that_no_attribute_shows_is_found_by_a_fresh_read(capsys):
-    hidden = threading.local()
-    hidden.value = 0
-    data = Rows(100_000, lambda index: (hidden.value, workers()))
+    limit = csv.field_size_limit()
+    data = Rows(100_000, lambda index: (csv.field_size_limit() - limit, workers()))
     # Any later switch of settings would see the change by itself.
     steady = {"live_max_trials": 2, "confirm_cost": 0, "confirm_savings": 0, "drift_seconds": 1e9}
     policy = replace(QUICK_LIVE, audit_seconds=1, audit_cost=1, **steady)
     batches = iter(adaptive(DataLoader(data, 4), _policy=policy))
     assert any(counts[0] for _, counts in itertools.islice(batches, 100))
-    hidden.value = 1
+    csv.field_size_limit(limit + 1)
     assert any(slow(values[0]) and not counts[0] for values, counts in batches)
     assert "fresh read" in capsys.readouterr().err
 

@@ -5,7 +5,7 @@ import threading
 import pytest
 from torch.utils.data import DataLoader
 
-from autotune.process import child
+from autotune.platform import system
 from kit import Slow, message, python, slow_loader, tune, write
 
 pytestmark = pytest.mark.programs
@@ -29,7 +29,7 @@ SCRIPT = """
     import torch
     from torch.utils.data import DataLoader
     from kit import tune
-    from autotune.process import child
+    from autotune.platform import system
 
     class Defined(torch.utils.data.Dataset):
         def __len__(self):
@@ -41,7 +41,7 @@ SCRIPT = """
 
     if {guard}:
         print("script ran")
-        child.FORKS = {forks}
+        system.FORKS = {forks}
         multiprocessing.set_start_method("{method}", force=True)
         result = tune(DataLoader(Defined(), 4), space={space}, time_budget=200)
         print(result.config.num_workers, next(iter(result.loader)).tolist(), result)
@@ -85,7 +85,7 @@ def test_a_fork_server_keeps_its_modules_and_its_start_is_no_part_of_an_epoch(tm
 
 
 def test_without_fork_a_loader_that_does_not_pickle_is_timed_in_the_caller(monkeypatch):
-    monkeypatch.setattr(child, "FORKS", False)
+    monkeypatch.setattr(system, "FORKS", False)
     data = Slow()
     data.lock = threading.Lock()
     result = tune(DataLoader(data, 8))

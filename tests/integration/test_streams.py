@@ -174,8 +174,23 @@ def test_a_worker_that_fails_in_mid_epoch_loses_no_sample(tmp_path, capsys):
 
     taken = []
     samples, workers = epochs(Fragile(), 3, fail_from_now_on)
-    assert set(samples[1]) == set(samples[2]) == set(range(96)) and len(samples[2]) == 96
-    assert workers == [0, 0, 0] and "starts this epoch again" in capsys.readouterr().err
+    assert samples == [list(range(96))] * 3
+    assert workers == [0, 0, 0] and "going back" in capsys.readouterr().err
+
+
+def test_a_stream_with_no_workers_gets_them_only_if_asked(capsys):
+    assert epochs(Split(), 2, space=None)[1] == epochs(Split(), 2, space="low-memory")[1] == [0, 0]
+    assert "--set num_workers=" in capsys.readouterr().err
+    assert epochs(Split(), 2, space=None, num_workers=1)[1][1] > 1
+
+
+def test_samples_that_could_not_be_found_again_keep_their_workers(capsys):
+    class Noisy(Split):
+        def __iter__(self):
+            return (number + random.random() for number in super().__iter__())
+
+    assert epochs(Noisy(), 2, space=None, num_workers=1)[1] == [1, 1]
+    assert "found again" in capsys.readouterr().err
 
 
 SCRIPT = """
@@ -192,9 +207,11 @@ SCRIPT = """
 @pytest.mark.programs
 def test_run_tunes_a_stream_that_is_built_anew_each_epoch(tmp_path):
     write(tmp_path / "job.py", SCRIPT.format(epochs=2, length=480))
-    done = cli("run", "-o", "loader.json", "job.py", cwd=tmp_path)
+    done = cli("run", "--set", "num_workers=0..4", "-o", "loader.json", "job.py", cwd=tmp_path)
     assert done.stdout == "True True\nTrue False\n" and "stream-order" in done.stderr
     assert autotune.load(tmp_path / "loader.json").num_workers == 2
+    applied = cli("run", "--config", "loader.json", "job.py", cwd=tmp_path)
+    assert applied.stdout == "True False\n" * 2
 
 
 @pytest.mark.programs

@@ -15,14 +15,17 @@ import autotune
 import autotune.integrations.transformers
 from autotune import LoaderConfig, SearchSpace
 from autotune.cli import app
+from autotune.fast.survey import Wishes
 from autotune.live.tuner import LiveTuner
-from autotune.machine import fingerprint, limits
+from autotune.machine import fingerprint
+from autotune.platform import system
 from autotune.report import text
 from autotune.result import load_run
 from autotune.schema.records import Workload
 from kit import FIXTURES, ROOT, slow_loader, wait
 
 RELEASE = FIXTURES / "release-0.1.0"
+FAST = FIXTURES / "release-39950d8"
 INTERFACE = json.loads((RELEASE / "interface.json").read_text())
 
 
@@ -35,7 +38,9 @@ def holds_all_of(loaded, saved):
     return loaded == saved
 
 
-@pytest.mark.parametrize("file", [*sorted(FIXTURES.glob("config-*.json")), RELEASE / "config.json"])
+@pytest.mark.parametrize(
+    "file", [*sorted(FIXTURES.glob("config-*.json")), *FIXTURES.glob("release-*/config.json")]
+)
 def test_a_config_opens_whole(file):
     saved = json.loads(file.read_text())["loaders"]
     for name, fields in saved.items():
@@ -44,7 +49,9 @@ def test_a_config_opens_whole(file):
 
 
 @pytest.mark.parametrize(
-    "file", sorted([*FIXTURES.rglob("run-*.json"), *RELEASE.glob("cache/*")]), ids=lambda f: f.name
+    "file",
+    sorted([*FIXTURES.rglob("run-*.json"), *FIXTURES.glob("release-*/cache/*")]),
+    ids=lambda f: f.name,
 )
 def test_a_run_opens_whole(file):
     run = load_run(file)
@@ -63,18 +70,35 @@ def test_pickles_open():
     loader = pickle.loads((RELEASE / "adaptive.pickle").read_bytes())
     assert (loader.dataset, loader.batch_size) == (range(64), 8)
     assert type(loader) is not DataLoader and isinstance(loader, DataLoader)
-    assert loader.__reduce_ex__(4)[1] == (DataLoader, None, 2**30, None)
+    assert loader.__reduce_ex__(4)[1] == (DataLoader, None, 2**30, None, False)
+
+
+def test_pickles_with_shortcuts_open():
+    names = ("config", "space", "fast", "adaptive")
+    config, space, fast, adaptive = (
+        pickle.loads((FAST / f"{n}.pickle").read_bytes()) for n in names
+    )
+    assert config == autotune.load(FAST / "config.json") and config.sample_cache
+    assert (space.sample_cache, space.static_data) == ("auto", False)
+    assert (fast.dataset, fast.batch_size) == (adaptive.dataset, 8) == (range(64), 8)
+    assert fast._autotune_reads.wishes == Wishes(None, 2**20, True)
+    assert adaptive._autotune_tuner.space == space
 
 
 def test_cache_entries_are_still_found(tmp_path, monkeypatch):
     monkeypatch.setattr(fingerprint, "usable_cores", lambda ranks: (2.0, "the machine"))
     monkeypatch.setattr(fingerprint, "total_memory", lambda: 2**34)
     monkeypatch.setattr(fingerprint, "visible_gpu_name", lambda: None)
-    monkeypatch.setattr(limits, "_unused_descriptors", lambda: None)
+    monkeypatch.setattr(system, "unused_descriptors", lambda: None)
     cache = shutil.copytree(RELEASE / "cache", tmp_path / "cache")
     space = {"num_workers": {"min": 0, "max": 4}, "prefetch_factor": [2, 4]}
     result = autotune.tune(slow_loader(), wait, space=space, cache=cache, cache_key="job")
     assert result.trials == load_run(RELEASE / "run-tune.json").trials
+
+    shutil.copytree(FAST / "cache", cache, dirs_exist_ok=True)
+    space = dict.fromkeys(["sample_cache", "read_threads", "batched_reads"], "auto")
+    result = autotune.tune(slow_loader(), wait, space=space, cache=cache, cache_key="job")
+    assert result.trials == load_run(FAST / "run-tune.json").trials
 
     tuner = LiveTuner(cache, None)
     tuner.start(slow_loader(), Workload(), None)

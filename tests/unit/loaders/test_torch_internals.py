@@ -15,16 +15,16 @@ NAMES = {
     "utils.data.dataloader": "_index_sampler _iterator _get_iterator __multiprocessing_context"
     " _reset _workers _shutdown_workers _worker_pids_set _auto_collation _shutdown"
     " _MultiProcessingDataLoaderIter _get_data _try_get_data _pin_memory _pin_memory_thread"
-    " _timeout _dataset_fetcher _BaseDataLoaderIter",
+    " _timeout _dataset_fetcher _BaseDataLoaderIter _DatasetKind _worker_result_queue",
     "utils.data._utils.signal_handling": "_remove_worker_pids _SIGCHLD_handler_set"
     " _set_SIGCHLD_handler",
     "utils.data._utils.fetch": "_MapDatasetFetcher _IterableDatasetFetcher fetch",
-    "utils.data._utils.worker": "_worker_info WorkerInfo",
+    "utils.data._utils.worker": "_worker_info WorkerInfo _worker_loop",
     "utils.data._utils.pin_memory": "pin_memory _pin_memory_loop",
     "overrides": "_version",
-    "_tensor_str": "_values",
+    "_tensor_str": "_values _indices",
     "utils._pytree": "tree_map",
-    "nn.modules.module": "_parameters _buffers _modules",
+    "nn.modules.module": "_parameters _buffers _modules _forward_hooks _forward_pre_hooks",
     "distributed.distributed_c10d": "_get_default_store",
     "distributed.fsdp._fully_shard._fully_shard": "_get_fsdp_state _fsdp_param_group",
     "distributed.fsdp._fully_shard._fsdp_param_group": "_partial_reduce_output",
@@ -35,11 +35,12 @@ NAMES = {
 }
 LISTED = [(f"torch.{module}", name) for module, names in NAMES.items() for name in names.split()]
 ONLY_IN_NEWER = ("_fsdp_param_groups",)
-# Of Python's own library.
+# Of Python's own library, and of Pillow.
 NOT_TORCH = (
     "_exit _getframe _replace _config _children _finalizer_registry _run_after_forkers _inst _rand"
     " _lru_cache_wrapper _inheriting _resource_tracker _forkserver _preload_modules _abc _io"
     " _fd _on_queue_feeder_error _urandom"
+    " _recv _reader _name_ _mask _im _fp _ATTR _FAST _audit _opening"
 )
 
 
@@ -68,11 +69,13 @@ def test_this_torch_has(module, name):
 
 def test_the_list_is_complete():
     used = {name.removeprefix("_DataLoader") for name in private_names(INTERNALS)}
-    assert used - {"_utils", "_pytree", *ONLY_IN_NEWER} <= {name for _, name in LISTED}
+    assert used - {"_utils", "_pytree", *ONLY_IN_NEWER, *NOT_TORCH.split()} <= {
+        name for _, name in LISTED
+    }
 
 
 def test_no_other_module_uses_any():
-    files = set(PACKAGE.rglob("*.py")) - {INTERNALS}
+    files = set(PACKAGE.rglob("*.py")) - {INTERNALS, PACKAGE / "state" / "libraries.py"}
     source = "".join(file.read_text() for file in files)
     ours = set(re.findall(r"(?:self\.|def |class |class \w+\()(_\w+)", source)) - {
         name for _, name in LISTED

@@ -6,8 +6,9 @@ from unittest import mock
 import psutil
 import pytest
 
-from autotune.machine import cgroups, limits
+from autotune.machine import limits
 from autotune.machine.limits import read_limits
+from autotune.platform import cgroups
 
 GIB = 2**30
 

@@ -50,7 +50,7 @@ def test_files_as_people_save_them(tmp_path, encoding):
         ("[" * 100_000, "nested deeper"),
         ("[1]", "not a file of loader-autotune"),
         (" " * 2**24 + CONFIG, "larger than the limit"),
-        (CONFIG.replace('"version": 1', '"version": 3'), "Upgrade"),
+        (CONFIG.replace('"version": 1', '"version": 4'), "Upgrade"),
         (CONFIG.replace("num_workers", "num_wrokers"), "did you mean 'num_workers'"),
         (CONFIG.replace('"num_workers": 4', '"num_workers": -1'), "num_workers"),
         (CONFIG.replace('"num_workers": 4', '"num_workers": 0'), "needs num_workers above 0"),

@@ -1,11 +1,6 @@
-import pytest
-
-from autotune.tuning.device_room import forecast_peak
+from autotune.tuning.device_room import too_tight
 
 
-@pytest.mark.parametrize(
-    ("peaks", "expected"),
-    [({}, None), ({64: 5}, None), ({8: 100}, 400), ({4: 10, 8: 100, 16: 120}, 160)],
-)
-def test_the_peak_of_a_larger_batch_is_forecast_from_smaller_ones(peaks, expected):
-    assert forecast_peak(32, peaks) == expected
+def test_a_searched_size_leaves_a_tenth_of_the_device_free():
+    assert too_tight(91, 100).state == "out-of-memory"
+    assert not (too_tight(90, 100) or too_tight(None, 100) or too_tight(91, None))

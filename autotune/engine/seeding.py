@@ -6,9 +6,7 @@ would have it as an epoch begins. Before a batch is read, it is seeded from that
 
 from collections.abc import Callable, Sequence
 
-import torch
-
-from autotune.loaders import rng
+from autotune.loaders import native_rng, rng
 
 MAX_GENERATORS = 63
 
@@ -29,6 +27,10 @@ class BatchSeeds:
         for generator, key in zip(self._generators, self.keys, strict=False):
             rng.seed(generator, hash((key, epoch, position)) % 2**63)
 
+    def seed_unreadable(self, salt: int, position: int) -> None:
+        """Native generators that cannot be read have no key, so `salt` tells passes apart."""
+        native_rng.seed_unreadable(hash((self.keys, salt, position)) % 2**63)
+
     def glimpses(self) -> list[object]:
         return list(map(rng.glimpse_of, self._generators))
 
@@ -43,10 +45,8 @@ class BatchSeeds:
         if new := drawn & ~self._advanced:
             self._advanced |= new
             for bit, generator in enumerate(self._generators):
-                if new >> bit & 1 and isinstance(generator, torch.Generator):
-                    torch.rand((), generator=generator, device=generator.device)
-                elif new >> bit & 1:
-                    generator.random()  # type: ignore[union-attr]
+                if new >> bit & 1:
+                    rng.advance(generator)
 
     def read_here(self, read: Callable[[], object], position: int) -> object:
         """As a worker would, leaving the loop's own random numbers alone."""

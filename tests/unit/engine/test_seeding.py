@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from autotune.live.seeding import BatchSeeds, generators_of
+from autotune.engine.seeding import BatchSeeds, generators_of
 
 OWNED = np.random.default_rng(0)
 

@@ -4,7 +4,6 @@ A write is harmless if reading the same samples again repeats it, as with a hand
 on first use, a cache, or a transform's last parameters. Counters and records are not.
 """
 
-import dis
 import itertools
 import math
 import os
@@ -14,11 +13,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
-from autotune.loaders.contents import is_plain
-from autotune.loaders.reachable import container_base, is_users
-from autotune.loaders.read_state import QUICK, ReadState, is_within
-from autotune.loaders.read_walk import Reach, Reads
+import numpy as np
+import torch
 
+from autotune.loaders.reachable import container_base, is_users
+from autotune.platform.bytecode import attributes_of_others
+from autotune.state.probes import is_within, outermost
+from autotune.state.snapshot import Snapshot
+from autotune.state.trace import Inputs, Tracer
+from autotune.state.values import FEW, is_plain, some_members
+from autotune.state.walk import Reads, ReadWalk
+
+MOST_SECONDS = 0.05  # for one value's digest, of which a judge takes about ten
 _CACHE_WORDS = ("cache", "memo")
 _ABSENT = object()
 
@@ -26,15 +32,9 @@ _ABSENT = object()
 class WriteJudge:
     """Make it before the first read, and call `observe` after each group of reads."""
 
-    def __init__(
-        self,
-        loader: Reads,
-        rows: Mapping[int, Sequence[int]] | None = None,
-        reach: Reach = QUICK,
-        is_at_the_start: bool = True,
-    ) -> None:
+    def __init__(self, loader: Reads, is_at_the_start: bool = True) -> None:
         self._is_at_the_start = is_at_the_start
-        self._look = lambda: ReadState(loader, rows=rows, reach=reach)
+        self._look = lambda: Snapshot(ReadWalk(loader, in_a_fork=True), most_seconds=MOST_SECONDS)
         self.first = self.last = self._look()
         self._lengths = _lengths(self.last)
         self._values = self.last.summaries(only_users=True)
@@ -48,21 +48,40 @@ class WriteJudge:
         self.paths.update(self.last.changes())
         once = self._look()
         values, lengths = once.summaries(only_users=True), _lengths(once)
-        self._written.update(_differing(self._values, values))
-        # What the first reads fill once is an index. Any other growth is noted twice.
-        self._grown.update(
+        self._written.update(differing := _differing(self._values, values))
+        grown = [
             path
-            for path in records_in(once)
+            for path in records_in(once.walk)
             if lengths[path] > self._lengths.get(path, math.inf) and path in values
-            for _ in range(1 if self._is_at_the_start else 2)
-        )
+        ]
+        grown += _noted_in(self.last.walk, once.walk, differing)
+        # What the first reads fill once is an index. Any other growth is noted twice.
+        self._grown.update(grown * (1 if self._is_at_the_start else 2))
         self._is_at_the_start = False
-        read_again()
+        tracer = Tracer(once.walk, static_data=True)
+        with tracer.opened(), tracer.tracing(inputs := Inputs()):
+            read_again()
+        self._repeated.update(inputs.written_tables())
         self.paths.update(once.changes())
         self.last = self._look()
         self._values, self._lengths = self.last.summaries(only_users=True), _lengths(self.last)
         self._repeated.update(_differing(values, self._values))
         self.paths.update(self._written, self._repeated)
+
+    @property
+    def scratch(self) -> list[str]:
+        """The paths that every read overwrites, and those inside libraries."""
+        own = {probe.place.path for probe in self.last.walk.probes if probe.place.is_users}
+        return [
+            path
+            for path in sorted(self.paths)
+            if (self._written[path] > 1 and is_plain(self._values.get(path, _ABSENT)))
+            or (path not in own and not path.endswith("cache_info()"))
+        ]
+
+    @property
+    def made_a_generator(self) -> bool:
+        return len(self.last.walk.generators) > len(self.first.walk.generators)
 
     def lasting(self, is_a_cache: bool = False, ignored: Sequence[str] = ()) -> list[str]:
         """What the program would miss if workers did the reads. The outermost paths only."""
@@ -85,18 +104,11 @@ class WriteJudge:
             if (groups > 1 or also_set_once) and not is_within(path, ignored)
             if is_plain(value := self._values.get(path, _ABSENT)) and value != os.getpid()
         }
-        named = set(_attributes_in_the_script(self.last.walk.codes)) if plain else set()
+        named = set(_attributes_in_the_script(self.last.walk.code.codes)) if plain else set()
         return [path for path, name in plain.items() if name in named and "." in path]
 
 
-def outermost(paths: Sequence[str] | set[str]) -> list[str]:
-    kept: list[str] = []
-    for path in sorted(set(paths)):
-        kept += [] if is_within(path, kept[-4:]) else [path]
-    return kept
-
-
-def _lengths(state: ReadState) -> dict[str, int]:
+def _lengths(state: Snapshot) -> dict[str, int]:
     return {path: container_base(c).__len__(c) for path, c in state.walk.containers.items()}
 
 
@@ -104,13 +116,32 @@ def _differing(one: Mapping[str, object], other: Mapping[str, object]) -> list[s
     return [p for p in one.keys() | other.keys() if one.get(p, _ABSENT) != other.get(p, _ABSENT)]
 
 
-def records_in(state: ReadState) -> list[str]:
-    return [path for path, one in state.walk.containers.items() if _is_record(path, one)]
+def records_in(walk: ReadWalk) -> list[str]:
+    return [path for path, one in walk.containers.items() if _is_record(path, one)]
+
+
+def _noted_in(before: ReadWalk, after: ReadWalk, paths: Sequence[str]) -> list[str]:
+    """Those of the paths that are long tables of small values, and were written in place."""
+    old, new = {**before.containers, **before.buffers}, {**after.containers, **after.buffers}
+    found = []
+    for path in paths:
+        table: Any = new.get(path, _ABSENT)
+        if id(table) != id(old.get(path)) or _is_a_cache(path):
+            continue
+        if issubclass(type(table), np.ndarray | torch.Tensor):
+            found += [path] * (table.ndim and len(table) > FEW >= math.prod(table.shape[1:]))
+        elif container_base(table) and container_base(table).__len__(table) > FEW:
+            found += [path] * all(type(m) in (int, float, bool, str) for m in some_members(table))
+    return found
+
+
+def _is_a_cache(path: str) -> bool:
+    return any(word in path.lower() for word in _CACHE_WORDS)
 
 
 def _is_record(path: str, container: Any) -> bool:
     """Whether it holds notes on samples, where a cache would hold samples or handles."""
-    if any(word in path.lower() for word in _CACHE_WORDS):
+    if _is_a_cache(path):
         return False
     if container_base(container) is not dict:
         return all(
@@ -126,16 +157,14 @@ def _attributes_in_the_script(reading: set[CodeType]) -> Iterator[str]:
     frame: FrameType | None = sys._getframe()
     while frame:
         module = frame.f_globals.get("__name__", "")
-        if not module.startswith("autotune.") and is_users(module):
+        if is_users(module):
             yield from _loaded_by(frame.f_code, reading)
         frame = frame.f_back
 
 
 def _loaded_by(code: CodeType, reading: set[CodeType]) -> Iterator[str]:
     if code not in reading:
-        for before, step in itertools.pairwise(dis.get_instructions(code)):
-            if step.opname == "LOAD_ATTR" and before.argval != "self":
-                yield step.argval
+        yield from attributes_of_others(code)
         for inner in code.co_consts:
             if isinstance(inner, CodeType):
                 yield from _loaded_by(inner, reading)

@@ -7,13 +7,12 @@ import ctypes
 import functools
 import mmap
 import os
-import sys
 import weakref
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autotune.process.stand_ins import open_descriptors
+from autotune.platform import files, procfs, system
 from autotune.schema.units import MIB
 
 SMALL = 16 * MIB  # a larger mapping of a file is copied page by page, as a fork writes to it
@@ -35,7 +34,7 @@ def shared_mappings(pid: int | str = "self") -> list[Mapping]:
     """The writable ones, apart from those of devices."""
     found = []
     with suppress(OSError):
-        text = Path(f"/proc/{pid}/maps").read_bytes() if sys.platform == "linux" else b""
+        text = Path(f"/proc/{pid}/maps").read_bytes() if system.HAS_PROCFS else b""
         for line in (line for line in text.splitlines() if b" rw-s " in line):
             addresses, _, offset, _, inode, *name = os.fsdecode(line).split(maxsplit=5)
             start, end = (int(address, 16) for address in addresses.split("-"))
@@ -43,6 +42,22 @@ def shared_mappings(pid: int | str = "self") -> list[Mapping]:
             if path.startswith(_MEMORY) or (path.startswith("/") and not path.startswith("/dev/")):
                 found.append(Mapping(start, end - start, int(offset, 16), int(inode), path))
     return found
+
+
+def _inherited_mappings() -> list[Mapping]:
+    """The program's own that a fork gets. It gets no pinned memory, however much there is."""
+    mappings = [m for m in shared_mappings() if files.OWN_PREFIX not in m.path[:24]]
+    anonymous = {m.start for m in mappings if m.path.startswith("/dev/zero")}
+    if sum(m.length for m in mappings if m.start in anonymous) <= SMALL:
+        return mappings  # cheaper to copy than to ask about
+    absent, start = set(), 0
+    for line in Path("/proc/self/smaps").read_bytes().splitlines():
+        if b" rw-s " in line:
+            start = int(line.partition(b"-")[0], 16)
+        elif start and line.startswith(b"VmFlags:"):
+            absent |= {start} if b"dc" in line.split() else set()
+            start = 0
+    return [mapping for mapping in mappings if mapping.start not in absent]
 
 
 class MappingCopies:
@@ -53,17 +68,16 @@ class MappingCopies:
         self._copies: list[tuple[Mapping, int, int]] = []  # with a descriptor and an offset
         self._left: list[Mapping] = []
         self._files: list[int] = []  # the first holds all that no descriptor refers to
-        weakref.finalize(self, _close, os.getpid(), self._files)
-        mappings, room, packed = shared_mappings(), MAX_COPIED, 0
+        mappings, room, packed = _inherited_mappings(), MAX_COPIED, 0
         self._descriptors = _descriptors_by_inode() if mappings else {}
         for mapping in sorted(mappings, key=lambda mapping: mapping.length):
             if mapping.length > room or (mapping.length > SMALL and self._file_of(mapping)):
                 self._left.append(mapping)
                 continue
-            self._files += [] if self._files else [os.memfd_create("copies")]
+            self._files += [] if self._files else [self._new_file()]
             file, offset, room = self._files[0], packed, room - mapping.length
             if self._can_be_handed_on(mapping):
-                file, offset = os.memfd_create("copy"), 0
+                file, offset = self._new_file(), 0
                 self._files.append(file)
             else:
                 packed += mapping.length
@@ -74,6 +88,11 @@ class MappingCopies:
                 )
             self._copies.append((mapping, file, offset))
 
+    def _new_file(self) -> int:
+        descriptor = files.memory_file("copy")
+        weakref.finalize(self, files.close_in, os.getpid(), descriptor)
+        return descriptor
+
     def _can_be_handed_on(self, mapping: Mapping) -> bool:
         """A spawned worker is sent the descriptor, which must then lead to the copy."""
         is_open = mapping.inode in self._descriptors and mapping.path.startswith(_MEMORY)
@@ -81,7 +100,7 @@ class MappingCopies:
 
     def _file_of(self, mapping: Mapping) -> str | None:
         if mapping.inode in self._descriptors:
-            return f"/proc/self/fd/{self._descriptors[mapping.inode][0]}"
+            return procfs.descriptor_path(self._descriptors[mapping.inode][0])
         return mapping.path if os.path.isfile(mapping.path) else None
 
     def install(self) -> None:
@@ -103,9 +122,9 @@ class MappingCopies:
 
 def _descriptors_by_inode() -> dict[int, list[int]]:
     found: dict[int, list[int]] = {}
-    for descriptor in open_descriptors():
+    for descriptor in procfs.open_descriptors():
         with suppress(OSError):
-            if os.readlink(f"/proc/self/fd/{descriptor}").startswith("/"):
+            if procfs.target_of(descriptor).startswith("/"):
                 found.setdefault(os.fstat(descriptor).st_ino, []).append(descriptor)
     return found
 
@@ -125,8 +144,3 @@ def _libc() -> ctypes.CDLL:
     libc.mmap.argtypes = [*place, ctypes.c_int, ctypes.c_int, ctypes.c_int64]
     libc.mmap.restype, libc.mprotect.argtypes = ctypes.c_void_p, place
     return libc
-
-
-def _close(owner: int, descriptors: list[int]) -> None:
-    for descriptor in descriptors if os.getpid() == owner else ():
-        os.close(descriptor)

@@ -22,7 +22,7 @@ from torch.utils import data
 
 from autotune.loaders.batches import digest
 from autotune.loaders.index_plan import Entry
-from autotune.process import child
+from autotune.platform import system
 from autotune.process.isolation import silence_output
 from autotune.process.quarantine import Quarantine
 from autotune.process.quiet_context import QuietContext
@@ -37,7 +37,7 @@ class EpochOrder:
     def __init__(self, sampler: object, entries: Iterator[Entry], lead: int) -> None:
         """`lead` is how many entries the untuned loader keeps queued."""
         self._entries, self._lead = entries, lead
-        self._may_run_ahead = not child.FORKS or _is_fixed_by_its_first_entry(sampler)
+        self._may_run_ahead = not system.FORKS or _is_fixed_by_its_first_entry(sampler)
         self._batcher = sampler if type(sampler) is data.BatchSampler else None
         self._size = self._batcher.batch_size if self._batcher is not None else 0
         self._drawn: dict[int, Entry] = {}

@@ -1,0 +1,136 @@
+"""How a batch gets from its worker to the training process.
+
+torch hands each tensor over through a connection of its own, in memory that is mapped afresh.
+"""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+
+from autotune.engine.stages import Fetch, Layer, Stage
+from autotune.platform.layouts import memory_at
+from autotune.state.walk import Reads
+
+SMALL_BATCH = 2**19  # bytes, up to which a batch goes through the worker's pipe
+ALIGNMENT = 64
+LARGE_VIEW = 2**20  # bytes of a storage beyond its tensor, from which it is taken for the dataset's
+
+Part = tuple[int, int]  # where a storage starts, and its bytes
+
+
+class TooLarge(Exception):
+    pass
+
+
+class Packer(pickle.Pickler):
+    """Pickles as torch's queue would, but for the storages of plain tensors. `place` puts each
+    of those somewhere, and says where."""
+
+    dispatch_table: Any
+
+    def __init__(self, place: Callable[[torch.UntypedStorage], Part]) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file)
+        self.dispatch_table = ForkingPickler(self.file).dispatch_table
+        self._place, self._parts = place, dict[int, tuple[Part, object]]()
+
+    def persistent_id(self, value: Any) -> object:
+        return tuple(value) if type(value) is _Placed else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not torch.Tensor or not _is_plain(value):
+            return NotImplemented
+        storage = value.untyped_storage()
+        if not storage.nbytes() or storage.nbytes() > 2 * value.nbytes + LARGE_VIEW:
+            return NotImplemented
+        if (address := storage.data_ptr()) not in self._parts:
+            self._parts[address] = self._place(storage), storage
+        layout = value.storage_offset(), tuple(value.shape), value.stride()
+        return _tensor, (_Placed(self._parts[address][0]), value.dtype, *layout)
+
+
+class _Placed(tuple[int, int]):
+    pass
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    return (
+        tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (is_special or tensor.requires_grad)
+    )
+
+
+def _tensor(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
+
+
+def unpack(skeleton: bytes, storage_at: Callable[[int, int], torch.UntypedStorage]) -> object:
+    storages: dict[Part, torch.UntypedStorage] = {}
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, part: Part) -> torch.UntypedStorage:
+            if part not in storages:
+                storages[part] = storage_at(*part)
+            return storages[part]
+
+    try:
+        return Unpacker(io.BytesIO(skeleton)).load()
+    finally:
+        storages.clear()  # the class, which is in a cycle, would keep them
+
+
+def bytes_of(storage: torch.UntypedStorage) -> Any:
+    return memory_at(storage.data_ptr(), storage.nbytes())
+
+
+class Arriving:
+    """Is unpickled as what `function` makes of the arguments."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self._call
+
+
+class PipeSending(Stage):
+    """Sends small batches inside their pickle."""
+
+    layer = Layer.SENDING
+    _is_small = True
+
+    def fetch(self, reads: Reads, request: object, inner: Fetch) -> object:
+        batch, content = inner(request), bytearray()
+
+        def place(storage: torch.UntypedStorage) -> Part:
+            if len(content) + storage.nbytes() > SMALL_BATCH:
+                raise TooLarge
+            content.extend(bytes_of(storage))
+            return len(content) - storage.nbytes(), storage.nbytes()
+
+        if self._is_small:
+            self._is_small = False  # unless this one is too
+            with suppress(Exception):  # torch says in its own way what is wrong with it
+                packer = Packer(place)
+                packer.dump(batch)
+                self._is_small = True
+                return Arriving(_from_pipe, packer.file.getvalue(), bytes(content))
+        return batch
+
+
+def _from_pipe(skeleton: bytes, content: bytes) -> object:
+    def storage_at(start: int, length: int) -> torch.UntypedStorage:
+        storage = torch.UntypedStorage(length, device="cpu")
+        bytes_of(storage).raw = content[start : start + length]
+        return storage
+
+    return unpack(skeleton, storage_at)

@@ -1,0 +1,121 @@
+"""The one way in which this package replaces a name of the user's or of a library, for a while."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+_ABSENT = object()
+
+
+class Slot(NamedTuple):
+    """A place that refers to a value."""
+
+    get: Callable[[], Any]
+    put: Callable[[Any], None]
+
+
+def item_slot(holder: Any, key: object, base: Any = dict) -> Slot:
+    """Runs no code of a subclass of `base`."""
+    get = dict.get if base is dict else base.__getitem__
+    return Slot(partial(get, holder, key), partial(base.__setitem__, holder, key))
+
+
+def attribute_slot(holder: object, name: str) -> Slot:
+    return Slot(partial(getattr, holder, name), partial(setattr, holder, name))
+
+
+def class_slot(kind: type, name: str) -> Slot:
+    """An attribute that the class only inherits is removed again."""
+
+    def put(value: object) -> None:
+        delattr(kind, name) if value is _ABSENT else setattr(kind, name, value)
+
+    return Slot(partial(vars(kind).get, name, _ABSENT), put)
+
+
+def library_slot(path: str) -> Slot | None:
+    """Of "module:name" or "module:Class.name". None unless the program has imported it."""
+    module, _, names = path.partition(":")
+    holder: Any = sys.modules.get(module)
+    *classes, name = names.split(".")
+    for one in classes:
+        holder = vars(holder).get(one) if holder else None
+    if holder is None or name not in vars(holder):
+        return None
+    return class_slot(holder, name) if classes else item_slot(vars(holder), name)
+
+
+class Replacement:
+    """Stands in a slot for `original`."""
+
+    __slots__ = ("original",)
+    original: Any
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        return original_of, (self.original,)
+
+
+class Call(Replacement):
+    """For a function, a method or a class. `instead` gets the original and the arguments."""
+
+    __slots__ = ("_instead",)
+
+    def __init__(self, original: Any, instead: Callable[..., object]) -> None:
+        self.original, self._instead = original, instead
+
+    def __call__(self, /, *arguments: object, **named: object) -> object:
+        return self._instead(self.original, *arguments, **named)
+
+    def __get__(self, holder: object, kind: type | None = None) -> object:
+        is_method = holder is not None and hasattr(type(original_of(self)), "__get__")
+        return partial(self, holder) if is_method else self
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.original, name)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, self.original)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(original_of(self) == original_of(other))
+
+    def __hash__(self) -> int:
+        return hash(self.original)
+
+
+def original_of(value: Any) -> Any:
+    while issubclass(type(value), Replacement):
+        value = value.original
+    return value
+
+
+Patch = tuple[Slot, Callable[[Any], object]]  # with what makes the new value of the old
+
+
+def to(slot: Slot, new: object) -> Patch:
+    return slot, lambda before: new
+
+
+def calls_to(slot: Slot, instead: Callable[..., object]) -> Patch:
+    return slot, partial(Call, instead=instead)
+
+
+@contextmanager
+def patched(patches: Iterable[Patch]) -> Iterator[None]:
+    """What the code inside puts in one of these slots stays there."""
+    undo = []
+    try:
+        for slot, replace in patches:
+            before = slot.get()
+            if (new := replace(before)) is not before:
+                undo.append((slot, before, new))
+                slot.put(new)
+        yield
+    finally:
+        for slot, before, new in reversed(undo):
+            if slot.get() is new:
+                slot.put(before)

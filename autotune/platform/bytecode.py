@@ -1,0 +1,152 @@
+"""What a function's code names and does, on every Python that is supported."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import NamedTuple
+
+ANY_DEPTH = 99  # of subscripts, for a use that sees no member at all, such as `len`
+ITEM = "[]"  # among the names that are stored to
+_SKIPPED = ("EXTENDED_ARG", "NOP", "CACHE", "PRECALL", "KW_NAMES", "NOT_TAKEN", "RESUME")
+_NAMED_LOADS = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
+_PUSHES = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CONST", "LOAD_SMALL_INT", "PUSH_NULL")
+_SHUFFLES = ("COPY", "SWAP", "DUP_", "ROT_", "JUMP", "POP_JUMP", "FOR_ITER", "RETURN", "YIELD")
+_RECORDING = ("append", "add", "extend", "update")
+_SAME_AS = {"LOAD_METHOD": "LOAD_ATTR", "LOAD_NAME": "LOAD_GLOBAL", "BINARY_SLICE": "BINARY_SUBSCR"}
+
+
+class _Step(NamedTuple):
+    op: str
+    name: object
+    effect: int  # on the height of the stack
+
+
+@dataclass
+class Words:
+    """Of a function and the code inside it."""
+
+    globals: set[str] = field(default_factory=set)
+    attributes: set[str] = field(default_factory=set)
+    strings: set[str] = field(default_factory=set)  # that could be names
+    dotted: set[tuple[str, str]] = field(default_factory=set)  # as ("cv2", "imread")
+    stored: set[str] = field(default_factory=set)  # attributes, and ITEM
+    # By name, the fewest subscripts that follow it: 2 for `self.tables[key][row]`.
+    subscripts: dict[str, int] = field(default_factory=dict)
+    own_subscripts: dict[str, int] = field(default_factory=dict)  # the same for those of `self`
+    catches: bool = False  # errors
+    keeps_count: bool = False  # as with `self.errors += 1` or `self.failed.append(index)`
+
+    @property
+    def names(self) -> set[str]:
+        return self.globals | self.attributes
+
+
+def _steps(code: CodeType) -> list[_Step]:
+    """Each does one thing, under one name in all versions."""
+    steps, pending = [], 0
+    for one in dis.get_instructions(code):
+        effect = dis.stack_effect(one.opcode, one.arg) + pending
+        op, pending = _SAME_AS.get(one.opname, one.opname), 0
+        if op in _SKIPPED:
+            pending = effect
+        elif op.count("_FAST") == 2:  # from 3.13, two in one
+            first = "STORE_FAST" if op.startswith("STORE") else "LOAD_FAST"
+            second = "STORE_FAST" if op.endswith("STORE_FAST") else "LOAD_FAST"
+            for part, name in zip((first, second), one.argval, strict=True):
+                steps.append(_Step(part, name, 1 if part == "LOAD_FAST" else -1))
+        elif op == "BINARY_OP":
+            kinds = {"[]": "BINARY_SUBSCR", "+=": "INPLACE_ADD"}
+            steps.append(_Step(kinds.get(one.argrepr, op), None, effect))
+        else:
+            steps.append(_Step("LOAD_FAST" if "LOAD_FAST" in op else op, one.argval, effect))
+    return steps
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from codes_in(constant)
+
+
+@functools.lru_cache(maxsize=4096)
+def words_in(code: CodeType) -> Words:
+    words = Words()
+    for part in codes_in(code):
+        for constant in part.co_consts:  # a tuple holds the names of a call's keywords
+            texts = constant if type(constant) is tuple else (constant,)
+            words.strings.update(t for t in texts if type(t) is str and t.isidentifier())
+        steps = _steps(part)
+        for place in range(len(steps)):
+            _note(words, steps, place)
+    words.catches |= "suppress" in words.names
+    return words
+
+
+def _note(words: Words, steps: Sequence[_Step], place: int) -> None:
+    before, step = steps[place - 1], steps[place]
+    after = [*steps[place + 1 : place + 3], _Step("", None, 0), _Step("", None, 0)]
+    name = str(step.name) if type(step.name) is str else ""
+    if step.op in ("LOAD_GLOBAL", "STORE_GLOBAL"):
+        words.globals.add(name)
+    elif step.op.endswith("_ATTR") or step.op.startswith("IMPORT_"):
+        words.attributes.add(name)
+        if step.op == "LOAD_ATTR" and type(before.name) is str:
+            words.dotted.add((before.name, name))
+    if step.op in ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE"):
+        words.stored.add(name or ITEM)
+    if step.op in _NAMED_LOADS:
+        depth = _subscripts_after(steps, place)
+        is_own = step.op == "LOAD_ATTR" and before.name == "self" and before.op != "LOAD_ATTR"
+        known = words.own_subscripts if is_own else words.subscripts
+        known[name] = min(depth, known.get(name, depth))
+    is_handler = step.op == "PUSH_EXC_INFO" and after[0].op != "WITH_EXCEPT_START"
+    words.catches |= is_handler or step.op == "SETUP_FINALLY"
+    words.keeps_count |= step.op == "INPLACE_ADD" and after[1].op == "STORE_ATTR"
+    words.keeps_count |= (
+        name == "self" and after[0].op == "LOAD_ATTR" and (after[1].name in _RECORDING)
+    )
+
+
+def _subscripts_after(steps: Sequence[_Step], place: int) -> int:
+    """How often the value that this step leaves is indexed, before anything else can see it."""
+    if place + 1 == len(steps):
+        return 0
+    following = steps[place + 1]
+    if following.op == "LOAD_ATTR":
+        return {"shape": ANY_DEPTH, "dtype": ANY_DEPTH, "get": 1}.get(str(following.name), 0)
+    if following.op == "CONTAINS_OP" or _is_argument_of_len(steps, place):
+        return 1
+    if not following.op.startswith(_PUSHES):
+        return 0
+    above = 0
+    for end in range(place + 1, len(steps)):
+        step, above = steps[end], above + steps[end].effect
+        if step.op.startswith(_SHUFFLES):
+            return 0
+        if above <= 0:
+            is_subscript = step.op == "BINARY_SUBSCR" and above == 0
+            return 1 + _subscripts_after(steps, end) if is_subscript else 0
+    return 0
+
+
+def _is_argument_of_len(steps: Sequence[_Step], place: int) -> bool:
+    call = steps[place + 1]
+    if call.op not in ("CALL", "CALL_FUNCTION") or call.name != 1:
+        return False
+    while place > 1 and steps[place].op == "LOAD_ATTR":
+        place -= 1
+    return steps[place - 1][:2] == ("LOAD_GLOBAL", "len")
+
+
+def attributes_of_others(code: CodeType) -> Iterator[str]:
+    """Those that this code itself loads from any object but `self`."""
+    steps = _steps(code)
+    for before, step in itertools.pairwise(steps):
+        if step.op == "LOAD_ATTR" and before.name != "self":
+            yield str(step.name)

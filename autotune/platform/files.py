@@ -1,0 +1,77 @@
+"""Files with no name, and locks on files. Linux only."""
+
+import ctypes
+import errno
+import os
+import socket
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from autotune.platform import procfs
+
+OWN_PREFIX = "autotune-"  # of a file in memory that our processes mean to share
+_CLOSE_ON_EXEC = 1
+
+
+def memory_file(name: str) -> int:
+    """Python builds for an old libc, such as conda's, lack `os.memfd_create`."""
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)
+    descriptor = create(name.encode(), _CLOSE_ON_EXEC) if create else -1
+    if descriptor < 0:
+        return unnamed_file(name, "/dev/shm")
+    os.fchmod(descriptor, 0o600)
+    return descriptor
+
+
+def unnamed_file(name: str, folder: str) -> int:
+    descriptor, path = tempfile.mkstemp(prefix=name, dir=folder)
+    os.unlink(path)
+    return descriptor
+
+
+def open_held_by(pid: int, descriptor: int) -> int:
+    """What it holds is unpickled, so no other user's file will do."""
+    own = os.open(procfs.descriptor_path(descriptor, pid), os.O_RDWR)
+    if os.fstat(own).st_uid != os.geteuid():
+        os.close(own)
+        raise PermissionError(errno.EACCES, "it belongs to another user")
+    return own
+
+
+def close_in(owner: int, *descriptors: int) -> None:
+    """For a finaliser. A fork may have put other files in their places."""
+    for descriptor in descriptors if os.getpid() == owner else ():
+        os.close(descriptor)
+
+
+@contextmanager
+def locked(descriptor: int) -> Iterator[None]:
+    """Against the other processes of this machine. The kernel frees it if its holder is killed."""
+    try:
+        os.lockf(descriptor, os.F_LOCK, 0)
+    except OSError:  # Lustre and others have no locks unless they are mounted with them
+        status = os.fstat(descriptor)
+        with named_lock(f"{OWN_PREFIX}{status.st_dev}-{status.st_ino}"):
+            yield
+        return
+    try:
+        yield
+    finally:
+        os.lockf(descriptor, os.F_ULOCK, 0)
+
+
+@contextmanager
+def named_lock(name: str, patience: float = 5.0) -> Iterator[None]:
+    """A bound address is a lock that no kill leaves behind. It accepts no connection."""
+    deadline = time.monotonic() + patience
+    with socket.socket(socket.AF_UNIX) as lock:
+        while not lock.getsockname():
+            with suppress(OSError):
+                lock.bind(f"\0{name}")
+                break
+            if time.monotonic() > deadline:
+                raise TimeoutError(errno.ETIMEDOUT, "another process holds its lock")
+            time.sleep(0.001)
+        yield

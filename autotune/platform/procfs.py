@@ -1,0 +1,108 @@
+"""What Linux tells of processes. Elsewhere each answer is empty."""
+
+import os
+import platform
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from autotune.platform import system
+
+KERNEL_FILES = ("/proc/", "/sys/", "/dev/")  # the start of a path that holds no data of the user's
+_FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(platform.machine())
+_PRIVATE = 128  # no other process can end the wait
+
+
+def descriptor_path(descriptor: int, pid: int | str = "self") -> str:
+    """Opening it opens the same file anew, even one with no name."""
+    return f"/proc/{pid}/fd/{descriptor}"
+
+
+def open_descriptors(pid: int | str = "self") -> list[int]:
+    """Apart from the three standard ones."""
+    with suppress(OSError):
+        names = os.listdir(f"/proc/{pid}/fd") if system.HAS_PROCFS else ()
+        return [descriptor for descriptor in map(int, names) if descriptor > 2]
+    return []
+
+
+def target_of(descriptor: int, pid: int | str = "self") -> str:
+    """A path, or a word such as `socket:[7]`. Empty once it is closed."""
+    with suppress(OSError):
+        return os.readlink(descriptor_path(descriptor, pid))
+    return ""
+
+
+def is_open_to_this_user(pid: int | str = "self") -> bool:
+    """Whether this user's other processes can open its descriptors."""
+    with suppress(OSError):
+        return system.HAS_PROCFS and os.stat(f"/proc/{pid}/fd").st_uid == os.geteuid()
+    return False
+
+
+def status_flags(descriptor: int) -> int:
+    import fcntl
+
+    return fcntl.fcntl(descriptor, fcntl.F_GETFL)
+
+
+def thread_count() -> int:
+    return len(os.listdir("/proc/self/task"))
+
+
+def memory_totals(pid: int) -> dict[str, int]:
+    """In KiB, by the kernel's names."""
+    with suppress(OSError):
+        lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()[1:]
+        return {line.split(":")[0]: int(line.split()[1]) for line in lines}
+    return {}
+
+
+def ticks_if_all_threads_wait(pid: int) -> int | None:
+    """Its CPU time, if each of its threads waits for another of them."""
+    try:
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            call = Path(f"/proc/{pid}/task/{thread}/syscall").read_text().split()
+            if call[0] != _FUTEX or not int(call[2], 16) & _PRIVATE:
+                return None
+        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+        return sum(map(int, fields[11:13]))
+    except (OSError, IndexError):
+        return None
+
+
+def run_queue_clock() -> Callable[[], float]:
+    """Seconds that this thread has waited for a core. Always 0 where the kernel does not say."""
+    try:
+        stats = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+    except OSError:
+        return float
+    return lambda: int(os.pread(stats, 96, 0).split()[1]) / 1e9
+
+
+class _ThreadCounter:
+    def __init__(self) -> None:
+        self.pid, self.own_bytes, self.descriptor = os.getpid(), 0, -1
+        with suppress(OSError):
+            self.descriptor = os.open("/proc/thread-self/io", os.O_RDONLY)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.descriptor >= 0:
+            close(self.descriptor)
+
+
+_thread = threading.local()
+
+
+def bytes_read() -> int:
+    """By this thread, from files and pipes. Always 0 where the kernel does not say."""
+    counter = getattr(_thread, "counter", None)
+    if counter is None or counter.pid != os.getpid():
+        counter = _thread.counter = _ThreadCounter()
+    if counter.descriptor < 0:
+        return 0
+    text = os.pread(counter.descriptor, 256, 0)
+    count = int(text.split(maxsplit=2)[1]) - counter.own_bytes
+    counter.own_bytes += len(text)
+    return count

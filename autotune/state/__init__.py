@@ -1,0 +1,1 @@
+"""What reads use, and whether any of it has changed."""

@@ -1,0 +1,34 @@
+"""Tells whether a file has changed, appeared or gone."""
+
+from __future__ import annotations
+
+import os
+import time
+from os import stat  # `os.stat` itself is replaced during reads
+
+TICK_NS = 12_000_000  # within which a second write may leave a file's times as they were
+COARSE_TICK_NS = 2_000_000_000  # on a file system that counts whole seconds
+
+Signature = tuple[int, ...]  # empty for a file that is not there
+UNTRUSTED: Signature = (0, 0, 0, 0, 0)  # equals that of no file
+
+
+def signature_of(path: str | os.PathLike[str]) -> Signature:
+    try:
+        status = stat(path)
+    except (OSError, ValueError):
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_dev
+
+
+def settled_signature_of(path: str | os.PathLike[str], waits: bool) -> Signature:
+    """One that any later write will change. For a file that is too new, that means waiting."""
+    signature = signature_of(path)
+    if signature:
+        changed = max(signature[1:3]) if signature[1] <= time.time_ns() else signature[2]
+        tick = TICK_NS if changed % 10**9 else COARSE_TICK_NS
+        if 0 < (left := changed + tick - time.time_ns()) <= 2 * tick:
+            if not waits:
+                return UNTRUSTED
+            time.sleep(left / 1e9)
+    return signature

@@ -1,0 +1,79 @@
+"""The code that reads can run, and what it names."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from types import CodeType
+
+from autotune.loaders.torch_internals import FORWARD_HOOKS
+from autotune.platform.bytecode import Words, codes_in, words_in
+
+ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
+# What Python and libraries call or look at by themselves.
+_IMPLIED = ("__getattr__", "__len__", "__contains__", "__str__", "__fspath__", "__array__")
+_IMPLIED += ("__missing__", "__enter__", *FORWARD_HOOKS)  # type: ignore[assignment]
+# Code that names one of these may use any attribute.
+_DYNAMIC = frozenset({"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "deepcopy"})
+_WORKER_SEEDS = ({"initial_seed"}, {"get_worker_info", "seed"}, {"get_worker_info", "id"})
+
+
+class ReadingCode:
+    """`run` is handed each action whose name the code has come to use."""
+
+    def __init__(self, run: Callable[[Callable[[], None]], None]) -> None:
+        self.codes: set[CodeType] = set()
+        self.catching: set[CodeType] = set()  # the code that has a handler for errors
+        self.names: set[str] = set()
+        self.users_names: set[str] = set()  # in the user's part of it
+        self.stored: set[str] = set()
+        self._subscripts: dict[tuple[type, str], int] = {}  # by the class of `self`, else `object`
+        self._run = run
+        self._unnamed: dict[str, list[Callable[[], None]]] = defaultdict(list)
+        self._unnamed_data: list[str] = []
+        self._add_names((*ENTRY_POINTS, *_IMPLIED))
+
+    def add(self, code: CodeType, is_users: bool, owner: type = object) -> Words:
+        """`owner` is the class that defines it, if that is known."""
+        words = words_in(code)
+        self.codes.add(code)
+        self.catching.update(codes_in(code) if words.catches else ())
+        self.stored |= words.stored
+        for kind, found in ((object, words.subscripts), (owner, words.own_subscripts)):
+            for name, depth in found.items():
+                self._subscripts[kind, name] = min(depth, self._subscripts.get((kind, name), depth))
+        self._add_names(words.attributes)
+        if is_users:
+            self.users_names |= words.names
+            self._add_names(words.strings)
+            if _DYNAMIC & words.names:
+                self._subscripts |= {(object, name): 0 for name in words.strings}
+                self._add_names(self._unnamed_data)
+        return words
+
+    def _add_names(self, names: Iterable[str]) -> None:
+        for name in sorted(names):
+            self.names.add(name)
+            for action in self._unnamed.pop(name, ()):
+                self._run(action)
+
+    def once_named(self, name: str, action: Callable[[], None], is_data: bool = True) -> None:
+        if name in self.names or (is_data and self.users_names & _DYNAMIC):
+            self._run(action)
+        else:
+            self._unnamed[name].append(action)
+            self._unnamed_data += [name] if is_data else []
+
+    def close(self) -> None:
+        self._unnamed.clear()
+        del self._run  # a cycle would keep the dataset alive
+
+    def subscripts_of(self, name: str, holder: type | None) -> int:
+        """How often every use of this name indexes it, before anything else can see it."""
+        kinds = holder.__mro__ if holder else {kind for kind, _ in self._subscripts}
+        uses = (self._subscripts.get((kind, name)) for kind in kinds)
+        return min((depth for depth in uses if depth is not None), default=0)
+
+    @property
+    def asks_for_a_workers_seed(self) -> bool:
+        return any(names <= self.users_names for names in _WORKER_SEEDS)

@@ -1,0 +1,47 @@
+"""Finds out whether reads open files or connections in a way that no trace shows. For a child."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from types import FrameType
+
+from autotune.platform.system import allow_new_descriptors
+from autotune.state import file_events
+from autotune.state.trace import Tracer
+
+
+def works_with_seen_opens_alone(tracer: Tracer, is_right: Callable[[], bool]) -> bool:
+    """Runs `is_right` in a fork, in which only the opens that a trace hears of can succeed."""
+    if pid := os.fork():
+        return os.waitpid(pid, 0)[1] == 0
+    try:
+        with tracer.opened(), file_events.listening(_allow):
+            sys.setprofile(_forbid_after_the_call)
+            allow_new_descriptors(False)
+            os._exit(0 if is_right() else 1)
+    finally:
+        os._exit(1)
+
+
+_opener: list[FrameType] = []  # the frame whose call may open
+
+
+def _allow(event: str, path: str) -> None:
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_name not in ("_audit", "_opening"):
+        frame = frame.f_back
+    if frame and (opener := frame if frame.f_code.co_name == "_opening" else frame.f_back):
+        _opener[:] = _opener or [opener]
+        allow_new_descriptors(True)
+
+
+def _forbid_after_the_call(frame: FrameType, event: str, argument: object) -> None:
+    if _opener and frame is _opener[0] and event == "return":
+        _opener.clear()
+        allow_new_descriptors(False)
+    elif _opener and frame is _opener[0] and getattr(argument, "__name__", "") == "open":
+        if event != "c_call":
+            _opener.clear()
+            allow_new_descriptors(False)

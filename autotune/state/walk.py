@@ -1,0 +1,484 @@
+"""Finds all that a dataset's reads and a `collate_fn` can use, without running their code.
+
+Of the user's own objects, only the attributes that the reading code names are followed, so a
+`collate_fn` that is a method of a model does not reach the weights unless it uses them.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import functools
+import gc
+import io
+import itertools
+import mmap
+import operator
+import os
+import socket
+import sys
+import threading
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
+from multiprocessing.sharedctypes import SynchronizedBase
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Dataset, TensorDataset
+
+from autotune.loaders import rng, torch_internals
+from autotune.loaders.patches import (
+    Slot,
+    attribute_slot,
+    class_slot,
+    item_slot,
+    library_slot,
+    original_of,
+)
+from autotune.loaders.reachable import attributes_of, container_base, is_users, slots_of
+from autotune.platform import procfs
+from autotune.state import libraries, values
+from autotune.state.probes import Place, Probe, is_within
+from autotune.state.reading_code import ENTRY_POINTS, ReadingCode
+from autotune.state.tables import Table, can_be_table, outline_of
+from autotune.state.values import FEW, Content, is_plain
+
+MAX_DEPTH, MAX_OBJECTS = 64, 100_000
+MAX_PARTS = 4096  # datasets or functions in one container, that are followed one by one
+TABLE_SECONDS = 3e-5  # from this cost of a digest on, rows are recorded where that can be done
+_NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
+_BUFFERS = (
+    *(torch.Tensor, np.ndarray, bytearray, memoryview, mmap.mmap),
+    *(ctypes.Array, ctypes.Structure, ctypes.c_int.__mro__[1]),
+)
+_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
+_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()))
+_DRAWS = frozenset(libraries.DRAWS)
+
+
+class Reads(Protocol):
+    """A loader, or a worker's part of one."""
+
+    dataset: Any
+    collate_fn: Any
+
+
+class _Use(NamedTuple):
+    """One way in which the code gets at a value: through `name` and `depth` subscripts."""
+
+    slot: Slot | None = None  # None: nothing can take the value's place there
+    name: str = ""  # empty where torch itself only indexes it
+    depth: int = 0
+    holder: type | None = None  # the class of the object whose attribute `name` is
+
+
+_OTHER_USE = _Use()
+
+
+class ReadWalk:
+    """Values under the paths of `shallow` count only by their identity and length. With `whole`,
+    no table is left to be checked row by row. `more` are further functions that a worker runs.
+    See `Content` for `in_a_fork`."""
+
+    def __init__(
+        self,
+        reads: Reads,
+        shallow: Collection[str] = (),
+        whole: bool = False,
+        more: Collection[object] = (),
+        in_a_fork: bool = False,
+    ) -> None:
+        self.probes: list[Probe] = []
+        self.tables: list[Table] = []
+        self.only_indexed: set[str] = set()  # the paths of tables, small ones too
+        self.unchecked: dict[str, str] = {}  # by path, why it cannot be
+        self.generators: list[rng.Generator] = []  # that objects own
+        self.native_draws = ""  # a function that draws from a generator which cannot be read
+        self.unseedable = ""  # the path of an object that draws from one which cannot be seeded
+        self.containers: dict[str, Any] = {}
+        self.buffers: dict[str, object] = {}
+        self.handles: dict[str, io.IOBase | socket.socket] = {}
+        self.files: list[str] = []  # that objects hold open
+        self.services: list[str] = []  # the paths of connections and proxies
+        self.functions: list[Slot] = []  # that hold a library's function or class
+        self._in_a_fork = in_a_fork
+        self._shallow, self._todo = shallow, deque[Callable[[], None]]()
+        self.code = ReadingCode(self._todo.append)
+        self._seen: dict[object, object] = {}
+        self._uses: dict[int, list[_Use]] = {}
+        self._digested: list[tuple[Any, Place]] = []
+        self._switches()
+        self._queue(reads.dataset, Place("dataset"), _Use(attribute_slot(reads, "dataset")))
+        self._queue(reads.collate_fn, Place("collate_fn"))
+        for function in more:
+            self._queue(function, Place("worker_init_fn"))
+        while self._todo and len(self._seen) < MAX_OBJECTS:
+            with suppress(RuntimeError, LookupError):  # another thread has changed a container
+                self._todo.popleft()()
+        if self._todo:
+            self.unchecked["dataset"] = f"it leads to over {MAX_OBJECTS:,} objects"
+        for value, place in self._digested:
+            self._probe_content(value, place, whole)
+        self._todo.clear()
+        self.code.close()
+        del self._seen, self._uses, self._digested
+
+    def _switches(self) -> None:
+        self.probes.append(Probe(Place("the default dtype"), torch.get_default_dtype, "content"))
+        for path in libraries.SWITCHES:
+            if slot := library_slot(path):
+                self.probes.append(Probe(Place(path.replace(":", "."), False), slot.get, "content"))
+
+    def _is_new(self, key: object, value: object = None) -> bool:
+        is_new, self._seen[key] = key not in self._seen, value
+        return is_new
+
+    def _queue(
+        self, value: object, place: Place, use: _Use = _OTHER_USE, is_called: bool = True
+    ) -> None:
+        if is_plain(value := original_of(value)):
+            return
+        uses = self._uses.setdefault(id(value), [])
+        uses.append(use)
+        if place.depth > MAX_DEPTH:
+            self.unchecked[place.path[:60]] = f"it is nested over {MAX_DEPTH} levels deep"
+        elif self._is_new(id(value), value):
+            self._todo.append(partial(self._visit, value, place, is_called))
+        elif container_base(value) and len(uses) == 2:  # its members have a second way in too
+            for member in values.members_of(value)[: 2 * FEW]:
+                self._queue(member, place)
+
+    def _follow(self, slot: Slot, place: Place, use: _Use | None = None) -> None:
+        self.probes.append(Probe(place, slot.get, "reference"))
+        value = original_of(slot.get())
+        if type(value) in (type, types.BuiltinFunctionType, types.FunctionType):
+            self.functions.append(slot)
+        self._queue(value, place, use or _Use())
+
+    def _follow_name(self, slot: Slot, place: Place, name: str, holder: type | None = None) -> None:
+        self._follow(slot, place, _Use(slot, name, 0, holder))
+
+    def _visit(self, value: Any, place: Place, is_called: bool) -> None:
+        kind = type(value)
+        if rng.is_generator(value):
+            if not any(value is other for other in rng.global_generators()):
+                self.generators.append(value)
+        elif issubclass(kind, _BUFFERS):
+            self.buffers[place.path] = value
+            self._digest_later(value, place)
+        elif issubclass(kind, SynchronizedBase):
+            self._queue(value.get_obj(), place)
+        elif libraries.view_of(kind):
+            with suppress(Exception):  # it is closed
+                self.files += libraries.files_of(value)
+            self._digest_later(value, place)
+        elif libraries.is_service(kind):
+            self.services.append(place.path)
+            self.handles |= {place.path: value} if socket.socket in kind.__mro__ else {}
+        elif io.IOBase in kind.__mro__ or kind.__module__ == "_io":
+            self._handle(value, place)
+        elif kind is itertools.count or kind in _ITERATORS:
+            position = repr if kind is itertools.count else operator.length_hint
+            self.probes.append(Probe(place, partial(position, value), "content"))
+        elif issubclass(kind, types.ModuleType):
+            if is_users(name := attributes_of(value).get("__name__")):
+                self._namespace(attributes_of(value), Place(str(name), True, place.depth))
+        elif issubclass(kind, type):
+            if is_users(value.__module__):
+                self._class(value, place, is_called)
+        elif not (self._callable(value, place) or libraries.is_stateless(kind)):
+            self._object(value, place, is_called)
+
+    def _handle(self, file: Any, place: Place) -> None:
+        with suppress(Exception):  # closed, or in memory
+            if place.is_users or file.readable():
+                self.handles[place.path] = file
+            if file.readable() and (path := procfs.target_of(file.fileno())).startswith("/"):
+                self.files.append(path)
+
+    def _callable(self, value: Any, place: Place) -> bool:
+        """False if it is none of Python's own ways to hold a function or another object."""
+        kind = type(value)
+        if kind is types.FunctionType:
+            self._function(value, place)
+        elif kind is types.MethodType:
+            self._read_code(value.__func__, place)
+            self._queue(value.__self__, place.inner(""), is_called=False)
+        elif kind is types.BuiltinMethodType:
+            self._note_native_draw(f"cv2:{value.__name__}", value)
+            self._queue(value.__self__, place)
+        elif issubclass(kind, functools.partial):
+            for member in (value.func, *value.args, value.keywords):
+                self._queue(member, place.inner(f".{type(member).__name__}"))
+        elif kind is functools._lru_cache_wrapper:
+            misses = Place(f"{place.path}.cache_info()", False)
+            self.probes.append(Probe(misses, lambda: value.cache_info()[1:], "content"))
+            self._queue(value.__wrapped__, place)
+        elif kind is weakref.ref or kind in _VIEWS:
+            self._queue(value() if kind is weakref.ref else gc.get_referents(value)[0], place)
+        else:
+            return False
+        return True
+
+    def _note_native_draw(self, path: str, function: object = None) -> None:
+        if path in _DRAWS:
+            slot = library_slot(path)
+            if function is None or (slot and original_of(slot.get()) is function):
+                self.native_draws = path.replace(":", ".")
+
+    def _function(self, function: types.FunctionType, place: Place) -> None:
+        if is_users(function.__globals__.get("__name__")):
+            return self._read_code(function, place)
+        for cell in function.__closure__ or ():  # a library's wrapper may hold the user's function
+            self._queue(_cell_value(cell), Place(place.path, False, place.depth + 1))
+
+    def _read_code(self, function: Any, place: Place, owner: type = object) -> None:
+        if type(function := original_of(function)) is not types.FunctionType:
+            return self._queue(function, place)
+        code, known = function.__code__, function.__globals__
+        is_own = is_users(known.get("__name__"))
+        words, top = self.code.add(code, is_own, owner), Place("", is_own, place.depth)
+        for name in sorted(words.globals & known.keys()):
+            value = original_of(known[name])
+            if issubclass(type(value), types.ModuleType):
+                self._queue(value, top)
+            elif is_own or is_plain(value) or type(value) in (dict, list, set):
+                if self._is_new((id(known), name)):
+                    self._follow_name(item_slot(known, name), top.inner(name), name)
+        if not is_own:
+            return self._function(function, place)
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        for name, cell in cells.items():
+            if self._is_new(id(cell), cell):
+                slot = Slot(partial(_cell_value, cell), partial(setattr, cell, "cell_contents"))
+                self._follow_name(slot, top.inner(name), name)
+        for base, name in sorted(words.dotted):
+            held = _cell_value(cells[base]) if base in cells else known.get(base)
+            self._library_attribute(held, base, name, top)
+        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        for number, default in enumerate(defaults):
+            self._queue(default, top.inner(f"{code.co_name}(default {number})"))
+        if own := attributes_of(function):
+            self._namespace(own, top.inner(code.co_name))
+        if {"environ", "getenv"} & words.names:
+            self._queue(os.environ, top.inner("os.environ"))
+
+    def _library_attribute(self, holder: object, base: str, name: str, top: Place) -> None:
+        """As in `library.SETTING`. `holder` is None where the function imports it by itself."""
+        is_module = issubclass(type(holder), types.ModuleType)
+        module = str(attributes_of(holder).get("__name__")) if is_module else base
+        self._note_native_draw(f"{module}:{name}")
+        own = attributes_of(holder if is_module else sys.modules.get(base) if not holder else None)
+        if name in own and not (callable(own[name]) or isinstance(own[name], types.ModuleType)):
+            if module != "sys" and not is_users(module) and self._is_new((id(own), name)):
+                self._follow(item_slot(own, name), top.inner(f"{module}.{name}"))
+
+    def _class(self, kind: type, place: Place, is_called: bool) -> None:
+        for base in kind.__mro__[:-1]:
+            if not self._is_new((id(base), "class"), base):
+                continue
+            own = Place(base.__name__, True, place.depth) if is_users(base.__module__) else None
+            for name, member in list(vars(base).items()):
+                if type(function := _function_in(member)) is types.FunctionType:
+                    if is_called or name not in ENTRY_POINTS:
+                        self.code.once_named(
+                            name, partial(self._read_code, function, place, base), False
+                        )
+                elif own and (name in ENTRY_POINTS or not name.startswith(("__", "_abc"))):
+                    inner = own.inner(f".{name}")
+                    follow = partial(self._follow_name, class_slot(base, name), inner, name)
+                    self.code.once_named(name, follow)
+
+    def _object(self, value: Any, place: Place, is_called: bool) -> None:
+        kind, attributes = type(value), attributes_of(value)
+        is_own = is_users(kind.__module__) or place.depth == 0 or Dataset in kind.__mro__
+        if base := container_base(value):
+            self._container(value, base, place)
+        elif issubclass(kind, threading.local):
+            attributes, is_own = threading.local.__getattribute__(value, "__dict__"), True
+        elif values.has_hidden_state(kind) and not issubclass(kind, _NAMESPACES):
+            if not libraries.is_immutable(kind):
+                self._digest_later(value, place)
+            if not is_own:
+                return
+        elif libraries.is_immutable(kind):
+            return
+        if is_own:
+            place = place._replace(is_users=True)
+            self._class(kind, place, is_called)
+        elif not issubclass(kind, _NAMESPACES):
+            place = place._replace(is_users=False)
+            for member in (m for base in kind.__mro__[:-1] for m in list(vars(base).values())):
+                if rng.is_generator(member):  # some libraries keep one for all their transforms
+                    self._queue(member, place)
+        if issubclass(kind, TensorDataset) and kind.__getitem__ is TensorDataset.__getitem__:
+            self._tensors(attributes, place)
+        spaces = torch_internals.module_namespaces(attributes) if nn.Module in kind.__mro__ else []
+        is_filtered = is_own or issubclass(kind, _NAMESPACES)
+        for space in (attributes, *spaces) if kind.__dictoffset__ or attributes else ():
+            self._namespace(space, place, is_filtered, kind)
+        for name, member in slots_of(kind).items():
+            slot = Slot(partial(values.slot_value, member, value), partial(member.__set__, value))
+            follow = partial(self._follow, slot, place.inner(f".{name}"))
+            self.code.once_named(name, follow) if is_filtered else follow()
+
+    def _tensors(self, attributes: dict[str, Any], place: Place) -> None:
+        """`TensorDataset` indexes each of them, which its code does not show."""
+        if type(tensors := attributes.get("tensors")) is not tuple:
+            return
+        self._is_new((id(attributes), "tensors"))
+
+        def put(number: int, new: object) -> None:
+            now = attributes["tensors"]
+            attributes["tensors"] = (*now[:number], new, *now[number + 1 :])
+
+        self.probes.append(
+            Probe(place.inner(".tensors"), lambda: len(attributes["tensors"]), "length")
+        )
+        for number in range(len(tensors)):
+            slot = Slot(lambda number=number: attributes["tensors"][number], partial(put, number))  # type: ignore[misc]
+            self._follow(slot, place.inner(f".tensors[{number}]"), _Use(slot, depth=1))
+
+    def _namespace(
+        self,
+        space: dict[str, object],
+        place: Place,
+        is_filtered: bool = True,
+        holder: type | None = None,
+    ) -> None:
+        self.probes.append(Probe(place, space.__len__, "attributes", source=space))
+        for name in list(space):
+            if type(name) is not str or name.startswith("__") and name != "__wrapped__":  # noqa: RUF021
+                continue
+            slot, inner = item_slot(space, name), place.inner(f".{name}")
+            if not is_filtered:
+                if "hook" not in name or name in self.code.names:
+                    self._follow(slot, inner)
+            elif (id(space), name) not in self._seen:
+                self.code.once_named(name, partial(self._follow_name, slot, inner, name, holder))
+
+    def _container(self, value: Any, base: Any, place: Place) -> None:
+        length = base.__len__(value)
+        if base not in (tuple, frozenset):
+            self.containers[place.path] = value
+            self.probes.append(Probe(place, partial(base.__len__, value), "length"))
+        if is_within(place.path, self._shallow) and length > FEW:
+            return
+        some = values.some_members(value) if length > FEW else []
+        if length > FEW and not (length <= MAX_PARTS and any(map(_is_a_part, some))):
+            for kind in dict.fromkeys(map(type, some)):
+                self._queue(kind, place)
+            return self._digest_later(value, place)
+        if base in (dict, set):  # a replaced key leaves the length as it was
+            keys = partial(_keys_of, value, base)
+            self.probes.append(Probe(place.inner("{}"), keys, "content"))
+        outer = self._uses[id(value)][0]
+        if len(self._uses[id(value)]) > 1:
+            outer = _Use()
+        members = dict.items(value) if base is dict else enumerate(base.__iter__(value))
+        for key, member in list(members):
+            inner = place.inner(f"[{key!r:.40}]" if is_plain(key) else f"[{type(key).__name__}]")
+            if base in (tuple, frozenset, set) or not _is_plain_key(key):
+                self._queue(member, inner)
+            else:
+                slot = item_slot(value, key, base)
+                self._follow(
+                    slot,
+                    inner,
+                    outer._replace(slot=slot, depth=outer.depth + 1) if outer.name else None,
+                )
+        if base is dict and not all(map(_is_plain_key, dict.keys(value))):
+            self.probes.append(Probe(place, partial(_value_ids, value), "addresses"))
+
+    def _digest_later(self, value: object, place: Place) -> None:
+        """Once all the code is known, which decides how."""
+        if not is_within(place.path, self._shallow):
+            self._digested.append((value, place))
+
+    def _probe_content(self, value: Any, place: Place, whole: bool) -> None:
+        is_shared = issubclass(type(value), _BUFFERS) and values.is_shared(value)
+        try:
+            seconds = values.seconds_to_digest(value)
+            if libraries.draws_unseedably(value, self.code.names):
+                self.unseedable = place.path
+        except Exception as error:
+            why = str(error) if type(error) is ValueError else "its state cannot be read"
+            self.unchecked[place.path] = f"it is a {type(value).__name__}, and {why}"
+            return
+        uses = self._uses[id(value)]
+        is_large = seconds > TABLE_SECONDS
+        if can_be_table(value) and all(map(self._only_indexes, uses)):
+            self.only_indexed.add(place.path)
+        if is_large and not whole and place.path in self.only_indexed:
+            self.tables.append(Table(value, place.path, [use.slot for use in uses if use.slot]))
+            self.probes.append(Probe(place, partial(outline_of, value), "content"))
+            if type(value) is torch.Tensor:  # its rows are read through a view
+                self.probes.append(Probe(place, value.data_ptr, "addresses"))
+        elif is_large and (file := _mapped_file(value)):
+            self.files.append(file)
+        else:
+            self.probes.append(
+                Probe(place, Content(value, self._in_a_fork), "content", is_shared, seconds, value)
+            )
+
+    def _only_indexes(self, use: _Use) -> bool:
+        if use.slot and not use.name:
+            return not use.depth or "tensors" not in self.code.users_names
+        return bool(use.slot) and self.code.subscripts_of(use.name, use.holder) > use.depth
+
+
+def _function_in(member: Any) -> object:
+    kind = type(member := original_of(member))
+    if kind in (staticmethod, classmethod):
+        return member.__func__
+    return (
+        member.fget
+        if kind is property
+        else member.func
+        if kind is functools.cached_property
+        else member
+    )
+
+
+def _is_a_part(member: object) -> bool:
+    """Of the pipeline, where other members are data."""
+    kind = type(member)
+    runs_code = (types.FunctionType, types.MethodType, functools.partial, nn.Module, Dataset)
+    is_users_part = is_users(kind.__module__) and (callable(member) or hasattr(kind, "__getitem__"))
+    has_state = rng.is_generator(member) or io.IOBase in kind.__mro__ or kind.__module__ == "_io"
+    is_known = kind in (np.memmap,) or libraries.names_of(kind)[0].startswith(("h5py", "datasets"))
+    is_users_part = is_users_part and not container_base(member)
+    return issubclass(kind, runs_code) or is_users_part or has_state or is_known
+
+
+def _is_plain_key(key: object) -> bool:
+    """Looking any other up would run its `__hash__`."""
+    return is_plain(key) or (type(key) is tuple and all(map(is_plain, key)))
+
+
+def _keys_of(container: Any, base: Any) -> object:
+    keys = [key if _is_plain_key(key) else id(key) for key in base.__iter__(container)]
+    return keys if base is dict else sorted(map(repr, keys))
+
+
+def _value_ids(container: Any) -> list[int]:
+    return list(map(id, dict.values(container)))
+
+
+def _mapped_file(value: Any) -> str | None:
+    """Of an array that this process can only read."""
+    is_read_only = type(value) is np.memmap and value.mode == "r" and value.filename
+    return os.fspath(value.filename) if is_read_only else None
+
+
+def _cell_value(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not yet assigned
+        return None

@@ -1,0 +1,128 @@
+"""Files, tables and random generators that live inside libraries."""
+
+import os
+import time
+
+import cv2
+import h5py
+import numba
+import numpy as np
+import pandas
+import pytest
+import sentencepiece
+import soundfile
+import torch
+from fast_kit import Data, as_stock, decode
+from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.utils.data import DataLoader, get_worker_info
+
+import autotune
+from kit import Rows, adaptive, codes, slow, tune
+
+
+def save_hdf5(path, value):
+    with h5py.File(f"{path}.new", "w") as file:
+        file["x"] = [value]
+    os.replace(f"{path}.new", path)
+
+
+def load_hdf5(path):
+    with h5py.File(path) as file:
+        return file["x"][0]
+
+
+FORMATS = {
+    "png": (
+        lambda path, value: cv2.imwrite(path, np.full((2, 2), value, "B")),
+        lambda path: cv2.imread(path).max(),
+    ),
+    "h5": (save_hdf5, load_hdf5),
+    "wav": (
+        lambda path, value: soundfile.write(path, [value / 8], 8000),
+        lambda path: soundfile.read(path)[0][0],
+    ),
+}
+
+
+@pytest.mark.parametrize("ending", FORMATS)
+def test_a_file_that_is_read_through_c_changes(ending, tmp_path):
+    save, load = FORMATS[ending]
+    paths = [f"{tmp_path}/{index}.{ending}" for index in range(48)]
+
+    def between(epoch, dataset):
+        for path in {0: paths, 2: paths[40:41]}.get(epoch, ()):
+            save(path, epoch)
+        time.sleep(0.05)
+
+    make = lambda: Data(read=lambda index: decode(float(load(paths[index]))))  # noqa: E731
+    assert as_stock(make, between, count=4, shuffle=False).hit_share > 0.7
+
+
+def test_a_tokenizer_that_is_told_a_new_length():
+    def make():
+        tokenizer = Tokenizer(models.WordLevel({"a": 0}, unk_token="a"))
+        tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+        data = Data(read=lambda i: decode(len(tokenizer.encode("a " * (40 if i == 40 else 3)))))
+        data.tokenizer = tokenizer
+        return data
+
+    def between(epoch, data):
+        data.tokenizer.enable_truncation(8 + epoch // 2)
+
+    assert as_stock(make, between, count=4, shuffle=False).hit_share == 0.5
+
+
+@pytest.mark.parametrize("space", ["default", "fast"])
+def test_a_large_data_frame_gets_workers_until_it_is_relabelled(space):
+    frame = pandas.DataFrame({"name": [f"n{i}" for i in range(100_000)], "label": 0})
+    data = Rows(
+        240, lambda i: (slow(int(frame.iloc[5 * i]["label"]), 0.008), bool(get_worker_info()))
+    )
+    seen = []
+    for number, (labels, in_worker) in enumerate(adaptive(DataLoader(data, 4), space=space)):
+        seen += labels.tolist()
+        if number == 40:
+            assert in_worker.all()
+            frame.loc[5 * 165, "label"] = 7
+    assert seen == [7 * (index == 165) for index in range(240)]
+
+
+@numba.njit
+def numba_noise():
+    return np.random.random()
+
+
+@pytest.mark.parametrize("space", ["default", "fast"])
+@pytest.mark.parametrize("noise", [lambda: cv2.randu(np.zeros(1), 0, 1).item(), numba_noise])
+def test_native_noise_never_repeats(noise, space):
+    noise()
+    data = Rows(240, lambda index: slow(noise() if index % 100 > 90 else 0.0, 0.008))
+    loader = adaptive(DataLoader(data, 4), space=space)
+    drawn = [value for _ in range(3) for batch in loader for value in batch.tolist() if value]
+    assert len(set(drawn)) == len(drawn) == 54
+    assert space == "fast" or autotune.metrics(loader)["loader/workers"]
+
+
+def test_tune_adds_no_stock_workers_that_would_repeat_opencvs_noise():
+    result = tune(
+        DataLoader(
+            Rows(2000, lambda i: slow(i == 1777 and cv2.randu(np.zeros(1), 0, 1).size) + 0), 8
+        )
+    )
+    assert result.config.num_workers == 0 and "repeated-augmentation" in codes(result)
+
+
+@pytest.mark.parametrize("library", ["tokenizers", "sentencepiece"])
+def test_sampling_that_cannot_be_seeded_is_neither_moved_nor_cached(library, tmp_path, capsys):
+    if library == "tokenizers":
+        tokenizer = Tokenizer(models.BPE({"a": 0, "aa": 1}, [("a", "a")], dropout=0.001))
+    else:
+        options = {"model_prefix": f"{tmp_path}/m", "vocab_size": 8, "hard_vocab_limit": False}
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(["aa ab"] * 9), **options)
+        tokenizer = sentencepiece.SentencePieceProcessor(
+            f"{tmp_path}/m.model", enable_sampling=True, alpha=9.0
+        )
+    data = Rows(120, lambda index: slow(bool(tokenizer.encode("aa") and get_worker_info()), 0.005))
+    loader = adaptive(DataLoader(data, 4), space="fast")
+    assert not torch.cat(list(loader)).any() and "loader/cache_hits" not in autotune.metrics(loader)
+    assert "repeated-augmentation: Reads draw from tokenizer" in capsys.readouterr().err

@@ -1,0 +1,48 @@
+"""Stands in for the hardware that tests lack: cores that nothing else uses.
+
+Tests run side by side, so how long a trial takes says little. Here a trial's speed follows from
+what its reads and its step took by themselves, as in a pipeline that loses no time. Which setting
+wins then depends on the test's own sleeps. `@pytest.mark.measured` keeps the real timings, for a
+test whose outcome a busy machine cannot turn.
+"""
+
+import os
+from dataclasses import replace
+from statistics import median
+
+
+def install(module):
+    real = module.estimate
+
+    def estimate(seen):
+        timing = real(seen)
+        return timing if os.environ.get("TIMINGS") == "measured" else quiet(timing, seen)
+
+    module.estimate = estimate
+
+
+def quiet(timing, seen):
+    workers, marks = max(1, timing.active_workers), seen.passes[0].marks
+    steps = sorted(mark.step for mark in marks)
+    step = timing.step if timing.step_pattern else steps[len(steps) // 4]
+    if not seen.settings.num_workers:
+        period, reads = step + median(mark.wait for mark in marks), timing.reads
+    elif timing.reads:
+        reads = (sorted(timing.reads, key=sum)[len(timing.reads) // 4],) * len(timing.reads)
+        period = max(step, sum(reads[0]) / workers) + 2e-4
+    else:
+        return timing
+    return replace(
+        timing,
+        samples_per_second=timing.samples_per_batch / period,
+        error=0.005,
+        period=period,
+        wait=period - step,
+        step=step,
+        step_cpu=min(step, timing.step_cpu),
+        reads=reads,
+        receive=min(timing.receive, 2e-4),
+        receive_cpu=min(timing.receive_cpu, 2e-4),
+        send_cpu=min(timing.send_cpu, 2e-4),
+        startup_seconds=min(timing.startup_seconds, 0.002 * workers),
+    )

@@ -1,0 +1,62 @@
+"""These also run on the oldest and the newest Python."""
+
+import pytest
+
+from autotune.platform.bytecode import attributes_of_others, words_in
+
+
+def code_of(body):
+    scope = {}
+    exec(f"def read(self, index, other):\n    {body}", scope)
+    return scope["read"].__code__
+
+
+@pytest.mark.parametrize(
+    ("body", "depth"),
+    [
+        ("return self.rows[index]", 1),
+        ("return index, other, self.rows[5 * index + len(other)]", 1),
+        ("return self.rows[other][index : index + 2, 0]", 2),
+        ("return self.rows[index:other]", 1),
+        ("return self.rows[self.order[index] % len(self.rows)]", 1),
+        ("return self.rows.get(index) if index in self.rows else self.rows.shape", 1),
+        ("return [self.rows[i] for i in index]", 1),
+        ("return self.rows", 0),
+        ("return other[self.rows]", 0),
+        ("return other(self.rows, index)[index]", 0),
+        ("return (self.rows, other)[index]", 0),
+        ("return (self.rows + other)[index]", 0),
+        ("return self.rows.take(index)", 0),
+        ("return self.rows[index], sum(self.rows)", 0),
+        ("self.rows[index] = other", 0),
+        ("self.rows[index] += 1", 0),
+        ("del self.rows[index]", 0),
+    ],
+)
+def test_how_often_a_name_is_indexed(body, depth):
+    assert words_in(code_of(body)).own_subscripts["rows"] == depth
+
+
+def test_an_attribute_is_no_global():
+    words = words_in(code_of("return cv2.imread(other.T, flags=G)"))
+    assert words.globals == {"cv2", "G"} and words.attributes == {"imread", "T"}
+    assert ("cv2", "imread") in words.dotted and "flags" in words.strings
+
+
+def test_self_is_known_also_as_the_second_of_two_loads():
+    assert list(attributes_of_others(code_of("return index, self.own, index, other.last"))) == [
+        "last"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("body", "catches", "counts"),
+    [
+        ("try: index()\n    except OSError: self.errors += 1", True, True),
+        ("with other: self.failed.append(index)", False, True),
+        ("self.last = index + 1", False, False),
+    ],
+)
+def test_handlers_and_counts(body, catches, counts):
+    words = words_in(code_of(body))
+    assert (words.catches, words.keeps_count) == (catches, counts)
