@@ -50,6 +50,7 @@ def tune(
     seed: int = 0,
     progress: bool | None = None,
     static_data: bool = False,
+    keep_dir: PathLike | None = None,
     _policy: SearchPolicy = DEFAULT_POLICY,
 ) -> Result:
     """Find the best settings for a DataLoader, by timing it with `step`.
@@ -72,6 +73,7 @@ def tune(
         seed: Seeds the trials. Your own random state is left as it was.
         progress: False is silent.
         static_data: Your word that files and remote objects do not change during the run.
+        keep_dir: A folder in which decoded data is kept, so that the next run starts warm.
 
     Raises:
         TuneError: With the cause and the fix.
@@ -83,7 +85,7 @@ def tune(
             ' call under `if __name__ == "__main__":`, as any workers need with this start method.'
         )
     with rng.keeping_states(rng.global_generators()):
-        preserved, searched = read_preserve(preserve), parse_space(space, static_data)
+        preserved, searched = read_preserve(preserve), parse_space(space, static_data, keep_dir)
         opened = open_source(source, loader_kwargs)
         request = Request(
             source=opened,

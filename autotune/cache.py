@@ -19,7 +19,8 @@ _FIRST_KNOBS = 7  # those of release 0.1.0
 
 def _key(identity: object) -> str:
     """Its `repr`, less later knobs at their defaults, so that older entries are still found."""
-    text = repr(identity).replace(", sample_cache_dir=None", "").replace(", static_data=False", "")
+    text = repr(identity).replace(", sample_cache_dir=None", "")
+    text = text.replace(", static_data=False", "").replace(", keep_dir=None, keep_limit=None", "")
     for name in list(KNOBS)[_FIRST_KNOBS:]:
         for default in (getattr(Settings, name), "keep"):
             text = text.replace(f", {name}={default!r}", "")

@@ -30,6 +30,7 @@ _warned: set[str] = set()
 
 if TYPE_CHECKING:
     from autotune.fast.fast_reads import FastReads
+    from search_spaces import SearchSpace
 
     _OneFieldPerKnob = BaseModel
 else:
@@ -50,6 +51,8 @@ class LoaderConfig(_OneFieldPerKnob):
     sample_cache_bytes: int | None = Field(None, gt=0)  # the most that one rank may add to it
     sample_cache_dir: str | None = None
     static_data: bool | None = None  # the user's word that files and remote objects do not change
+    keep_dir: str | None = None
+    keep_limit: int | None = Field(None, gt=0)
     samples_per_second: float | None = Field(None, gt=0, allow_inf_nan=False, repr=False)
     tuned_for: Fingerprint | None = Field(None, repr=False)
 
@@ -87,7 +90,8 @@ class LoaderConfig(_OneFieldPerKnob):
 
     @property
     def _shortcuts(self) -> dict[str, Any]:
-        return {name: value for name in READ_KNOBS if (value := getattr(self, name))}
+        knobs = {name: value for name in READ_KNOBS if (value := getattr(self, name))}
+        return knobs | ({"call_cache": True} if self.keep_dir else {})
 
     def kwargs(self) -> dict[str, Any]:
         """Arguments for `DataLoader`. `threads` is not one: only `apply` sets it."""
@@ -136,19 +140,25 @@ def stock_arguments(config: LoaderConfig) -> dict[str, Any]:
     return arguments
 
 
+def space_of(config: LoaderConfig) -> SearchSpace:
+    """Pins its shortcuts."""
+    from autotune.schema.arguments import parse_space
+
+    options = config.model_dump(
+        include={"sample_cache_dir", "static_data", "keep_dir", "keep_limit"}, exclude_none=True
+    )
+    return parse_space({**config._shortcuts, **options})
+
+
 def apply_shortcuts(config: LoaderConfig, loader: object, reads: FastReads | None = None) -> None:
     """To the loader itself. `reads` is what tuning has learned of its dataset."""
     if not config._shortcuts:
         return
     from autotune.fast.fast_reads import FastReads
     from autotune.fast.loader import give_shortcuts
-    from autotune.fast.room import cache_folder
-    from autotune.fast.survey import Wishes
+    from autotune.fast.options import wishes_of
 
-    folder = cache_folder(config.sample_cache_dir)
-    wishes = Wishes(
-        folder, config.sample_cache_bytes, bool(config.read_threads), bool(config.static_data)
-    )
+    wishes = wishes_of(space_of(config))._replace(most_bytes=config.sample_cache_bytes)
     reads = reads or FastReads(wishes)
     reads.wishes = wishes
     give_shortcuts(loader, Settings().change(**config._shortcuts), reads)
@@ -164,8 +174,9 @@ def config_of(run: Run) -> LoaderConfig:
     settings = run.settings
     knobs = {name: getattr(settings, name) for name in run.tuned}
     knobs = {name: value for name, value in knobs.items() if value or name not in READ_KNOBS}
-    if run.cache and settings.sample_cache:
+    if run.cache and settings.caches:
         knobs |= {"sample_cache_bytes": run.cache.most_bytes, "sample_cache_dir": run.cache.folder}
+    knobs |= dict.fromkeys(run.also_on, True) | ({"keep_dir": run.keep_dir} if run.keep_dir else {})
     if run.static_data:
         knobs["static_data"] = True
     if run.given.persistent_workers and settings.num_workers == 0:
@@ -191,7 +202,11 @@ def save_configs(path: files.PathLike, configs: Mapping[str, LoaderConfig]) -> N
 
 def _saved(config: LoaderConfig) -> dict[str, object]:
     unused = set(READ_KNOBS) - config._shortcuts.keys()
-    unused |= set() if config.sample_cache else {"sample_cache_bytes", "sample_cache_dir"}
+    unused |= (
+        set()
+        if config.sample_cache or config.call_cache
+        else {"sample_cache_bytes", "sample_cache_dir"}
+    )
     return config.model_dump(mode="json", exclude_none=True, exclude=unused)
 
 

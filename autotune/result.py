@@ -86,7 +86,9 @@ class Result:
 
 def run_as_json(run: Run) -> str:
     body = {"basis": run.basis, "run": asdict(run)}
-    return files.to_json(files.RUN_FORMAT, body, [*run.tuned, *["static_data"] * run.static_data])
+    return files.to_json(
+        files.RUN_FORMAT, body, [*run.tuned, *run.also_on, *["static_data"] * run.static_data]
+    )
 
 
 def load_run(path: files.PathLike) -> Run:

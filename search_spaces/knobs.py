@@ -145,6 +145,34 @@ class Settings:
         modelled=True,
         loader_argument=False,
     ).default(False)
+    shared_slots: bool = Knob(
+        column="slots",
+        drawback="Its buffers stay between batches.",
+        changes_reads=True,
+        modelled=True,
+        loader_argument=False,
+    ).default(False)
+    reuse_workers: bool = Knob(
+        column="reuse",
+        drawback="Idle workers hold memory between epochs.",
+        changes_reads=True,
+        modelled=True,
+        loader_argument=False,
+    ).default(False)
+    call_cache: bool = Knob(
+        column="calls",
+        drawback="It takes memory.",
+        changes_reads=True,
+        modelled=True,
+        loader_argument=False,
+    ).default(False)
+    fast_transforms: bool = Knob(
+        column="kernels",
+        drawback="None.",
+        changes_reads=True,
+        modelled=True,
+        loader_argument=False,
+    ).default(False)
 
     def change(self, **knobs: Value) -> Settings:
         """A copy with these knobs, and whatever else must follow for a DataLoader to accept it."""
@@ -172,6 +200,23 @@ class Settings:
         return _read_knobs(self)
 
     @property
+    def changes_samples(self) -> bool:
+        """Whether reads are skipped, threaded or batched, which a dataset must be found fit for."""
+        return any(getattr(self, name) for name in SAMPLE_KNOBS)
+
+    @property
+    def is_fast(self) -> bool:
+        return any(self.read_knobs)
+
+    @property
+    def caches(self) -> bool:
+        return self.sample_cache or self.call_cache
+
+    @property
+    def keeps_workers(self) -> bool:
+        return self.persistent_workers or self.reuse_workers
+
+    @property
     def queued(self) -> int:
         """How many batches are requested ahead."""
         return self.num_workers * (self.prefetch_factor or 0)
@@ -181,5 +226,6 @@ KNOBS = {row.name: cast(Knob, row.metadata["knob"]) for row in fields(Settings)}
 LOADER_KNOBS = tuple(name for name, knob in KNOBS.items() if knob.loader_argument)
 WORKER_KNOBS = tuple(name for name, knob in KNOBS.items() if knob.with_workers is not None)
 READ_KNOBS = tuple(name for name, knob in KNOBS.items() if knob.changes_reads)
+SAMPLE_KNOBS = READ_KNOBS[:3]
 _read_knobs = attrgetter(*READ_KNOBS)
 _step_knobs = attrgetter(*(name for name, knob in KNOBS.items() if knob.changes_step))

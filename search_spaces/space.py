@@ -69,6 +69,8 @@ class SearchSpace(_OneFieldPerKnob):
     memory_limit: int | None = None
     sample_cache_dir: str | None = None
     static_data: bool = False
+    keep_dir: str | None = None
+    keep_limit: int | None = None
 
     if TYPE_CHECKING:  # the fields come from the knob table
 
@@ -116,12 +118,12 @@ class SearchSpace(_OneFieldPerKnob):
             raise ValueError("the list is empty; give at least one value")
         return tuple(sorted({_read_value(value, lowest) for value in values}))
 
-    @field_validator("memory_limit", mode="before")
+    @field_validator("memory_limit", "keep_limit", mode="before")
     @classmethod
     def _read_size(cls, given: object) -> int | None:
         return None if given is None else parse_limit(given)
 
-    @field_validator("sample_cache_dir", mode="before")
+    @field_validator("sample_cache_dir", "keep_dir", mode="before")
     @classmethod
     def _read_folder(cls, given: object) -> object:
         return read_folder(given)

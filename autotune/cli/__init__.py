@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from autotune.cli import check, compare, export, plan, report, run, selftest, tune
+from autotune.cli import check, compare, export, plan, report, run, selftest, store, tune
 from autotune.cli.output import FAILED, note
 from autotune.errors import TuneError
 
@@ -22,6 +22,7 @@ app.command()(plan.plan)
 app.command()(compare.compare)
 app.command()(check.check)
 app.command()(export.export)
+app.command()(store.store)
 app.command()(selftest.selftest)
 
 

@@ -38,6 +38,9 @@ MemoryLimit = Annotated[Text, Option(help="The host memory that loading may add,
 StaticData = Annotated[
     bool, Option("--static-data", help="Files and remote objects do not change during the run.")
 ]
+Keep = Annotated[
+    Path | None, Option(help="Keep decoded data in this folder, so that later runs start warm.")
+]
 Ranks = Annotated[int | None, Option(min=1, help="For a job with this many ranks on each node.")]
 Name = Annotated[Text, Option(help="Which loader's config. By default the training loader's.")]
 ConfigFile = Annotated[Path, Argument(help="A saved config, or a saved run.")]
@@ -51,7 +54,7 @@ Verbose = Annotated[
 
 
 def read_space(
-    space: str | None, knobs: list[str] | None, static_data: bool = False
+    space: str | None, knobs: list[str] | None, static_data: bool = False, keep: Path | None = None
 ) -> "SearchSpace":
     changes: dict[str, object] = {}
     for knob in knobs or ():
@@ -61,4 +64,6 @@ def read_space(
         low, dots, high = value.partition("..")
         listed = value.split(",") if "," in value else value
         changes[name.strip().replace("-", "_")] = {"min": low, "max": high} if dots else listed
-    return parse_space({**dict(parse_space(space)), **changes}, static_data)
+    return parse_space(
+        {**dict(parse_space(space)), **changes}, static_data, keep and keep.absolute()
+    )

@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from autotune.cli.options import (
     Html,
+    Keep,
     Knobs,
     MemoryLimit,
     Output,
@@ -53,6 +54,7 @@ def run(
     ] = None,
     memory_limit: MemoryLimit = None,
     static_data: StaticData = False,
+    keep: Keep = None,
     exact: Annotated[
         bool, Option("--exact", help="Give plain Python's results, random draws included.")
     ] = False,
@@ -77,10 +79,16 @@ def run(
         if config:
             raise TuneError(
                 "--config applies settings without tuning, so it takes no other option than"
-                " --observe, --exact and --static-data."
+                " --observe, --exact, --keep and --static-data."
             )
+    if observe and not config and (keep or static_data):
+        raise TuneError("--observe caches nothing. Leave it out to use --keep or --static-data.")
     check_outputs(output, html, record)
-    searched = read_space(space, knobs, static_data) if space or knobs or static_data else None
+    searched = (
+        read_space(space, knobs, static_data, keep)
+        if space or knobs or static_data or keep
+        else None
+    )
     if searched and not tune_only:
         live_space(searched, "Add --tune-only, which treats this run as disposable.")
     restarts = bool(searched and opened_in(searched))

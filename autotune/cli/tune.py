@@ -10,6 +10,7 @@ from autotune.cli.options import (
     TARGET_HELP,
     Html,
     Json,
+    Keep,
     Knobs,
     Markdown,
     MemoryLimit,
@@ -44,6 +45,7 @@ def tune(
     time_budget: Annotated[str, Option(help="The longest to tune for: 90, or 2m.")] = "120",
     memory_limit: MemoryLimit = None,
     static_data: StaticData = False,
+    keep: Keep = None,
     device: Annotated[Text, Option(help="Where batches go, like cuda:0.")] = None,
     run_step: Annotated[str, Option(help="Where the step runs: auto, child or here.")] = "auto",
     ranks_per_node: Ranks = None,
@@ -60,7 +62,7 @@ def tune(
 ) -> None:
     """Time a loader under several settings, and recommend the best."""
     check_outputs(output, html, record)
-    searched = read_space(space, knobs, static_data)
+    searched = read_space(space, knobs, static_data, keep)
     try:
         with users_output_on_stderr():
             source, step_function = resolve(target), resolve(step)

@@ -113,7 +113,7 @@ def on_loading_costs(run: Run, deterministic: Sequence[str]) -> Iterator[Finding
 def on_start_up(run: Run, epoch_hook: str | None) -> Iterator[Finding]:
     settings = run.recommended.settings
     timing, epoch = run.timing(settings), _epoch_seconds(run)
-    if not (timing and epoch and settings.num_workers) or settings.persistent_workers:
+    if not (timing and epoch and settings.num_workers) or settings.keeps_workers:
         return
     if timing.startup_seconds > 2 * NOTABLE * epoch:
         remedy = "persistent_workers=True would pay that once."

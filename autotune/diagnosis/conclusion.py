@@ -44,7 +44,7 @@ def conclude(run: Run, ranking: Ranking, evidence: Evidence) -> Run:
     log.debug("recommending %s", describe_settings(chosen))
     timing = predictor.timings[chosen][-1]
     # The profile is of stock reads, and does not divide these.
-    is_profiled = not (chosen.sample_cache or chosen.batched_reads)
+    is_profiled = not (chosen.caches or chosen.batched_reads or chosen.fast_transforms)
     profile = evidence.reads.parts if is_profiled else ()
     parts = account(predictor.timings[chosen], profile, evidence.copy_seconds)
     run = replace(run, breakdown=tuple(p for p in parts if p.kind != "step" or run.step != "none"))

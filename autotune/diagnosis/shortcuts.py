@@ -1,4 +1,4 @@
-"""Findings about `sample_cache`, `read_threads` and `batched_reads`."""
+"""Findings about the knobs of `fast`."""
 
 from __future__ import annotations
 
@@ -20,8 +20,12 @@ def on_shortcuts(run: Run, predictor: Predictor) -> Iterator[Finding]:
     if not any(knob in run.tuned for knob in READ_KNOBS):
         yield from _gain_forgone(run, predictor)
         return
-    if "sample_cache" in run.tuned and not (found.cut or found.can_batch):
+    if "sample_cache" in run.tuned and not (found.is_cached or found.can_batch):
         yield Finding("not-cached", f"No sample can be cached: {found.why_no_cache}.")
+    if found.why_no_kernels:
+        yield Finding(
+            "not-tunable", f"Kernels would speed up its transforms, but {found.why_no_kernels}."
+        )
     if "read_threads" in run.tuned and found.why_no_threads not in (
         "",
         NO_WAITS,
@@ -43,14 +47,14 @@ def _gain_forgone(run: Run, predictor: Predictor) -> Iterator[Finding]:
         gain = min(gain, run.verdict.ceiling / run.recommended.samples_per_second)
     if gain > NOTABLE_GAIN:
         epochs, cost = "epochs", ""
-        if found.cut:
+        if found.is_cached:
             epochs, cost = (
                 "epochs after the first",
                 f", for {format_bytes(found.cache_bytes)} of memory",
             )
         yield Finding(
             "closed-knob",
-            f"With {' and '.join(found.offered)}, {epochs} might be {gain:.1f}x as fast"
+            f"With {', '.join(found.offered)}, {epochs} might be {gain:.1f}x as fast"
             f' (estimated){cost}. The batches stay the same. To allow it: space="fast", or'
             " --space fast.",
         )

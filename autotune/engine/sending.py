@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from autotune.engine.stages import Fetch, Layer, Stage
+from autotune.loaders.torch_internals import is_plain_tensor
 from autotune.platform.layouts import memory_at
 from autotune.state.walk import Reads
 
@@ -45,7 +46,7 @@ class Packer(pickle.Pickler):
         return tuple(value) if type(value) is _Placed else None
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is not torch.Tensor or not _is_plain(value):
+        if not is_plain_tensor(value):
             return NotImplemented
         storage = value.untyped_storage()
         if not storage.nbytes() or storage.nbytes() > 2 * value.nbytes + LARGE_VIEW:
@@ -60,32 +61,26 @@ class _Placed(tuple[int, int]):
     pass
 
 
-def _is_plain(tensor: torch.Tensor) -> bool:
-    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
-    return (
-        tensor.is_cpu
-        and tensor.layout is torch.strided
-        and not (is_special or tensor.requires_grad)
-    )
-
-
 def _tensor(storage: torch.UntypedStorage, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout)
 
 
+class _Unpacker(pickle.Unpickler):
+    storage_at: Callable[[int, int], torch.UntypedStorage]
+
+    def persistent_load(self, part: Part) -> torch.UntypedStorage:
+        return self.storage_at(*part)
+
+
 def unpack(skeleton: bytes, storage_at: Callable[[int, int], torch.UntypedStorage]) -> object:
-    storages: dict[Part, torch.UntypedStorage] = {}
-
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, part: Part) -> torch.UntypedStorage:
-            if part not in storages:
-                storages[part] = storage_at(*part)
-            return storages[part]
-
+    unpacker, storages = _Unpacker(io.BytesIO(skeleton)), dict[Part, torch.UntypedStorage]()
+    unpacker.storage_at = lambda *part: (
+        storages[part] if part in storages else storages.setdefault(part, storage_at(*part))
+    )
     try:
-        return Unpacker(io.BytesIO(skeleton)).load()
+        return unpacker.load()
     finally:
-        storages.clear()  # the class, which is in a cycle, would keep them
+        storages.clear()
 
 
 def bytes_of(storage: torch.UntypedStorage) -> Any:

@@ -18,6 +18,7 @@ Fetch = Callable[[Any], object]  # what the sampler gave in, a batch out
 class Layer(IntEnum):
     """From the outside in."""
 
+    RESTARTS = -1
     TIMING = 0
     SENDING = 1
     REQUESTS = 2
@@ -38,6 +39,18 @@ class Stage:
         """`inner` makes the batch, through the stages further in."""
         return inner(request)
 
+    @property
+    def signature(self) -> object:
+        """Equal where a worker that has the one stage could serve for the other."""
+        return type(self)
+
+    def before_restart(self) -> None:
+        """In the training process, before workers that are reused run `start` again."""
+
+    def resume(self, start: Callable[[], None]) -> bool:
+        """In a worker that is told to resume. False: there is no pass to prepare for yet."""
+        return True
+
 
 @dataclass(frozen=True)
 class WorkerStart:
@@ -51,7 +64,8 @@ class WorkerStart:
         for stage in reversed(self.stages):
             start = partial(stage.start, worker, start)
         # First: torch goes on after an error in here, which it reports with the first batch.
-        torch_internals.fetch_in_worker_through(partial(through, self.stages))
+        resume = partial(self.stages[0].resume, start) if self.stages else lambda: True
+        torch_internals.fetch_in_worker_through(partial(through, self.stages), resume)
         start()
 
 

@@ -2,31 +2,39 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import logging
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from autotune.engine.sending import PipeSending
-from autotune.engine.stages import staged_here, with_stages
+from autotune.engine.passes import MakeIterator, Passes
+from autotune.engine.stages import Stage
+from autotune.fast.calls.store import CallStore, lookups
+from autotune.fast.calls.store_files import kept_store, store_of_the_job
+from autotune.fast.library_stage import LibraryStage
+from autotune.fast.options import Wishes
 from autotune.fast.reader import Dropped
+from autotune.fast.room import room_for_cache
 from autotune.fast.sample_stage import SampleStage
 from autotune.fast.state import DatasetState
 from autotune.fast.store import Field, SampleStore
-from autotune.fast.survey import Wishes, survey
+from autotune.fast.survey import prepare_kernels, survey
 from autotune.loaders import rng
 from autotune.loaders.describe import length_of
 from autotune.machine.clock import SYSTEM_CLOCK
 from autotune.machine.limits import read_limits
+from autotune.platform import system
 from autotune.process.supervisor import Supervisor
 from autotune.schema.records import Limits, Settings, Shortcuts
 from autotune.schema.wording import printable
 from autotune.state.snapshot import objection
+from search_spaces.knobs import READ_KNOBS
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +57,12 @@ _WHY_DROPPED = {
 
 
 class FastReads:
-    def __init__(self, wishes: Wishes, limits: Limits | None = None) -> None:
+    def __init__(self, wishes: Wishes, limits: Limits | None = None, waits: bool = True) -> None:
+        """Unless it `waits`, passes go without the kernels until those are compiled."""
+        self._waits, self._passes = waits, Passes(limits.memory if limits else None)
+        self.calls: CallStore | None = None
+        self._counted: dict[str, int] = {}
+        self._has_prepared = self._has_tried_calls = False
         self.wishes, self._limits = wishes, limits
         self.found: Shortcuts | None = None
         self.store: SampleStore | None = None
@@ -71,13 +84,15 @@ class FastReads:
     def _look(self, dataset: object, found: Shortcuts) -> DatasetState:
         return DatasetState(dataset, found, self.wishes.static_data)
 
-    def look_at(self, loader: DataLoader) -> Shortcuts:
+    def look_at(self, loader: DataLoader, why_no_samples: str = "") -> Shortcuts:
         limits, deadline = self._limits or read_limits(), SYSTEM_CLOCK.now() + SURVEY_SECONDS
         with (
             rng.keeping_states(rng.global_generators()),
             closing(Supervisor(limits, deadline, SYSTEM_CLOCK)) as supervisor,
         ):
-            found = survey(loader, supervisor, self.wishes, SURVEY_SECONDS / 4)
+            found = survey(
+                loader, supervisor, self.wishes, SURVEY_SECONDS / 4, why_no_samples, self._waits
+            )
         self.adopt(loader.dataset, found)
         return found
 
@@ -85,11 +100,44 @@ class FastReads:
         """Before workers copy the dataset."""
         if self.is_frozen:
             return self.note_epoch()
+        if settings.fast_transforms and not self._has_prepared:
+            self._has_prepared = True
+            prepare_kernels(loader.dataset, self._waits)
+        if settings.call_cache and not self._has_tried_calls:
+            self._open_calls()
+        if settings.changes_samples:
+            self._prepare_samples(loader, settings)
+        self.note_epoch()
+
+    def _open_calls(self) -> None:
+        wishes, limits, self._has_tried_calls = self.wishes, self._limits or read_limits(), True
+        room = (
+            self.found.room
+            if self.found and self.found.calls and self.found.is_in_memory
+            else room_for_cache(limits, None, 0)
+        )
+        try:
+            if not system.FORKS:
+                raise OSError(0, system.NEEDS_LINUX)
+            if wishes.keep_dir:
+                self.calls = kept_store(wishes.keep_dir, wishes.keep_limit)
+            else:
+                job = _key_of(_job()) if limits.ranks > 1 else None
+                self.calls = store_of_the_job(min(room, wishes.most_bytes or room), job)
+            self._counted = self.calls.header().counts
+        except OSError as error:
+            log.warning("autotune: the call cache is off: %s", printable(str(error.strerror)))
+
+    def _prepare_samples(self, loader: DataLoader, settings: Settings) -> None:
         is_stale = loader.dataset is not self._dataset
         is_stale |= bool(self.found and self.found.rows not in (0, length_of(loader.dataset)))
         if self._state:
             is_stale = self._drop_if_stale(self._state, is_stale)
         if is_stale and not (self.why_off and not settings.read_threads):
+            # With the knobs that are on, so that it does not prefer a cache which is not.
+            self.wishes = self.wishes._replace(
+                knobs=frozenset(k for k in READ_KNOBS if getattr(settings, k)) - {"call_cache"}
+            )
             found = self.look_at(loader)
             if settings.sample_cache and not (found.cut or found.can_batch or self.why_off):
                 self._turn_off(found.why_no_cache)
@@ -100,7 +148,17 @@ class FastReads:
             and not (self.store or self.why_off)
         ):
             self._open_store(self.found)
-        self.note_epoch()
+
+    def frozen(self) -> FastReads:
+        """For a trial: with what was found, and with no store or workers yet."""
+        twin = copy.copy(self)
+        vars(twin).update(
+            is_frozen=True,
+            calls=None,
+            _state=self._state,
+            _passes=Passes(self._limits.memory if self._limits else None),
+        )
+        return twin
 
     def note_epoch(self) -> None:
         self._epochs += 1
@@ -129,16 +187,11 @@ class FastReads:
         log.warning("autotune: the sample cache is off: %s", printable(why))
 
     def _open_store(self, found: Shortcuts) -> None:
-        job = [os.environ.get(name) for name in _JOB]
         key = secrets.token_hex(16)
         if found.ranks > 1 and self._state:
-            same = (
-                job if any(job) else os.getppid(),
-                found.identity,
-                self._generation,
-                self._state.summaries(anywhere=True),
+            key = _key_of(
+                _job(), found.identity, self._generation, self._state.summaries(anywhere=True)
             )
-            key = hashlib.sha256(ascii(same).encode()).hexdigest()[:32]
         room = min(found.room, self.wishes.most_bytes or found.room)
         try:
             self.store = SampleStore.open(key, found.rows, room, self.wishes.folder, found.ranks)
@@ -147,12 +200,21 @@ class FastReads:
         self._epochs = 0
 
     def make_iterator(
-        self, loader: DataLoader, settings: Settings, usual: Callable[[], Iterator[Any]]
+        self, loader: DataLoader, settings: Settings, make: MakeIterator
     ) -> Iterator[Any]:
-        """`usual` makes torch's own, whose reads then go through a `Reader`."""
+        """`make` gives torch's own, whose batches then go through the stages of these settings."""
+        stages: list[Stage] = []
+        calls = self.calls if settings.call_cache else None
+        if calls or settings.fast_transforms:
+            stages.append(LibraryStage(calls, settings.fast_transforms))
+        if settings.changes_samples and (stage := self._sample_stage(loader, settings)):
+            stages.append(stage)
+        return self._passes.open(loader, settings, stages, make)
+
+    def _sample_stage(self, loader: DataLoader, settings: Settings) -> SampleStage | None:
         found, store = self.found, self.store if settings.sample_cache else None
         if not found or not (store or found.threads or found.can_batch):
-            return usual()
+            return None
         stage = SampleStage(settings, found, store, self.wishes.static_data)
         if not loader.num_workers:
             stage.state = self._state or self._look(loader.dataset, found)
@@ -160,25 +222,37 @@ class FastReads:
                 if store:
                     self.store = None
                     self._turn_off(f"with no workers, {why}")
-                return usual()
+                return None
             self._stage = stage
-            return staged_here(usual(), [stage])
-        own = loader.worker_init_fn
-        vars(loader)["worker_init_fn"] = with_stages(own, stage, PipeSending())
-        try:
-            return usual()
-        finally:
-            vars(loader)["worker_init_fn"] = own
+        return stage
 
     def _objection(self, state: DatasetState, found: Shortcuts, loader: DataLoader) -> str:
         """To a look at the dataset before each batch."""
         saved = found.read_cpu + found.read_blocked - found.hit_cpu
         return objection(state.walk, saved * (loader.batch_size or found.batch_size))
 
+    def call_counts(self) -> dict[str, int]:
+        """Since this loader first used the store."""
+        now = self.calls.header().counts if self.calls else {}
+        return {name: count - self._counted.get(name, 0) for name, count in now.items()}
+
     @property
     def hit_share(self) -> float | None:
-        """Of the reads of all ranks that share the store."""
+        """Of the reads, or else the calls, of all ranks that share the store."""
+        if self.calls and not self.store:
+            counts = self.call_counts()
+            return counts["hits"] / lookups(counts) if lookups(counts) else None
         hits, misses = (
             self.store.header[f] if self.store else 0 for f in (Field.HITS, Field.MISSES)
         )
         return hits / (hits + misses) if hits + misses else None
+
+
+def _job() -> object:
+    """Equal on the ranks of one job."""
+    variables = [os.environ.get(name) for name in _JOB]
+    return variables if any(variables) else os.getppid()
+
+
+def _key_of(*facts: object) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]

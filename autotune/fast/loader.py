@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
 
+from autotune.engine.passes import MakeIterator
 from autotune.errors import TuneError
 from autotune.fast.fast_reads import FastReads
-from autotune.fast.survey import Wishes
+from autotune.fast.options import Wishes
 from autotune.loaders import torch_internals
 from autotune.loaders.rebuild import PLAIN_CLASS, drop_shortcuts, inner_loader
 from search_spaces.knobs import Settings
@@ -22,16 +23,17 @@ def give_shortcuts(loader: Any, settings: Settings, reads: FastReads) -> None:
     drop_shortcuts(inner := inner_loader(loader))
     if not any(settings.read_knobs):
         return
-    if not torch_internals.has_stock_iterator(inner):
+    if settings.changes_samples and not torch_internals.has_stock_iterator(inner):
         raise TuneError(
             f"sample_cache, read_threads and batched_reads cannot be used: {NOT_STOCK}."
         )
     base = type(inner)
 
-    def make_iterator(self: DataLoader, usual: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+    def make_iterator(self: DataLoader, usual: MakeIterator) -> Iterator[Any]:
         reads.begin_epoch(self, settings)
         iterator = reads.make_iterator(self, settings, usual)
-        torch_internals.on_restart(iterator, reads.note_epoch)
+        if self.persistent_workers and torch_internals.is_torchs(iterator):
+            torch_internals.on_restart(iterator, reads.note_epoch)
         return iterator
 
     def __reduce_ex__(self: DataLoader, protocol: int) -> tuple[object, ...]:

@@ -25,6 +25,7 @@ from autotune.fast.state import DatasetState
 from autotune.fast.store import Field, Pieces, SampleStore
 from autotune.loaders.batches import shapes_in
 from autotune.loaders.describe import reads_whole_batches
+from autotune.loaders.native_rng import NUMBA
 from autotune.process.interrupts import is_from_a_signal_handler
 from autotune.schema.records import Settings, Shortcuts
 from autotune.state.trace import Inputs, Stopped, pass_on
@@ -283,6 +284,7 @@ class Reader:
 
     def _record(self, index: int) -> bytes | None:
         self._traced[int(index)] = inputs = Inputs(stops="effects")
+        numba = NUMBA.snapshot()  # each thread has a generator of its own
         try:
             with self._state.tracer.tracing(inputs, notes_errors=True):
                 pieces: Pieces = self._cut.start(index)
@@ -294,6 +296,12 @@ class Reader:
             if is_from_a_signal_handler(error):
                 raise
         else:
+            if (
+                threading.current_thread() is not threading.main_thread()
+                and NUMBA.snapshot() != numba
+            ):
+                self._refuse(index)
+                return None
             # At once: the next read may fill the same buffer.
             return None if inputs.was_stopped else b"".join(pieces)
         return None

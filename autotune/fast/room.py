@@ -16,7 +16,7 @@ UNASKED_SHARE = 0.5  # of the memory, where the user has set no limit
 WORKER_BYTES, WORKER_BATCHES = 24 * MIB, 5  # left for each core's worker, and its queue
 
 
-def cache_folder(folder: str | None) -> str | None:
+def cache_folder(folder: str | None, name: str = "sample_cache_dir") -> str | None:
     """Made if need be."""
     if folder is None:
         return None
@@ -24,9 +24,9 @@ def cache_folder(folder: str | None) -> str | None:
     try:
         path.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
-        raise TuneError(f"Cannot use sample_cache_dir={folder!r} as a folder: {error}") from None
+        raise TuneError(f"Cannot use {name}={folder!r} as a folder: {error}") from None
     if not os.access(path, os.W_OK):
-        raise TuneError(f"sample_cache_dir={folder!r} is read-only. Choose another folder.")
+        raise TuneError(f"{name}={folder!r} is read-only. Choose another folder.")
     return str(path)
 
 

@@ -25,6 +25,10 @@ class SampleStage(Stage):
     state: DatasetState | None = None  # a worker makes its own
     reader: Reader | None = None
 
+    @property
+    def signature(self) -> object:
+        return self.settings.read_knobs, self.found, self.store
+
     def start(self, worker: int, init: Callable[[], None]) -> None:
         dataset = torch_internals.worker_info().dataset
         look = partial(DatasetState, dataset, self.found, self.static_data, in_worker=True)

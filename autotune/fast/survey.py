@@ -1,271 +1,132 @@
-"""Finds out, by running a dataset's reads in a child, which shortcuts give the same samples."""
+"""Finds out, by running a dataset's reads in a child, which shortcuts are safe and of use."""
 
 from __future__ import annotations
 
-import itertools
 import logging
-import math
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from multiprocessing.managers import BaseProxy
-from typing import NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader
 
-from autotune.fast import batched
-from autotune.fast.cut import read_one
-from autotune.fast.pipelines import pipelines_of, stages_of
-from autotune.fast.reader import is_position
-from autotune.fast.rehearsal import SEEDS, Cost, Option, Rehearsal, Unfit
-from autotune.fast.room import cache_folder, room_for_cache
-from autotune.fast.state import DatasetAlone
-from autotune.fast.store_file import is_in_memory
-from autotune.fast.traces import why_not_skippable
+from autotune.engine.passes import can_share_slots
+from autotune.fast import library_survey
+from autotune.fast.kernels import build
+from autotune.fast.library_stage import LibraryStage
+from autotune.fast.options import Wishes
+from autotune.fast.rehearsal import SEEDS
+from autotune.fast.room import room_for_cache
+from autotune.fast.sample_survey import AS_GOOD, WORTH_CACHING, none_because, survey_samples
 from autotune.loaders import torch_internals
-from autotune.loaders.batches import identified_in, size_of
-from autotune.loaders.describe import length_of
-from autotune.loaders.reachable import reachable
+from autotune.loaders.describe import all_transforms_of, length_of
 from autotune.loaders.rebuild import stock_copy
 from autotune.platform import system
 from autotune.process.messages import MessageFile
 from autotune.process.supervisor import Supervisor
-from autotune.schema.records import NO_WAITS, Failure, Limits, Shortcuts
+from autotune.schema.records import Failure, Limits, Shortcuts
 from autotune.state.file_events import before_any_write
-from autotune.state.probes import outermost
-from autotune.state.snapshot import ROWS_ADVICE, SharedWrites, objection
-from autotune.state.trace import Inputs, Stopped, Tracer
-from autotune.state.walk import ReadWalk
-from autotune.state.writes import WriteJudge
-from search_spaces import SearchSpace
-from search_spaces.knobs import READ_KNOBS
+from autotune.state.trace import Stopped
+from search_spaces.knobs import SAMPLE_KNOBS
 
 log = logging.getLogger(__name__)
 
-MOST_SAMPLES, READ_SECONDS = 12, 0.02  # of one pass over the samples that are compared
-WORTH_CACHING = 0.9  # of a read's time, the most that may be left on a hit
-AS_GOOD = 1.15  # times the best cut's time: among those, the smallest wins
-HELPER_SHARE = 0.3  # of a read, that a function must take for its result to be cached
-MOST_THREADS, LEAST_WAIT = 32, 5e-4  # seconds that a read must wait, to be worth a thread
 HELD_BACK = "the checks of this loader hold workers back, and the same causes apply"
+_HAVE_KERNELS = ("torchvision.", "timm.")
 
 
-class Wishes(NamedTuple):
-    folder: str | None = None
-    most_bytes: int | None = None
-    threads: bool = False  # also where reads do not wait
-    static_data: bool = False
-
-
-def wishes_of(space: SearchSpace) -> Wishes:
-    threads = space.read_threads not in ("auto", "keep")
-    return Wishes(cache_folder(space.sample_cache_dir), None, threads, space.static_data)
-
-
-def opens_shortcuts(space: SearchSpace) -> bool:
-    return any(getattr(space, knob) != "keep" for knob in READ_KNOBS)
-
-
-def none_because(why: str) -> Shortcuts:
-    return Shortcuts(why_no_cache=why, why_no_threads=why, why_no_batching=why)
+def prepare_kernels(dataset: object, waits: bool) -> str:
+    """Says why there are none, for a dataset that could use them."""
+    modules = (str(type(transform).__module__) for transform, _ in all_transforms_of(dataset))
+    return build.prepare(waits) if any(name.startswith(_HAVE_KERNELS) for name in modules) else ""
 
 
 def survey(
-    loader: DataLoader, supervisor: Supervisor, wishes: Wishes, patience: float
+    loader: DataLoader,
+    supervisor: Supervisor,
+    wishes: Wishes,
+    patience: float,
+    why_no_samples: str = "",
+    waits: bool = True,
 ) -> Shortcuts:
-    if isinstance(loader.dataset, IterableDataset):
-        return none_because("a stream's samples have no index")
-    if type(loader.dataset) in (list, tuple, dict, range):
-        return none_because("its rows are in memory")
-    if loader.batch_sampler is None or not length_of(loader.dataset):
-        return none_because("the loader does not make batches from a dataset of known length")
-    task = partial(_survey, stock_copy(loader), supervisor.limits, wishes)
+    """With `why_no_samples`, only the knobs that are right for any dataset are looked at."""
+    why_no_kernels = (
+        prepare_kernels(loader.dataset, waits) if "fast_transforms" in wishes.knobs else ""
+    )
+    task = partial(_survey, stock_copy(loader), supervisor.limits, wishes, why_no_samples)
     found = supervisor.run(task, patience)
     if supervisor.used:
-        return none_because("reads use a connection or a pipe of the program's")
-    if isinstance(found, Failure):
-        return none_because(f"trying it failed ({found.reason})")
+        found = none_because("reads use a connection or a pipe of the program's")
+    elif isinstance(found, Failure):
+        found = none_because(f"trying it failed ({found.reason})")
+    if why_no_kernels and found.kernels:
+        found = replace(found, kernels=(), why_no_kernels=why_no_kernels)
     log.debug("%s", found)
-    return found
+    return replace(
+        found,
+        can_share=can_share_slots() and not found.can_batch,
+        can_reuse=found.can_reuse and not found.can_batch,
+    )
 
 
-def _survey(loader: DataLoader, limits: Limits, wishes: Wishes, messages: MessageFile) -> Shortcuts:
+def _survey(
+    loader: DataLoader, limits: Limits, wishes: Wishes, why_no_samples: str, messages: MessageFile
+) -> Shortcuts:
     torch.set_num_threads(1)
     before_any_write(_stop)
     if loader.num_workers and loader.worker_init_fn:
         torch_internals.pose_as_worker(0, loader.num_workers, SEEDS[0], loader.dataset)
         loader.worker_init_fn(0)
-    entries = [list(e) for e in itertools.islice(loader.batch_sampler or (), MOST_SAMPLES)]
-    indices = list(dict.fromkeys(itertools.chain.from_iterable(entries)))[:MOST_SAMPLES]
-    if len(indices) < 2 or not all(map(is_position, indices)):
-        return none_because("the sampler does not give several integer indices")
-    if any(issubclass(type(value), BaseProxy) for value in reachable(loader.dataset, width=16)):
-        return none_because("the dataset holds a proxy, whose changes cannot be seen")
+    found, knobs = none_because(why_no_samples), wishes.knobs
     try:
-        return _Survey(loader, indices, wishes, messages).run(entries[0], limits, wishes)
-    except (Unfit, Stopped) as why:
+        if not why_no_samples:
+            with LibraryStage(None, "fast_transforms" in knobs).opened(loader):
+                found = survey_samples(loader, limits, wishes, messages)
+        if found.can_batch or knobs <= set(SAMPLE_KNOBS):
+            return found
+        knobs -= set() if system.FORKS else {"call_cache"}
+        costs = library_survey.measure(loader, knobs, partial(messages.expect, "batch"))
+    except Stopped as why:
         return none_because(str(why))
+    room = room_for_cache(limits, None, (loader.batch_size or 1) * costs.output_bytes)
+    rows = length_of(loader.dataset) or 0
+    calls = replace(
+        costs.found, rows=rows, ranks=limits.ranks, room=min(room, wishes.most_bytes or room)
+    )
+    return _joined(found if "sample_cache" in knobs else replace(found, cut=""), calls, wishes)
 
 
 def _stop(path: str) -> None:
     raise Stopped("reads write to a file")
 
 
-class _Survey:
-    def __init__(
-        self, loader: DataLoader, indices: list[int], wishes: Wishes, messages: MessageFile
-    ) -> None:
-        self.loader, self.rows = loader, length_of(loader.dataset) or 0
-        reads = DatasetAlone(loader.dataset)
-        self.judge, self.shared = WriteJudge(reads), SharedWrites(reads)
-        tracer, first = Tracer(ReadWalk(reads), wishes.static_data), Inputs(waits=True)
-        with tracer.opened(), tracer.tracing(first):
-            self.sample = read_one(loader.dataset, indices[0])  # it opens what is opened lazily
-        tracer.hold([first], kept_content=False)
-        tracer.follow(ReadWalk(reads))
-        self._all_indices = list(indices)
-        self.play = Rehearsal(loader.dataset, indices, partial(messages.expect, "batch"), tracer)
-
-    def run(self, batch: list[int], limits: Limits, wishes: Wishes) -> Shortcuts:
-        cost, harmless = self._read_as_stock()
-        found = Shortcuts(*cost, rows=self.rows, harmless=harmless, ranks=limits.ranks)
-        found = replace(found, scratch=tuple(self.judge.scratch), batch_size=len(batch))
-        if costs := self._batched_costs(batch):
-            found = replace(found, read_cpu=costs[0], batched_cpu=costs[1], can_batch=True)
-            return replace(found, why_no_cache="its rows are in memory", why_no_threads=NO_WAITS)
-        room = room_for_cache(limits, wishes.folder, len(batch) * size_of(self.sample).bytes)
-        found = replace(
-            found,
-            room=min(room, wishes.most_bytes or room),
-            is_in_memory=is_in_memory(wishes.folder),
-            why_no_batching="reads do more than index tensors, or a collate_fn makes the batches",
+def _joined(samples: Shortcuts, calls: Shortcuts, wishes: Wishes) -> Shortcuts:
+    """With the cache that makes later epochs faster. A tie goes to the one that skips no code."""
+    found = replace(
+        samples, kernels=calls.kernels, slowest_stage=calls.slowest_stage, rows=calls.rows
+    )
+    read = calls.read_cpu, calls.read_blocked
+    if samples.read_cpu and not calls.kernels:  # which has had more reads
+        read = samples.read_cpu, samples.read_blocked
+    found = replace(
+        found, read_cpu=read[0], read_blocked=read[1], kernel_cpu=min(read[0], calls.kernel_cpu)
+    )
+    whole = calls.kernel_cpu + read[1]
+    by_calls = calls.share * calls.hit_cpu + (1 - calls.share) * calls.kernel_cpu + read[1]
+    by_cut = samples.share * samples.hit_cpu + (1 - samples.share) * whole if samples.cut else whole
+    if not calls.calls or (by_calls > WORTH_CACHING * whole and not wishes.keep_dir):
+        return found
+    if samples.cut and by_calls > AS_GOOD * by_cut:
+        return replace(found, calls=calls.calls) if wishes.keep_dir else found
+    costs = {
+        name: getattr(calls, name)
+        for name in (
+            "calls",
+            "hit_cpu",
+            "fill_cpu",
+            "sample_bytes",
+            "source_bytes",
+            "room",
+            "ranks",
         )
-        walk = ReadWalk(DatasetAlone(self.loader.dataset), shallow=harmless)
-        options, why = self._options(found)
-        if walk.unseedable:
-            options, why = [], f"{walk.unseedable} draws from a generator that cannot be watched"
-        elif unchecked := objection(walk, sum(cost) * self.rows):
-            options, why = [], f"{unchecked}. {ROWS_ADVICE.rstrip('.')}"
-        if not options:
-            return replace(found, why_no_cache=why, why_no_threads=why)
-        option = _best(options, found)
-        found = replace(
-            found, depth=option.depth, **self._threads(option, cost, len(batch), wishes)
-        )
-        if not system.FORKS:
-            return replace(found, why_no_cache=system.NEEDS_LINUX)
-        if option.hit_cpu > WORTH_CACHING * sum(cost):
-            return replace(
-                found, why_no_cache="too little of a read's time is in steps that repeat"
-            )
-        if option.outside:
-            return replace(found, why_no_cache=_offer(option, cost))
-        identity = self.play.identity(option, self.rows) if limits.ranks > 1 else ""
-        return replace(_with(found, option), identity=identity)
-
-    def _read_as_stock(self) -> tuple[Cost, tuple[str, ...]]:
-        """Returns the cost of a sample, and the paths to which reads write harmlessly."""
-        play, judge = self.play, self.judge
-        sample, cost = play.timed(lambda: read_one(play.dataset, play.indices[0]))
-        if identified_in(sample) & identified_in(self.sample):
-            raise Unfit("samples hold objects of the dataset's, which a copy would not equal")
-        del play.indices[max(2, int(READ_SECONDS / max(1e-6, sum(cost)))) :]
-        costs = [play.set_expectation(SEEDS[0])]
-        judge.observe(lambda: costs.append(play.set_expectation(SEEDS[0])))
-        costs.append(play.set_expectation(SEEDS[1]))
-        if judge.paths:  # which of them does every read overwrite?
-            other = partial(
-                play.outcome, SEEDS[1], lambda: [read_one(play.dataset, play.indices[0])]
-            )
-            other()
-            judge.observe(other)
-        if lasting := [*judge.lasting(), *judge.used_by_the_script(False), *self.shared.paths()]:
-            raise Unfit(f"reads write to {lasting[0]}")
-        return min(costs, key=sum), tuple(outermost(judge.paths))
-
-    def _batched_costs(self, batch: list[int]) -> tuple[float, float] | None:
-        """Of a sample, with its collating: in the stock way, and indexed once a batch."""
-        read, play = torch_internals.fetcher_of(self.loader).fetch, self.play
-        if self.loader.collate_fn is default_collate:
-            with suppress(Exception):
-                ours = partial(batched.read_batch, play.dataset, batch)
-                if why_not_skippable(ours):
-                    return None
-                if (
-                    play.outcome(SEEDS[0], lambda: [ours()])[0]
-                    == play.outcome(SEEDS[0], lambda: [read(batch)])[0]
-                ):
-                    return play.timed(partial(read, batch))[1].cpu / len(batch), play.timed(ours)[
-                        1
-                    ].cpu / len(batch)
-        return None
-
-    def _options(self, found: Shortcuts) -> tuple[list[Option], str]:
-        """The cuts that work, and else why none does."""
-        options, reasons = [], []
-        try:
-            options.append(self.play.try_cut(None))
-            if _with(found, options[0]).share == 1:
-                return options, ""
-        except Unfit as why:
-            reasons.append(str(why))
-        stages = [max(1, len(stages_of(site.function))) for site in pipelines_of(self.play.dataset)]
-        for depth in range(max(stages, default=0)):
-            try:
-                options.append(self.play.try_cut(depth))
-            except Unfit as why:
-                reasons.append(str(why))
-                break
-        least = HELPER_SHARE * (found.read_cpu + found.read_blocked)
-        for name in self.play.slowest_helpers(least)[:3] if system.FORKS and not options else ():
-            with suppress(Exception):
-                return [self.play.try_helper(name, found)], ""
-        return options, reasons[-1] if reasons else ""
-
-    def _threads(self, option: Option, cost: Cost, size: int, wishes: Wishes) -> dict:
-        if not wishes.threads and cost.blocked < max(cost.cpu, LEAST_WAIT):
-            return {"why_no_threads": NO_WAITS}
-        if option.helper:
-            return {"why_no_threads": "the random part of a read cannot be put off"}
-        try:
-            self.play.check_side_by_side(option, self._all_indices)
-        except Unfit as why:
-            return {"why_no_threads": str(why)}
-        return {
-            "threads": max(2, min(size, MOST_THREADS, math.ceil(sum(cost) / max(cost.cpu, 1e-6))))
-        }
-
-
-def _offer(option: Option, cost: Cost) -> str:
-    gain = sum(cost) / max(option.hit_cpu, 1e-6)
-    return (
-        f"{option.outside}, where a change cannot be seen. If that data stays the same during the"
-        f" run, say so with static_data=True or --static-data: a cached read is {gain:,.1f}x as"
-        " fast (estimated)"
-    )
-
-
-def _with(found: Shortcuts, option: Option) -> Shortcuts:
-    return replace(
-        found,
-        cut=option.words,
-        depth=option.depth,
-        helper=option.helper,
-        hit_cpu=option.hit_cpu,
-        fill_cpu=option.fill_cpu,
-        sample_bytes=option.sample_bytes,
-    )
-
-
-def _best(options: list[Option], found: Shortcuts) -> Option:
-    """By the time of a sample in later epochs, in which a part of the data may not fit."""
-
-    def seconds(option: Option) -> float:
-        share = _with(found, option).share
-        return share * option.hit_cpu + (1 - share) * (found.read_cpu + found.read_blocked)
-
-    enough = AS_GOOD * min(map(seconds, options))
-    return min(
-        (o for o in options if seconds(o) <= enough), key=lambda o: (o.sample_bytes, o.hit_cpu)
-    )
+    }
+    return replace(found, cut="", is_in_memory=not wishes.keep_dir, **costs)

@@ -10,8 +10,8 @@ from autotune.live.dispatch import iterate
 from autotune.live.space import live_space
 from autotune.live.tuner import LiveTuner
 from autotune.loaders.rebuild import inner_loader, rebuild, settings_of
-from autotune.loaders.torch_internals import attributes_without_iterator
-from autotune.schema.arguments import parse_memory_limit, parse_switch
+from autotune.loaders.torch_internals import attributes_without_iterator, subclass_with_iterators
+from autotune.schema.arguments import parse_memory_limit, parse_space, parse_switch
 from autotune.schema.files import PathLike
 from autotune.search.policy import DEFAULT_POLICY, SearchPolicy
 from search_spaces import SearchSpace
@@ -27,6 +27,7 @@ def adaptive(
     space: SearchSpace | Mapping[str, object] | PathLike | None = None,
     static_data: bool = False,
     exact: bool = False,
+    keep_dir: PathLike | None = None,
     _policy: SearchPolicy = DEFAULT_POLICY,
 ) -> Loader:
     """A copy of `loader` that tunes its workers, prefetch and pinning while you train with it.
@@ -38,10 +39,14 @@ def adaptive(
         memory_limit: The host memory that loading may add: bytes, or "8GiB".
         static_data: Your word that files and remote objects do not change during the run.
         exact: Give the plain loader's batches bit for bit, random draws included.
+        keep_dir: A folder in which decoded data is kept, so that the next run starts warm.
     """
     if cache is not None:
         entry_in(cache)
-    searched = live_space(space, "Search that before training, with autotune.tune.", static_data)
+    searched = live_space(
+        parse_space(space, static_data, keep_dir),
+        "Search that before training, with autotune.tune.",
+    )
     limit = parse_memory_limit(memory_limit) or searched.memory_limit
     copy = rebuild(loader, settings_of(loader))
     _make_adaptive(
@@ -73,7 +78,9 @@ def _make_adaptive(
         )
 
     members = {"__iter__": __iter__, "__reduce_ex__": __reduce_ex__, "_autotune_base": base}
-    loader.__class__ = type(base.__name__, (base,), {**members, "_autotune_tuner": tuner})
+    loader.__class__ = subclass_with_iterators(
+        base, tuner.open_untuned, {**members, "_autotune_tuner": tuner}
+    )
     return loader
 
 

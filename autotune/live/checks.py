@@ -5,6 +5,7 @@ import multiprocessing
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 
 from torch.utils.data import DataLoader
 
@@ -45,6 +46,14 @@ class LiveChecks:
     def inline_seconds(self, per_sample: float | None = None) -> float:
         """To load a batch without workers, by the profile's single reads. 0 if unknown."""
         timing = self.probe.timing if self.probe else None
+        if (
+            timing
+            and timing.reads
+            and self.probe
+            and not (per_sample or self.probe.settings.batch_size)
+        ):
+            # A batch sampler's batches may differ in kind, so whole ones say more.
+            return fmean(map(sum, timing.reads))
         per_sample = per_sample or sum(part.seconds for part in self.profile.reads.parts)
         return per_sample * timing.samples_per_batch if timing else 0.0
 

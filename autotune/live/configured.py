@@ -7,7 +7,7 @@ import functools
 import torch
 from torch.utils.data import DataLoader
 
-from autotune.config import LoaderConfig, apply_shortcuts, stock_arguments
+from autotune.config import LoaderConfig, apply_shortcuts, space_of, stock_arguments
 from autotune.live.announce import say
 from autotune.live.batch_size import batch_size_of, resized
 from autotune.live.configured_tuner import ConfiguredTuner
@@ -20,7 +20,6 @@ from autotune.machine.fingerprint import differences, take_fingerprint
 from autotune.machine.ranks import is_lead_rank
 from autotune.schema.records import Settings
 from autotune.schema.wording import describe_settings
-from search_spaces import SearchSpace
 from search_spaces.knobs import READ_KNOBS
 
 _PLAN = "_autotune_config"  # on a loader whose reads the config moves: its tuner's arguments
@@ -48,8 +47,8 @@ def configure(loader: DataLoader, options: RunOptions) -> None:
     if (config := _config_for(loader, list((options.configs or {}).values()))) is None:
         say_once(f"no config was tuned for {facts.dataset}, so it runs as given")
         return
-    if options.space and options.space.static_data:
-        config = config.model_copy(update={"static_data": True})
+    words = {name: getattr(options.space, name, None) for name in ("static_data", "keep_dir")}
+    config = config.model_copy(update={name: value for name, value in words.items() if value})
     _configured.append(str(facts.dataset))
     knobs, own_size = stock_arguments(config), batch_size_of(loader)
     same_length = config.tuned_for and config.tuned_for.dataset_length in (
@@ -112,10 +111,7 @@ def _apply(loader: DataLoader, config: LoaderConfig, wanted: Settings, exact: bo
     wanted = wanted.change(in_order=given.in_order)
     own = {"num_workers": given.num_workers, "prefetch_factor": given.prefetch_factor}
     _set(loader, wanted.change(**own))
-    shortcuts = {name: value for name in READ_KNOBS if (value := getattr(config, name))}
-    space = SearchSpace(
-        **shortcuts, sample_cache_dir=config.sample_cache_dir, static_data=bool(config.static_data)
-    )
+    space = space_of(config)
     vars(loader)[_PLAN] = (space, wanted, exact, adds_persistence and given.num_workers > 0)
     return wanted.change(persistent_workers=loader.persistent_workers)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, get_worker_info
 
+from autotune.engine.passes import MakeIterator
 from autotune.live.announce import say
 from autotune.live.epochs import Epochs
 from autotune.live.forwarding import Forwarding, guarded
@@ -26,6 +27,7 @@ from autotune.process.interrupts import is_from_a_signal_handler
 from autotune.schema.records import Workload
 
 PlainIter = Callable[[DataLoader], Iterator[object]]
+KEEPS_AN_ITERATOR = "it makes its iterator by itself"
 MIN_BATCHES = 4  # in an epoch that is worth tuning
 
 
@@ -61,6 +63,17 @@ def iterate(
     if loader.persistent_workers:
         torch_internals.set_persistent_iterator(loader, epochs)
     return epochs
+
+
+def own_iterator(loader: DataLoader, tuner: LiveTuner, make: MakeIterator) -> Iterator[object]:
+    """In place of `make(loader)`, which the loader may have called without its `__iter__`."""
+    if tuner.has_started and tuner.why_untuned != KEEPS_AN_ITERATOR:
+        return tuner.open_untuned(loader, make)
+    if not tuner.has_started:
+        with guarded(tuner):
+            tuner.start(loader, _workload(loader), KEEPS_AN_ITERATOR)
+    asked, batches = tuner.clock.now(), tuner.open_untuned(loader, make)
+    return Measured(batches, tuner, asked) if tuner.has_started else batches
 
 
 def why_untunable(loader: DataLoader, is_custom: bool) -> str | None:

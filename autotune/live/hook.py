@@ -3,15 +3,20 @@
 import functools
 import logging
 import math
+import os
 from collections.abc import Iterator
 
 from torch.utils.data import DataLoader, get_worker_info
 
+from autotune.engine.passes import MakeIterator
+from autotune.engine.stages import WorkerStart
 from autotune.live import configured, dispatch
 from autotune.live.configured import say_once
 from autotune.live.identity import identity_of, note_site, site_of
-from autotune.live.run_directory import RunOptions
+from autotune.live.run_directory import VARIABLE, RunOptions
 from autotune.live.tuner import LiveTuner
+from autotune.loaders.rebuild import PLAIN_CLASS
+from autotune.loaders.torch_internals import hook_all_iterators, is_intercepted
 from autotune.process.failures import failure_of
 from autotune.report.log import log_to_stderr
 from autotune.search.policy import SearchPolicy
@@ -40,14 +45,27 @@ def built(loader: DataLoader) -> None:
 
 
 def iterate(loader: DataLoader, plain: dispatch.PlainIter, is_custom: bool) -> Iterator[object]:
-    tuner = None
+    tuner = _tuner_if_any(loader)
+    return dispatch.iterate(loader, tuner, plain, is_custom) if tuner else plain(loader)
+
+
+def _make_iterator(loader: DataLoader, make: MakeIterator) -> Iterator[object]:
+    is_ours = hasattr(type(loader), PLAIN_CLASS) or isinstance(loader.worker_init_fn, WorkerStart)
+    is_private = (
+        is_ours or get_worker_info() or is_intercepted(loader) or VARIABLE not in os.environ
+    )
+    tuner = None if is_private else _tuner_if_any(loader)
+    return dispatch.own_iterator(loader, tuner, make) if tuner else make(loader)
+
+
+def _tuner_if_any(loader: DataLoader) -> LiveTuner | None:
     try:
         is_tuned = _options().configs is None or configured.is_watched(loader)
         if is_tuned and not hasattr(type(loader), "_autotune_base"):
-            tuner = _tuner_for(loader)
+            return _tuner_for(loader)
     except Exception as error:
         say_once(f"a loader runs as given: {failure_of(error).reason}")
-    return dispatch.iterate(loader, tuner, plain, is_custom) if tuner else plain(loader)
+    return None
 
 
 def _tuner_for(loader: DataLoader) -> LiveTuner:
@@ -63,3 +81,6 @@ def _tuner_for(loader: DataLoader) -> LiveTuner:
         )
         _tuners[key].time.own_seconds = import_seconds
     return _tuners[key]
+
+
+hook_all_iterators(DataLoader, _make_iterator)

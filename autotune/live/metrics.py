@@ -26,8 +26,8 @@ def metrics(loader: object) -> dict[str, float]:
         "loader/memory_bytes": tuner.reserved,
         "loader/settled": int(tuner.settled),
     }
-    if (reads := tuner.shortcuts.reads) and reads.hit_share is not None:
-        values["loader/cache_hits"] = reads.hit_share
+    if (hits := tuner.shortcuts.hit_share) is not None:
+        values["loader/cache_hits"] = hits
     recent = tuner.time.recent()
     if recent.batches and recent.seconds:
         values["loader/waiting"] = recent.waited / recent.seconds

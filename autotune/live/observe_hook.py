@@ -6,6 +6,7 @@ It takes the place of `hook`, and imports none of the tuner.
 import atexit
 import functools
 import os
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
@@ -17,6 +18,7 @@ from autotune.live.observer import ObservedPass, Observer
 from autotune.live.run_directory import ObservedReport, RunDirectory, RunOptions
 from autotune.loaders import torch_internals
 from autotune.loaders.describe import datasets_in
+from autotune.loaders.patches import attribute_slot, patched, to
 from autotune.loaders.rebuild import settings_of
 from autotune.machine.clock import SYSTEM_CLOCK
 from autotune.machine.device import has_started_a_device
@@ -28,6 +30,13 @@ _observers: dict[tuple[int, str], Observer] = {}
 _known: weakref.WeakKeyDictionary[DataLoader, Observer] = weakref.WeakKeyDictionary()
 _passes: weakref.WeakKeyDictionary[object, ObservedPass] = weakref.WeakKeyDictionary()
 _has_configs = RunOptions.of_this_program().configs is not None
+
+
+class _Now(threading.local):
+    is_iterating = False
+
+
+_now = _Now()
 
 
 def built(loader: DataLoader) -> None:
@@ -46,12 +55,13 @@ def iterate(
     with suppress(Exception):
         observer = None if get_worker_info() else _observer_for(loader)
     asked = SYSTEM_CLOCK.now()
-    if _has_configs:
-        from autotune.live import hook
+    with patched([to(attribute_slot(_now, "is_iterating"), True)]):
+        if _has_configs and plain.__name__ == "__iter__":
+            from autotune.live import hook
 
-        batches = hook.iterate(loader, plain, is_custom)
-    else:
-        batches = plain(loader)
+            batches = hook.iterate(loader, plain, is_custom)
+        else:
+            batches = plain(loader)
     if observer and not torch_internals.is_torchs(batches) and _has_configs:
         return _Observed(batches, ObservedPass(observer, asked, []))
     if observer:
@@ -59,6 +69,13 @@ def iterate(
             pids = [worker.pid for worker in torch_internals.workers_of(batches) if worker.pid]
             _passes[batches] = ObservedPass(observer, asked, pids)
     return batches
+
+
+def _make_iterator(
+    loader: DataLoader, make: Callable[[DataLoader], Iterator[object]]
+) -> Iterator[object]:
+    """A loader may make one without its `__iter__`."""
+    return make(loader) if _now.is_iterating else iterate(loader, make, False)
 
 
 class _Observed(Iterator[object]):
@@ -125,3 +142,4 @@ def _save_all() -> None:
 if hasattr(os, "register_at_fork"):  # a forked rank keeps sums of its own
     os.register_at_fork(after_in_child=_known.clear)
 torch_internals.intercept_batches(_take)
+torch_internals.hook_all_iterators(DataLoader, _make_iterator)

@@ -16,6 +16,7 @@ from autotune.schema.records import (
     Trial,
 )
 from autotune.search.decision import Ranking
+from search_spaces import SearchSpace
 
 SUMMED_ERROR = 0.15  # of a speed that is added up from two measurements
 
@@ -27,7 +28,8 @@ class Job(NamedTuple):
     is_settled: bool
     read_knobs: tuple[str, ...] = ()  # that the space opens
     cache: CacheUse | None = None
-    static_data: bool = False
+    space: SearchSpace = SearchSpace()
+    also_on: tuple[str, ...] = ()
 
 
 def run_of(
@@ -39,7 +41,9 @@ def run_of(
         given=predictor.given,
         tuned=("num_workers", "prefetch_factor", *pinning, *job.read_knobs),
         cache=job.cache,
-        static_data=job.static_data,
+        static_data=job.space.static_data,
+        keep_dir=job.space.keep_dir,
+        also_on=job.also_on,
         recommended=best,
         yours=_yours(predictor, best, checks.inline_seconds()),
         limits=predictor.limits,
@@ -88,3 +92,19 @@ def kept_for_exactness(given: Settings) -> Finding:
         " draw. To have it tuned, leave out --exact (exact=True), or set it yourself."
     )
     return Finding("exact", message)
+
+
+def also_on(knobs: tuple[str, ...], hits: float | None) -> Finding:
+    answered = "" if hits is None else f" The call cache has answered {hits:.0%} of the calls."
+    message = (
+        f"It ran with {', '.join(knobs)} throughout, so no figure here is that of the plain loader."
+    )
+    return Finding("shortcuts", message + answered)
+
+
+NO_LATER_WORKERS = Finding(
+    "not-adapted",
+    "Workers were not tried: the first reads did not promise a gain, and reads in this process open"
+    " or keep something that later workers would inherit. Give the loader a worker yourself: the"
+    " count is then tuned from there.",
+)

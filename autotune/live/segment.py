@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
 from autotune.checks import crossing
 from autotune.engine.order import END, EpochOrder
+from autotune.engine.passes import MakeIterator
+from autotune.engine.reuse import ReusedPass
 from autotune.engine.seeding import BatchSeeds
 from autotune.engine.stages import Stage, with_stages
 from autotune.fast.fast_reads import FastReads
@@ -69,6 +72,7 @@ class IndexFeed:
 
     def open(self, epoch: Epoch, position: int) -> None:
         self._order, self._number, self._salt = epoch.order, epoch.number, epoch.salt
+        self._keys = epoch.seeds.keys if epoch.seeds else ()
         self.position = position  # of the next batch to deliver
         self.pending: deque[Entry] = deque()  # requested, and not yet delivered
         self.is_open, self.is_used_up = True, False
@@ -94,7 +98,7 @@ class IndexFeed:
         self.pending.append(entry)
         if not self._as_requests:
             return entry
-        return Request(entry, self._number, position, self._salt, file_events.changes)
+        return Request(entry, self._number, position, self._salt, self._keys, file_events.changes)
 
     def delivered(self) -> None:
         if self.pending:
@@ -125,17 +129,26 @@ class Segment(Iterator[object]):
         self.started = perf_counter()
         stages = [self._answering_stage(loader)] if self._answers else []
         self._start_worker = with_stages(loader.worker_init_fn, *stages)
-        if is_timed and settings.num_workers and (log := unnamed_log(self)):
-            stages.append(read_log := ReadLog(log))
-            self._read_log = read_log
+        is_logged = settings.num_workers and (is_timed or settings.reuse_workers)
+        if is_logged and (log := unnamed_log()):
+            stages.append(log)
+            self._read_log = log
         if stages:
             loader.worker_init_fn = with_stages(loader.worker_init_fn, *stages)
-        make: Callable[[], Iterator[object]] = partial(torch_internals.stock_iterator, loader)
+        make: MakeIterator = torch_internals.stock_iterator
         if settings.num_workers:
             on_wait = _nothing if self.is_users else HangWatch(self._quarantine)
-            make = partial(torch_internals.WatchedIterator, loader, on_wait, shut_down_workers)
+            make = partial(
+                torch_internals.WatchedIterator, on_wait=on_wait, around_shutdown=shut_down_workers
+            )
         reads = epoch.reads if any(settings.read_knobs) else None
-        self.batches = reads.make_iterator(loader, settings, make) if reads else make()
+        self.batches = reads.make_iterator(loader, settings, make) if reads else make(loader)
+        if isinstance(self.batches, ReusedPass):  # its workers may be those of an earlier segment
+            first: Any = self.batches.first_loader
+            self._quarantine = getattr(first.multiprocessing_context, "quarantine", None)
+            self._read_log = next(
+                (s for s in first.worker_init_fn.stages if isinstance(s, ReadLog)), None
+            )
         self.ready = perf_counter()
         if not self.is_users:
             torch_internals.ignore_worker_deaths(self.batches)
@@ -154,9 +167,7 @@ class Segment(Iterator[object]):
         if system.FORKS:
             self._quarantine = Quarantine(trains=True)
             loader.multiprocessing_context = QuietContext(self._quarantine)
-        return epoch.watch.stage(
-            epoch.seeds.keys, self._quarantine.files if self._quarantine else ()
-        )
+        return epoch.watch.stage(self._quarantine.files if self._quarantine else ())
 
     def restart(self, epoch: Epoch, position: int = 0) -> None:
         """The same workers drop what they have queued, and go on from there."""
@@ -187,7 +198,7 @@ class Segment(Iterator[object]):
             epoch.watch.check_delivery(delivery)
             if system.FORKS and self._auditor.is_due():
                 workers = self.settings.num_workers
-                request = Request(entry, 0, feed.position, epoch.salt)
+                request = Request(entry, 0, feed.position, epoch.salt, epoch.seeds.keys)
                 seat = ((feed.position - self._first) % workers, workers)
                 self._auditor.start(epoch.loader, self._start_worker, request, seat, delivery.batch)
             epoch.seeds.advance(delivery.drawn)

@@ -1,4 +1,4 @@
-"""`sample_cache`, `read_threads` and `batched_reads` during training.
+"""The knobs of `fast` during training.
 
 They are on from the first batch, where the dataset allows them: a trial without the cache would
 leave holes in it. The user's own settings run later, once the training can afford that.
@@ -6,17 +6,20 @@ leave holes in it. The user's own settings run later, once the training can affo
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
+from autotune.engine.passes import MakeIterator
 from autotune.fast.fast_reads import FastReads
+from autotune.fast.options import open_knobs, opens_shortcuts, wishes_of
 from autotune.fast.store import Field
-from autotune.fast.survey import opens_shortcuts, wishes_of
 from autotune.schema.records import CacheUse, Limits, Settings, Shortcuts, Workload
 from autotune.search.grid import lay_out
 from search_spaces import SearchSpace
-from search_spaces.knobs import READ_KNOBS
+from search_spaces.knobs import READ_KNOBS, SAMPLE_KNOBS
 
 FILLED = 0.5  # of the samples that the cache can hold: from here on an epoch is a later one
 
@@ -28,18 +31,42 @@ class LiveShortcuts:
         self.reads: FastReads | None = None
         self.knobs: dict[str, int] = {}  # those that are on
         self.first_speed: float | None = None
+        self.untuned: FastReads | None = None  # for passes that no search decides
+        self.untuned_knobs: tuple[str, ...] = ()
 
-    def look_at(self, loader: DataLoader, workload: Workload, limits: Limits) -> Workload:
-        self.reads = FastReads(self._wishes, limits)
-        found = self.reads.look_at(loader)
+    def look_at(
+        self, loader: DataLoader, workload: Workload, limits: Limits, why_no_samples: str = ""
+    ) -> Workload:
+        self.reads = FastReads(self._wishes, limits, waits=False)
+        found = self.reads.look_at(loader, why_no_samples)
         grid = lay_out(self._space, Settings(), {}, replace(workload, shortcuts=found), limits)
         self.knobs = {knob: value for knob in READ_KNOBS if (value := max(grid.of(knob)))}
-        is_filling = "sample_cache" in self.knobs
+        is_filling = self.on(Settings()).caches
         return replace(workload, shortcuts=replace(found, is_filling=is_filling))
 
     def on(self, settings: Settings) -> Settings:
         off = {knob: getattr(Settings, knob) for knob in READ_KNOBS}
         return settings.change(**off | self.knobs)
+
+    def open_untuned(
+        self, loader: DataLoader, make: MakeIterator, limits: Limits | None
+    ) -> Iterator[Any]:
+        """With the knobs that suit any loader, and leave its workers and its draws alone."""
+        knobs = open_knobs(self._space) - set(SAMPLE_KNOBS)
+        if not loader.num_workers or isinstance(loader.dataset, IterableDataset):
+            knobs -= {"reuse_workers"} if loader.num_workers else {"reuse_workers", "shared_slots"}
+        if not knobs:
+            return make(loader)
+        self.untuned = self.untuned or FastReads(self._wishes, limits, waits=False)
+        self.untuned_knobs = tuple(knob for knob in READ_KNOBS if knob in knobs)
+        settings = Settings().change(**dict.fromkeys(knobs, True))
+        self.untuned.begin_epoch(loader, settings)
+        return self.untuned.make_iterator(loader, settings, make)
+
+    @property
+    def hit_share(self) -> float | None:
+        reads = self.reads or self.untuned
+        return reads.hit_share if reads else None
 
     def close(self) -> None:
         self.reads, self.knobs = None, {}
@@ -52,6 +79,13 @@ class LiveShortcuts:
 
     def phase(self, known: Shortcuts, samples: float | None) -> Shortcuts:
         """`known`, for the epoch that begins."""
+        if self.reads and self.reads.calls and known.calls and not known.cut:
+            counts = self.reads.call_counts()
+            return replace(
+                known,
+                is_filling=counts["hits"] + counts["new"] + counts["full"]
+                < FILLED * (samples or 1),
+            )
         if not (self.reads and known.cut and "sample_cache" in self.knobs):
             return known
         if not (store := self.reads.store):
@@ -61,6 +95,8 @@ class LiveShortcuts:
         return replace(known, is_filling=not store.is_full and store.header[Field.HELD] < enough)
 
     def use(self, found: Shortcuts | None) -> CacheUse | None:
-        if not (found and found.cut and "sample_cache" in self.knobs):
+        if not (found and found.is_cached and self.on(Settings()).caches):
             return None
-        return CacheUse(max(1, found.room), self._space.sample_cache_dir, self.first_speed)
+        return CacheUse(
+            max(1, found.room), self._space.sample_cache_dir, self.first_speed, self.hit_share
+        )

@@ -18,9 +18,9 @@ def opened_in(space: SearchSpace) -> list[str]:
     return [name for name in CHANGE_THE_TRAINING if getattr(space, name) != "keep"]
 
 
-def live_space(space: object, remedy: str, static_data: bool = False) -> SearchSpace:
+def live_space(space: object, remedy: str) -> SearchSpace:
     """Raises if it opens a knob that would change a running training."""
-    parsed = parse_space(space, static_data)
+    parsed = parse_space(space)
     if opened := opened_in(parsed):
         raise TuneError(f"Changing {', '.join(opened)} would change a running training. {remedy}")
     return parsed

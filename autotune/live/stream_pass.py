@@ -70,7 +70,9 @@ class StreamPass(Forwarding):
             loader = rebuild(self._loader, settings)
             if settings.batch_size:
                 loader.collate_fn = partial(counted, loader.collate_fn, self._can_go_back)
-            self._pass = OwnPass(loader, not given.num_workers, settings == given, bool(effort))
+            self._pass = OwnPass(
+                loader, not given.num_workers, settings == given, bool(effort), tuner.open_untuned
+            )
         except Exception as error:
             if settings == given or is_from_a_signal_handler(error):
                 raise

@@ -7,14 +7,17 @@ import logging
 import os
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from autotune.cache import entry_in, read_entry, write_entry
+from autotune.engine.passes import MakeIterator
+from autotune.fast.survey import HELD_BACK
 from autotune.live import growth, outcome
 from autotune.live.announce import Publisher, announce
 from autotune.live.audit import Auditor
@@ -26,6 +29,7 @@ from autotune.live.run_directory import RunDirectory
 from autotune.live.shortcuts import LiveShortcuts
 from autotune.loaders.index_plan import IndexPlan
 from autotune.loaders.rebuild import settings_of
+from autotune.loaders.torch_internals import is_intercepted
 from autotune.machine import device as devices
 from autotune.machine.clock import SYSTEM_CLOCK, Clock
 from autotune.machine.fingerprint import take_fingerprint
@@ -55,6 +59,7 @@ from search_spaces.knobs import READ_KNOBS
 
 log = logging.getLogger(__name__)
 
+BAD_GUESS = 3  # times the expected wait
 GLANCES = 2  # epochs in a row that were left at once, after which the next is expected to be
 _tuners: weakref.WeakSet[LiveTuner] = weakref.WeakSet()
 
@@ -131,6 +136,12 @@ class LiveTuner:
         taken = sum(tuner.reserved for tuner in self._sharers())
         return replace(self._limits, memory=max(0, self._limits.memory - taken))
 
+    def open_untuned(self, loader: DataLoader, make: MakeIterator) -> Iterator[Any]:
+        """In place of `make(loader)`, for a pass whose settings no search decides."""
+        if get_worker_info() or is_intercepted(loader):
+            return make(loader)
+        return self.shortcuts.open_untuned(loader, make, self.limits if self.has_started else None)
+
     def begin_epoch(self) -> bool:
         """True for a loop that takes a batch or two from each iterator: too few for workers."""
         self.epoch_lengths.append(0)
@@ -165,8 +176,9 @@ class LiveTuner:
         elif is_first:
             self.is_seeded = True
             self._keep_the_draws()
-            if self.shortcuts.are_open and not self.checks.clearance.limits_workers:
-                self.workload = self.shortcuts.look_at(loader, self.workload, self.limits)
+            if self.shortcuts.are_open:
+                why = HELD_BACK * self.checks.clearance.limits_workers
+                self.workload = self.shortcuts.look_at(loader, self.workload, self.limits, why)
             self.wanted = self.shortcuts.on(self.wanted)
             if not given.num_workers and not self.trials and not self.is_configured:
                 self._choose_first_workers(probe)
@@ -318,7 +330,9 @@ class LiveTuner:
         # A read in this process may open a handle that breaks later workers.
         has_read_here = any(t.timing and not t.settings.num_workers for t in self.trials)
         own = list(dict.fromkeys([self.given, self.shortcuts.on(self.given)]))
-        may_return = self.checks.profile.leaves_no_trace and self._adds_workers
+        may_return = self.checks.profile.leaves_no_trace and (
+            self._adds_workers or self._was_a_bad_guess()
+        )
         may_return |= self.workload.stream  # which is checked after such reads
         if self.why_untuned:
             candidates = [self.given]
@@ -328,10 +342,15 @@ class LiveTuner:
             candidates = list(dict.fromkeys(candidates + own))
         if self.workload.shortcuts and self.workload.shortcuts.is_filling and not self.why_untuned:
             # Stock reads are the faster for now, and would never fill the cache.
-            candidates = [settings for settings in candidates if settings.sample_cache]
+            candidates = [settings for settings in candidates if settings.caches]
         # A leap that overshoots is paid for by the training, so the first one is shorter.
         policy = replace(self.policy, first_leap=self.policy.first_workers)
         return Ranking(Predictor(trials, candidates, self.given, self.workload, limits), policy)
+
+    def _was_a_bad_guess(self) -> bool:
+        """Whether loading takes far longer than the few reads by which workers were ruled out."""
+        waits = [t.timing.wait for t in self.trials if t.timing and not t.settings.num_workers]
+        return max(waits, default=0.0) > max(BAD_GUESS * self.checks.inline_seconds(), 0.005)
 
     def effort_for(self, settings: Settings) -> Effort | None:
         """How long to measure the loop with these settings. None where there is no need."""
@@ -455,18 +474,35 @@ class LiveTuner:
             best = replace(best, confirmed=self.settled and self._challenger is None)
         seconds, trials = self.clock.now() - self._began, tuple(self.trials)
         opened = tuple(knob for knob in READ_KNOBS if getattr(self.space, knob) != "keep")
-        cache = self.shortcuts.use(self.workload.shortcuts) if best.settings.sample_cache else None
+        cache = self.shortcuts.use(self.workload.shortcuts) if best.settings.caches else None
         job = outcome.Job(
-            self._fingerprint, seconds, trials, self.settled, opened, cache, self.space.static_data
+            self._fingerprint,
+            seconds,
+            trials,
+            self.settled,
+            opened,
+            cache,
+            self.space,
+            self.shortcuts.untuned_knobs,
         )
         return outcome.run_of(ranking, best, self.checks, self._urgent_findings(best), job)
 
     def _urgent_findings(self, best: PooledResult) -> tuple[Finding, ...]:
         found = tuple(self.checks.clearance.findings)
+        if self.shortcuts.untuned_knobs:
+            found += (outcome.also_on(self.shortcuts.untuned_knobs, self.shortcuts.hit_share),)
+        if self._ruled_out_workers(best):
+            found += (outcome.NO_LATER_WORKERS,)
         if not self.why_untuned:
             return found
         could_gain = best.waiting > self.policy.idle_waiting and not self._is_held_for_safety
         return outcome.not_adapted(self.why_untuned, best.waiting, could_gain), *found
+
+    def _ruled_out_workers(self, best: PooledResult) -> bool:
+        is_waiting = not best.settings.num_workers and best.waiting > 0.5 and not self.why_untuned
+        return is_waiting and not (
+            self.checks.profile.leaves_no_trace or self.workload.stream or not self._candidates()
+        )
 
     def _publish(self, run: Run) -> None:
         is_final = self.settled and self._challenger is None

@@ -83,10 +83,10 @@ class Watch:
         self._tracer, self.has_read_here = Tracer(walk, static_data), False
         file_events.count_changes()
 
-    def stage(self, keys: tuple[int, ...], files: Sequence[OpenFile]) -> Added:
+    def stage(self, files: Sequence[OpenFile]) -> Added:
         tables = frozenset(table.number for table in self._state.walk.tables)
         expected = None if system.FORKS else portable_digests(self._state)
-        return Added(keys, tables, self._harmless, self._static_data, files, expected)
+        return Added(tables, self._harmless, self._static_data, files, expected)
 
     def check_loop(self) -> None:
         if paths := self._state.changes():

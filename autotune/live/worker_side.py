@@ -35,6 +35,7 @@ class Request(NamedTuple):
     epoch: int  # of persistent workers
     position: int  # -1: it only takes a worker's turn
     salt: int = 0  # differs from pass to pass, and from rank to rank
+    keys: tuple[int, ...] = ()  # of the training process's generators, where it has no workers
     file_changes: int = 0  # that the training process had made by then
 
 
@@ -59,6 +60,9 @@ class SharedKeys:
     def publish(self, keys: Sequence[int]) -> None:
         self._keys[: len(keys) + 1] = [len(keys), *keys]
         self._are_set.set()
+
+    def clear(self) -> None:
+        self._are_set.clear()
 
     def wait(self) -> list[int]:
         self._are_set.wait()
@@ -88,6 +92,14 @@ class InPlaceOfWorkers(_Answering):
     keys: SharedKeys | None
     users_workers: int
     _tracer: Tracer | None = None
+
+    @property
+    def signature(self) -> object:
+        return self.keys is None, self.users_workers
+
+    def before_restart(self) -> None:
+        if self.keys:
+            self.keys.clear()
 
     def start(self, worker: int, init: Callable[[], None]) -> None:
         info, self._tracer = torch_internals.worker_info(), None
@@ -130,7 +142,6 @@ class InPlaceOfWorkers(_Answering):
 class Added(_Answering):
     """For workers that stand in for reads in the training process."""
 
-    keys: tuple[int, ...]
     tables: frozenset[int]  # that the training process checks row by row
     harmless: Sequence[str]  # paths that reads are known to write
     static_data: bool
@@ -139,9 +150,19 @@ class Added(_Answering):
 
     def start(self, worker: int, init: Callable[[], None]) -> None:
         self._is_open = False
+        self._files: list[OpenFile] = getattr(self, "_files", [])
         init()
 
-    def _open(self, reads: Reads) -> None:
+    @property
+    def signature(self) -> object:
+        return (
+            self.tables,
+            self.harmless,
+            [file for file in self.files if file.is_read],
+            self.expected,
+        )
+
+    def _open(self, reads: Reads, keys: Sequence[int]) -> None:
         walk, self._is_open, self._has_read = ReadWalk(reads, in_a_fork=True), True, False
         self._differing: list[str] = []
         if self.expected is not None:
@@ -151,11 +172,13 @@ class Added(_Answering):
             ]
         self._harmless = list(self.harmless)
         self._state, self._tracer = Snapshot(walk, self._harmless), Tracer(walk, self.static_data)
-        self._seeds = BatchSeeds(generators_of(walk.generators), self.keys)
+        self._seeds = BatchSeeds(generators_of(walk.generators), keys)
         self._judge = WriteJudge(reads, is_at_the_start=False)
         read_files = itertools.islice((f for f in self.files if f.is_read), WATCHED_FILES)
         # A duplicate keeps the position if a read closes the file and opens its own.
-        self._files = [file._replace(descriptor=_duplicate(file)) for file in read_files]
+        self._files = self._files or [
+            file._replace(descriptor=_duplicate(file)) for file in read_files
+        ]
         self._positions = positions_in(self._files)
 
     def _read(self, request: Request, inner: Fetch) -> tuple[object, Inputs, int, str]:
@@ -174,7 +197,7 @@ class Added(_Answering):
 
     def fetch(self, reads: Reads, request: Request, inner: Fetch) -> Delivery:
         if not self._is_open:
-            self._open(reads)
+            self._open(reads, request.keys)
         if self._differing:
             return Delivery(None, unchecked=f"a spawned worker has another {self._differing[0]}")
         had_opencv = "cv2" in sys.modules

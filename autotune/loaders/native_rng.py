@@ -68,7 +68,8 @@ class _Numba(NativeGenerator):
         return [layouts.twister_words(address) for _, address in self._states()]
 
 
-NATIVE_GENERATORS: tuple[NativeGenerator, ...] = (_Libc(), _Numba())
+NUMBA = _Numba()
+NATIVE_GENERATORS = (_Libc(), NUMBA)
 
 
 def seed_unreadable(value: int) -> None:

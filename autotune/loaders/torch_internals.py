@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+import random
 import select
 import sys
 import threading
@@ -15,16 +16,19 @@ from multiprocessing.process import BaseProcess
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils import _pytree
 from torch.utils.data import DataLoader, Dataset, dataloader
-from torch.utils.data._utils import fetch, pin_memory, signal_handling, worker
+from torch.utils.data._utils import collate, fetch, pin_memory, signal_handling, worker
 
 # Gets a fetcher, which has `dataset` and `collate_fn`; the indices; and what would read them.
 Around = Callable[[Any, Any, Callable[[Any], object]], object]
 
 FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")  # attributes of a module
+
+COLLATE_FUNCTIONS = collate.default_collate_fn_map
 
 pin_batch = pin_memory.pin_memory
 map_leaves = _pytree.tree_map
@@ -59,7 +63,7 @@ def drop_worker_options(loader: DataLoader) -> None:
 
 def stock_iterator(loader: DataLoader) -> Iterator[Any]:
     """Past a subclass's `__iter__`, and the hook of `autotune run`."""
-    return DataLoader._get_iterator(loader)
+    return inspect.unwrap(DataLoader._get_iterator)(loader)
 
 
 class WatchedIterator(dataloader._MultiProcessingDataLoaderIter):
@@ -118,14 +122,17 @@ class WatchedIterator(dataloader._MultiProcessingDataLoaderIter):
 
 def watch_for_deaths(iterator: object) -> None:
     """With a timeout, torch's own iterator looks at its workers only when that has run out."""
-    if type(iterator) is dataloader._MultiProcessingDataLoaderIter:
-        iterator.__class__ = WatchedIterator
-        iterator.end_reads_from_the_dead()  # type: ignore[attr-defined]
+    if type(own := _torchs(iterator)) is dataloader._MultiProcessingDataLoaderIter:
+        own.__class__ = WatchedIterator
+        own.end_reads_from_the_dead()  # type: ignore[attr-defined]
 
 
 def has_stock_iterator(loader: DataLoader) -> bool:
     names = ("_get_iterator", "_index_sampler", "_auto_collation")
-    return all(getattr(type(loader), name) is getattr(DataLoader, name) for name in names)
+    own, stock = (
+        [inspect.unwrap(getattr(kind, n)) for n in names] for kind in (type(loader), DataLoader)
+    )
+    return own == stock
 
 
 def bypasses_stock_iteration(kind: type) -> bool:
@@ -156,15 +163,24 @@ def intercepting_all_iterators(
 
 def subclass_with_iterators(
     base: type[DataLoader],
-    make: Callable[[DataLoader, Callable[[], Iterator[Any]]], Iterator[Any]],
+    make: Callable[[DataLoader, Callable[[DataLoader], Iterator[Any]]], Iterator[Any]],
     members: dict[str, object],
 ) -> type[DataLoader]:
     """The same for every loader of a new class."""
 
+    @functools.wraps(base._get_iterator)
     def _get_iterator(self: DataLoader) -> Iterator[Any]:
-        return make(self, lambda: base._get_iterator(self))
+        return make(self, base._get_iterator)
 
     return type(base.__name__, (base,), {**members, "_get_iterator": _get_iterator})
+
+
+def hook_all_iterators(
+    kind: Any, make: Callable[[DataLoader, Callable[[DataLoader], Iterator[Any]]], Iterator[Any]]
+) -> None:
+    """For good, and for every loader: also one that never calls `DataLoader.__iter__`."""
+    usual = kind._get_iterator
+    kind._get_iterator = functools.wraps(usual)(lambda self: make(self, usual))
 
 
 def fetching_through(iterator: Any, around: Around) -> Iterator[Any]:
@@ -192,7 +208,7 @@ def intercept_batches(take: Callable[[object, Callable[[], object]], object]) ->
 
 
 def is_torchs(iterator: object) -> bool:
-    return isinstance(iterator, dataloader._BaseDataLoaderIter)
+    return type(iterator).__module__ in (dataloader.__name__, __name__)
 
 
 def is_intercepted(loader: DataLoader) -> bool:
@@ -224,8 +240,8 @@ def shut_down_workers(iterator: object) -> None:
 def ignore_worker_deaths(iterator: object) -> None:
     """Until the next batch is asked for. torch would raise wherever the main thread is."""
     if getattr(iterator, "_worker_pids_set", False):
-        vars(iterator)["_worker_pids_set"] = False
-        signal_handling._remove_worker_pids(id(iterator))
+        vars(own := _torchs(iterator))["_worker_pids_set"] = False
+        signal_handling._remove_worker_pids(id(own))
 
 
 def raise_on_worker_deaths() -> None:
@@ -245,18 +261,76 @@ def fetcher_of(loader: DataLoader) -> Any:
     return fetch._MapDatasetFetcher(loader.dataset, batched, loader.collate_fn, False)
 
 
-def fetch_in_worker_through(around: Around) -> None:
-    """For this worker's own batches, and not for a loader that its dataset runs."""
-    create = inspect.unwrap(dataloader._DatasetKind.create_fetcher)
+def fetch_in_worker_through(around: Around, resume: Callable[[], bool]) -> None:
+    """For this worker's own batches, and not for a loader that its dataset runs. `resume` is
+    called as the worker is told to, and says whether a pass follows."""
+    create, is_first = inspect.unwrap(dataloader._DatasetKind.create_fetcher), True
 
     @functools.wraps(create)
-    def create_fetcher(kind: int, own: Any, *arguments: Any) -> object:
+    def create_fetcher(*arguments: Any) -> object:
+        nonlocal is_first
         if sys._getframe(1).f_code is not worker._worker_loop.__code__:
-            return create(kind, own, *arguments)
-        fetcher = create(kind, own, *arguments)
-        return SimpleNamespace(fetch=lambda index: around(fetcher, index, fetcher.fetch))
+            return create(*arguments)
+        follows, is_first = is_first or resume(), False
+        own: Any = create(*arguments) if follows else None
+        return SimpleNamespace(fetch=lambda index: around(own, index, own.fetch))
 
     dataloader._DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
+
+
+def resume_workers(iterator: Any, times: int) -> None:
+    """Drops what they have queued, and waits until each has said so that often."""
+    for queue in iterator._index_queues * times:
+        queue.put(worker._ResumeIteration(None))
+    left = times * len(iterator._index_queues)
+    while left:
+        left -= isinstance(iterator._get_data()[0], worker._ResumeIteration)
+
+
+def begin_as_a_new_iterator(iterator: Any, loader: DataLoader) -> int:
+    """Uses the sampler and the generator as torch does for one. Returns the workers' base seed."""
+    iterator._index_sampler = loader._index_sampler
+    iter(loader._index_sampler)
+    return int(torch.empty((), dtype=torch.int64).random_(generator=loader.generator))
+
+
+def seed_as_a_new_worker(base_seed: int) -> None:
+    info = worker_info()
+    random.seed(seed := base_seed + info.id)
+    torch.manual_seed(seed)
+    np.random.seed(worker._generate_state(base_seed, info.id))
+    pose_as_worker(info.id, info.num_workers, seed, info.dataset)
+
+
+class AroundIterator(Iterator[Any]):
+    """Stands for one of torch's iterators, whose workers the functions here find through it."""
+
+    inner: Any
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__") or name == "inner":
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+
+ENDED: Iterator[Any] = iter(())
+
+
+def _torchs(iterator: object) -> Any:
+    return iterator.inner if isinstance(iterator, AroundIterator) else iterator
+
+
+def has_workers(iterator: object, all_alive: bool = False) -> bool:
+    """Whether it has some that were not told to end."""
+    is_open = bool(workers_of(iterator)) and not getattr(iterator, "_shutdown", True)
+    return is_open and not (all_alive and any(w.exitcode is not None for w in workers_of(iterator)))
+
+
+def is_plain_tensor(value: Any) -> bool:
+    if type(value) is not torch.Tensor or not value.is_cpu or value.layout is not torch.strided:
+        return False
+    is_special = value.is_nested or value.is_quantized or value.is_conj() or value.is_neg()
+    return not (is_special or value.requires_grad)
 
 
 def worker_info() -> worker.WorkerInfo:
@@ -276,6 +350,14 @@ def pose_as_worker(number: int, workers: int, seed: int, dataset: Dataset) -> No
 def writes_to(tensor: torch.Tensor) -> int:
     """Counts the in-place operations on it and its views."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def has_hooks(stage: object) -> bool:
+    """Whether calling it runs more than its own code."""
+    if not isinstance(stage, nn.Module):
+        return False
+    everyones = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+    return any((*everyones, *(getattr(stage, name) for name in FORWARD_HOOKS)))
 
 
 def module_namespaces(attributes: dict[str, Any]) -> list[dict[str, Any]]:

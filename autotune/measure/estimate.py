@@ -147,9 +147,7 @@ def _over_an_epoch(timing: Timing, seen: Observation, ramp: int, read_seconds: f
     if batches is None:
         return timing
     samples = workload.samples or batches * seen.samples_per_batch
-    restarts = (workers > 0 and not settings.persistent_workers) or (
-        workload.stream and not workers
-    )
+    restarts = (workers > 0 and not settings.keeps_workers) or (workload.stream and not workers)
     # A step's first calls are slow once in a job, not once an epoch.
     slowest = timing.step * max(timing.step_pattern, default=1.0)
     warm_up = sum(max(0.0, mark.step - slowest) for mark in marks[: min(ramp, WARM_UP_STEPS)])

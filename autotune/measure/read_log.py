@@ -41,14 +41,16 @@ class ReadLog(Stage):
     layer = Layer.TIMING
     log: Path
     scratch: Path | None = None  # for the temporary files of workers that may be killed
+    _file: int = -1
 
     def start(self, worker: int, init: Callable[[], None]) -> None:
         if self.scratch:
             keep_temporaries_in(self.scratch)
             exit_if_a_batch_cannot_be_sent()
         flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | getattr(os, "O_BINARY", 0)
-        self._worker, self._file, self._left = worker, os.open(self.log, flags), MAX_LOGGED_READS
-        self._queued_seconds, self._last_cpu = procfs.run_queue_clock(), process_time()
+        if self._file < 0:  # a worker that is reused starts again
+            self._file, self._queued_seconds = os.open(self.log, flags), procfs.run_queue_clock()
+        self._worker, self._left, self._last_cpu = worker, MAX_LOGGED_READS, process_time()
         init()
         self._last_cpu = process_time()
 
@@ -66,14 +68,18 @@ class ReadLog(Stage):
             blocked = max(0.0, end - start - cpu - (self._queued_seconds() - queued))
             os.write(self._file, _RECORD.pack(self._worker, start, end, cpu, blocked, before))
 
+    def before_restart(self) -> None:
+        if self.scratch is None:  # a trial wants all its passes
+            os.truncate(self.log, 0)
+
     def reads(self) -> list[Read]:
         data = self.log.read_bytes() if self.log.exists() else b""
         whole = len(data) - len(data) % _RECORD.size
         return [Read(*values) for values in _RECORD.iter_unpack(data[:whole])]
 
 
-def unnamed_log(owner: object) -> Path | None:
-    """A file for a `ReadLog` that goes with `owner`. On Linux, not even a kill leaves it behind."""
+def unnamed_log() -> ReadLog | None:
+    """Its file goes with it. On Linux, not even a kill leaves that behind."""
     try:
         if procfs.is_open_to_this_user():
             descriptor = memory_file("reads")
@@ -85,8 +91,9 @@ def unnamed_log(owner: object) -> Path | None:
             path, remove = Path(name), partial(_remove, name)
     except OSError:
         return None
-    weakref.finalize(owner, lambda pid: pid == os.getpid() and remove(), os.getpid())
-    return path
+    log = ReadLog(path)
+    weakref.finalize(log, lambda pid: pid == os.getpid() and remove(), os.getpid())
+    return log
 
 
 def _remove(path: str) -> None:

@@ -255,7 +255,7 @@ class TrialLoop:
         if spent or late:
             self._wait_for_device(meter)
             self._ramp = len(marks)
-            if not self.settings.persistent_workers and self._epoch_is_short():
+            if not self.settings.keeps_workers and self._epoch_is_short():
                 self._sample_memory()  # its workers will be gone by the end
                 meter.extend_step()
 
@@ -301,7 +301,7 @@ class TrialLoop:
                 self._patience(0 if self.settings.persistent_workers else STOP_WAIT_SECONDS),
             )
         took = self._clock.now() - began
-        if self.settings.persistent_workers or took >= STOP_WAIT_SECONDS:
+        if self.settings.keeps_workers or took >= STOP_WAIT_SECONDS:
             return 0.0
         last_read = max((read.end for read in self._read_log.reads()), default=began)
         return max(0.0, began + took - max(began, last_read))

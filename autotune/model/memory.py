@@ -48,7 +48,7 @@ class MemoryForecast:
 
     def host_bytes(self, settings: Settings) -> int:
         found = self.workload.shortcuts
-        is_held = found and settings.sample_cache and found.is_in_memory
+        is_held = found and settings.caches and found.is_in_memory
         return self.loading_bytes(settings) + (found.cache_bytes if found and is_held else 0)
 
     def cache_room(self, settings: Settings) -> int:
@@ -65,6 +65,7 @@ class MemoryForecast:
         if settings.num_workers:
             started = self.workload.worker_bytes + batch
             per_worker = max(own, started + self.copied_bytes(settings))
+            queue += settings.num_workers * batch * settings.shared_slots  # those that stand empty
             total = footprint.main + settings.num_workers * per_worker + queue
         else:
             total = max(footprint.main * max(1.0, scale), batch + queue)
@@ -76,7 +77,7 @@ class MemoryForecast:
     def copied_bytes(self, settings: Settings) -> float:
         """The pages of the dataset's Python objects that one worker ends up copying."""
         growth = self.workload.growth
-        share = 1.0 if settings.persistent_workers else 1 / settings.num_workers
+        share = 1.0 if settings.keeps_workers else 1 / settings.num_workers
         return growth.copied * (1 - (1 - share) ** growth.samples_per_page)
 
     def kept_bytes(self, settings: Settings) -> float:
@@ -86,12 +87,22 @@ class MemoryForecast:
 
     def shared_bytes(self, settings: Settings) -> int:
         in_flight = self._queue_bytes(settings) + self._largest(settings)
-        return int(in_flight * self._like(settings)[0].shared_fraction) if settings.queued else 0
+        return (
+            int(in_flight * self._like(settings)[0].shared_fraction)
+            if settings.queued and not settings.shared_slots
+            else 0
+        )
 
     def open_files(self, settings: Settings) -> int:
         """Batches that arrive ahead of their turn keep a descriptor for each tensor."""
         if not settings.num_workers:
             return 0
+        if settings.shared_slots:  # two for each slot
+            return (
+                _FILES_PER_LOADER
+                + (_FILES_PER_WORKER + 4) * settings.num_workers
+                + 2 * settings.queued
+            )
         footprint, scale, _ = self._like(settings)
         tensors = footprint.tensors * (scale if footprint.tensors > _COLLATED_TENSORS else 1)
         prefetch = settings.prefetch_factor or 0

@@ -66,7 +66,7 @@ class Predictor:
             speeds = samples / (seconds + self.workload.sampler_seconds + 1e-9)
             self._modelled.update(zip(group, map(float, speeds), strict=True))
             found, cores = self.workload.shortcuts, self.limits.cores
-            if group[0].sample_cache and found and not found.is_filling:
+            if group[0].caches and found and not found.is_filling:
                 costs = costs_for(group[0], self.trials, self.workload, cores, first_epoch=True)
                 first = epoch_seconds(costs, group, batches, cores)
                 self._filling.update(zip(group, map(float, first / seconds), strict=True))

@@ -94,7 +94,7 @@ def epoch_seconds(
         else:
             seconds = batches * max(read / workers, consume) + edge + (slowest_read - calm_read) / 3
         seconds = _soft_maximum(seconds, batches * all_cpu + edge, cores)
-        if not settings.persistent_workers:
+        if not settings.keeps_workers:
             seconds += startup_at(costs, workers)
         return float(seconds)
 

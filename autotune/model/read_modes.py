@@ -7,16 +7,25 @@ from dataclasses import replace
 
 from autotune.schema.records import Settings, Shortcuts, Trial
 
+_HOPED_OF_SLOTS = 0.85  # of a read's time, so that a trial finds out
+
 
 def _sample_cost(settings: Settings, found: Shortcuts, is_filling: bool) -> tuple[float, float]:
     """CPU time and time blocked."""
     if settings.batched_reads and found.can_batch:
         return found.batched_cpu, 0.0
     threads = max(1, min(settings.read_threads, settings.size)) if found.threads else 1
-    cpu, blocked = found.read_cpu, found.read_blocked / threads
-    if not (settings.sample_cache and found.cut):
-        return cpu, blocked
+    cpu = found.kernel_cpu if settings.fast_transforms and found.kernels else found.read_cpu
+    blocked = found.read_blocked / threads
+    if not (settings.caches and found.is_cached):
+        return cpu * (
+            _HOPED_OF_SLOTS if settings.shared_slots and settings.num_workers else 1
+        ), blocked
     share = found.share
+    if found.calls:  # the rest of a read still runs, with its waits
+        return share * (found.fill_cpu if is_filling else found.hit_cpu) + (
+            1 - share
+        ) * cpu, blocked
     if is_filling:
         return share * found.fill_cpu + (1 - share) * cpu, blocked
     return share * found.hit_cpu + (1 - share) * cpu, (1 - share) * blocked

@@ -46,3 +46,7 @@ def has_c_fields(kind: type) -> bool:
         and type(vars(kind).get("__new__")) is not type(len)
     )
     return not is_python and kind.__basicsize__ > object.__basicsize__
+
+
+def copy_memory(to: int, source: int, length: int) -> None:
+    ctypes.memmove(to, source, length)

@@ -1,7 +1,10 @@
 """What this system can do. Read these as `system.NAME`, so that a test can pose as another."""
 
+import itertools
 import os
+import platform
 import sys
+from contextlib import suppress
 
 import psutil
 
@@ -39,3 +42,14 @@ def allow_new_descriptors(is_allowed: bool) -> None:
 
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most if is_allowed else 0, most))
+
+
+def name() -> str:
+    """Equal where the same compiled code runs."""
+    return f"{sys.platform}-{platform.machine()}"
+
+
+def has_avx2() -> bool:
+    with suppress(OSError), open("/proc/cpuinfo") as info:
+        return any(" avx2" in line for line in itertools.islice(info, 40))
+    return False

@@ -9,6 +9,7 @@ import psutil
 
 from autotune.machine.clock import SYSTEM_CLOCK, Clock
 from autotune.platform import procfs
+from autotune.platform.files import OWN_PREFIX
 
 COUNTING_SECONDS = 0.5
 
@@ -61,7 +62,7 @@ def shared_files(processes: Iterable[psutil.Process]) -> dict[int, int]:
     for process in processes:
         for descriptor in procfs.open_descriptors(process.pid):
             target = procfs.target_of(descriptor, process.pid)
-            if target.startswith("/dev/shm/torch_"):
+            if target.startswith(("/dev/shm/torch_", f"/memfd:{OWN_PREFIX}slot")):
                 with suppress(OSError):
                     status = os.stat(procfs.descriptor_path(descriptor, process.pid))
                     sizes[status.st_ino] = status.st_blocks * 512

@@ -59,7 +59,7 @@ def _work(run: Run) -> str:
         "step_time": " with a wait of step_time for the step",
         "live": " in the training loop",
     }
-    found, is_cached = run.workload.shortcuts, run.recommended.settings.sample_cache
+    found, is_cached = run.workload.shortcuts, run.recommended.settings.caches
     later = " from the second epoch on" if is_cached and found and not found.is_filling else ""
     return works.get(run.step, "") + later
 

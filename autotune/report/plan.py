@@ -90,7 +90,7 @@ def _headline(plan: Plan) -> str:
     text = f"About {format_rate(planned.samples_per_second)} samples/s"
     text += f" for each of {scenario.ranks} ranks" if scenario.ranks > 1 else ""
     text += "" if planned.ceiling else " in loading alone"
-    is_cached = planned.settings.sample_cache and plan.run.cache
+    is_cached = planned.settings.caches and plan.run.cache
     text += " from the second epoch," if is_cached else ""
     text += f" on {plural(scenario.cores, 'core')}"
     if scenario.step_seconds:

@@ -46,8 +46,12 @@ def summarise(run: Run) -> Summary:
     knobs = {}
     for name, knob in KNOBS.items():
         values = {getattr(result.settings, name) for _, result in results}
+        if knob.changes_reads and name != "read_threads":  # they share the column "fast"
+            continue
         if name in _ALWAYS_SHOWN or len(values) > 1 or (knob.searched and True in values):
             knobs[name] = knob.column
+    if any(result.settings.is_fast for _, result in results):
+        knobs["is_fast"] = "fast"
     rows = [
         [label, *(cell(getattr(result.settings, knob)) for knob in knobs), *_figures(run, result)]
         for label, result in results
@@ -56,6 +60,7 @@ def summarise(run: Run) -> Summary:
         about_the_comparison(run),
         about_the_program(run),
         _cache(run),
+        _other_shortcuts(run),
         _verdict(run),
         _breakdown(run),
         _device(run),
@@ -110,12 +115,22 @@ def _figures(run: Run, result: PooledResult) -> list[str]:
 
 def _cache(run: Run) -> str:
     found, best = run.workload.shortcuts, run.recommended
-    if not (found and run.cache and best.settings.sample_cache):
+    if not (found and run.cache and best.settings.caches):
         return ""
-    place = "in memory" if found.is_in_memory else f"in {run.cache.folder}"
-    text = (
-        f"The cache keeps each sample {found.cut}: ~{format_bytes(found.cache_bytes * found.ranks)}"
-        f" {place}, for ~{found.share:.0%} of the data."
+    kept = (
+        f"each sample {found.cut}" if found.cut else f"the results of {' and '.join(found.calls)}"
+    )
+    folder = run.cache.folder if found.cut else run.keep_dir
+    size = format_bytes(found.cache_bytes * found.ranks)
+    place = "memory" if found.is_in_memory else folder
+    text = f"The cache keeps {kept}: {'~' if found.rows else 'up to '}{size} in {place}"
+    text += f", for ~{found.share:.0%} of the data" if found.rows else ""
+    if found.source_bytes and found.rows:
+        text += f", whose files take ~{format_bytes(found.source_bytes * found.rows)}"
+    text += (
+        "."
+        if run.cache.hits is None
+        else f". It has answered {run.cache.hits:.0%} of the time so far."
     )
     if found.is_filling:
         return f"{text} The figures are for the first epoch, which fills it."
@@ -123,6 +138,19 @@ def _cache(run: Run) -> str:
     speed = f"runs at {format_rate(first)} samples/s" if first else "was not timed"
     later = format_rate(best.samples_per_second)
     return f"{text} The first epoch, which fills it, {speed}; later epochs run at {later}."
+
+
+def _other_shortcuts(run: Run) -> str:
+    found, settings, sentences = run.workload.shortcuts, run.recommended.settings, []
+    if found and settings.fast_transforms:
+        sentences.append(f"Kernels run {', '.join(found.kernels)}.")
+        if found.slowest_stage:
+            sentences.append(f"The costliest stage that has none is {found.slowest_stage}.")
+    sentences += ["Rows in memory are indexed once a batch."] * settings.batched_reads
+    reused = ["Buffers"] * settings.shared_slots + ["workers"] * settings.reuse_workers
+    if reused and settings.num_workers:
+        sentences.append(f"{' and '.join(reused).capitalize()} are used again.")
+    return " ".join(sentences)
 
 
 def _verdict(run: Run) -> str:

@@ -31,9 +31,16 @@ def parse_switch(value: object, name: str) -> bool:
     return value
 
 
-def parse_space(space: object, static_data: object = False) -> search_spaces.SearchSpace:
-    words = {"static_data": True} if parse_switch(static_data, "static_data") else {}
+def parse_space(
+    space: object, static_data: object = False, keep_dir: object = None
+) -> search_spaces.SearchSpace:
+    more: dict[str, object] = (
+        {"static_data": True} if parse_switch(static_data, "static_data") else {}
+    )
+    more |= {} if keep_dir is None else {"keep_dir": keep_dir}
     try:
-        return search_spaces.SearchSpace.of(space).model_copy(update=words)
+        parsed = search_spaces.SearchSpace.of(space)
+        more |= {"call_cache": True} if keep_dir or parsed.keep_dir else {}
+        return search_spaces.SearchSpace.of({**dict(parsed), **more}) if more else parsed
     except ValueError as error:
         raise TuneError(f"Invalid search space: {error}") from None

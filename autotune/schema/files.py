@@ -15,7 +15,9 @@ CONFIG_FORMAT = "loader-autotune/config"
 RUN_FORMAT = "loader-autotune/run"
 VERSIONS = {CONFIG_FORMAT: 3, RUN_FORMAT: 3}
 # The version that brought each name.
-_SINCE = dict.fromkeys(("sample_cache", "read_threads", "batched_reads"), 2) | {"static_data": 3}
+_SINCE = dict.fromkeys(("sample_cache", "read_threads", "batched_reads"), 2)
+_SINCE |= dict.fromkeys(("shared_slots", "reuse_workers", "call_cache", "fast_transforms"), 3)
+_SINCE |= dict.fromkeys(("static_data", "keep_dir"), 3)
 MAX_RUN_BYTES = 16 * 2**20
 
 PathLike = str | os.PathLike[str]

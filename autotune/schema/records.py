@@ -158,8 +158,8 @@ class Growth:
 
 @dataclass(frozen=True)
 class Shortcuts:
-    """What `sample_cache`, `read_threads` and `batched_reads` can do for a dataset, as a few
-    reads have shown. Times and sizes are for one sample."""
+    """What the knobs of `fast` can do for a dataset, as a few reads have shown.
+    Times and sizes are for one sample."""
 
     read_cpu: float = 0.0  # in the stock way
     read_blocked: float = 0.0
@@ -184,12 +184,32 @@ class Shortcuts:
     why_no_cache: str = ""
     why_no_threads: str = ""
     why_no_batching: str = ""
+    calls: tuple[str, ...] = ()  # the library calls that are cached, in place of a cut
+    source_bytes: int = 0  # of the files or the bytes that those decode
+    kernels: tuple[str, ...] = ()  # the stages of pipelines that are sped up
+    slowest_stage: str = ""  # of the others
+    why_no_kernels: str = ""  # where they would gain
+    kernel_cpu: float = 0.0  # a read with them, and with no cache
+    can_share: bool = False  # slots
+    can_reuse: bool = False  # workers
+
+    @property
+    def is_cached(self) -> bool:
+        return bool(self.cut or self.calls)
 
     @property
     def offered(self) -> dict[str, int]:
         """The value of each knob that is worth trying."""
-        values = {"sample_cache": bool(self.cut), "read_threads": self.threads}
-        return {k: v for k, v in {**values, "batched_reads": self.can_batch}.items() if v}
+        values = {
+            "sample_cache": bool(self.cut),
+            "read_threads": self.threads,
+            "batched_reads": self.can_batch,
+            "shared_slots": self.can_share,
+            "reuse_workers": self.can_reuse,
+            "call_cache": bool(self.calls),
+            "fast_transforms": bool(self.kernels),
+        }
+        return {knob: value for knob, value in values.items() if value}
 
     @property
     def share(self) -> float:
@@ -203,7 +223,9 @@ class Shortcuts:
 
     @property
     def _whole_bytes(self) -> int:
-        return max(1, self.rows * (self.sample_bytes + STORE_BYTES))
+        if not self.rows:  # a stream of unknown length
+            return max(1, self.room * self.ranks)
+        return self.rows * (self.sample_bytes + STORE_BYTES)
 
 
 @dataclass(frozen=True)
@@ -213,6 +235,7 @@ class CacheUse:
     most_bytes: int  # for one rank
     folder: str | None
     first_samples_per_second: float | None  # measured, in the epoch that fills it
+    hits: float | None = None  # the share of the lookups so far, during a training
 
 
 @dataclass(frozen=True)
@@ -367,6 +390,8 @@ class Run:
     ranks: tuple[RankResult, ...] = ()  # where there are several
     cache: CacheUse | None = None
     static_data: bool = False  # the user's word that files and remote objects do not change
+    keep_dir: str | None = None
+    also_on: tuple[str, ...] = ()  # knobs that every trial ran with, whatever its settings say
 
     @property
     def settings(self) -> Settings:

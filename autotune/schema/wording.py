@@ -11,9 +11,10 @@ def describe_settings(settings: Settings) -> str:
     words += [f"prefetch {settings.prefetch_factor}"] if settings.num_workers else []
     words += [f"batch {settings.batch_size}"] if settings.batch_size else []
     words += ["pinned"] if settings.pin_memory else []
-    words += ["cached"] if settings.sample_cache else []
+    words += ["cached"] if settings.caches else []
     words += [plural(settings.read_threads, "read thread")] if settings.read_threads else []
     words += ["batched reads"] if settings.batched_reads else []
+    words += ["fast transforms"] if settings.fast_transforms else []
     return ", ".join(words)
 
 

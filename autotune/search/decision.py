@@ -79,7 +79,7 @@ class Ranking:
         def cost(one: Settings) -> tuple[float, ...]:
             is_change = one != self.predictor.given
             return (
-                one.sample_cache,
+                one.caches,
                 one.num_workers,
                 one.threads or 1,
                 is_change,
@@ -174,8 +174,6 @@ def _takes_less(one: Settings, other: Settings) -> bool:
     """A smaller batch; or fewer workers, threads, pinned, cached or queued batches, and no more."""
     if one.size != other.size:
         return one.size < other.size
-    mine, theirs = (
-        (s.num_workers, s.threads or 1, s.pin_memory, s.sample_cache) for s in (one, other)
-    )
+    mine, theirs = ((s.num_workers, s.threads or 1, s.pin_memory, s.caches) for s in (one, other))
     no_more = all(a <= b for a, b in zip(mine, theirs, strict=True))
     return no_more and (*mine, one.queued) < (*theirs, other.queued)

@@ -222,7 +222,7 @@ class Search:
     def time_first_epoch(self) -> Timing | None:
         """Of a recommendation with a cache, which the other trials found full."""
         best = next((result.settings for result in self.ranking.standings()), None)
-        if not (best and best.sample_cache and self._is_affordable(best)):
+        if not (best and best.caches and self._is_affordable(best)):
             return None
         # One pass: a second would find the cache full.
         effort = replace(

@@ -27,7 +27,7 @@ _EVENTS: dict[str, Event] = {
     **dict.fromkeys(("open", "sqlite3.connect"), "read"),
     **dict.fromkeys(("import", "tempfile.mkstemp", "tempfile.mkdtemp"), "import"),
 }
-_NOT_DATA = (".py", ".pyc", ".lock")
+_NOT_DATA = (".py", ".pyc", ".lock", "-lock", "lock.mdb", "-shm")
 _CACHES = tuple(f"{os.sep}{name}{os.sep}" for name in ("__pycache__", ".cache"))  # of libraries
 
 _listeners: list[Listener] = []
@@ -73,22 +73,27 @@ def _audit(name: str, arguments: tuple[Any, ...]) -> None:
     if name.startswith("tempfile."):
         _temporary[os.fsdecode(arguments[0])] = None
         _temporary.pop(next(iter(_temporary)) if len(_temporary) > 64 else "", None)
-    _tell(event, arguments[0] if event not in ("network", "import") else "")
+    target = "." if arguments[0] is None else arguments[0]
+    tell(event, "" if event in ("network", "import") else target)
     if name == "sqlite3.connect" and isinstance(arguments[0], str | os.PathLike):
-        _tell("ask", f"{os.fsdecode(arguments[0])}-wal")
+        tell("ask", f"{os.fsdecode(arguments[0])}-wal")
 
 
-def _tell(event: Event, target: object) -> None:
+def tell(event: Event, target: object) -> None:
     if not isinstance(target, str | bytes | os.PathLike):  # a descriptor
         return
     path = os.fsdecode(target)
-    is_kernels = path.startswith(procfs.KERNEL_FILES) and not path.startswith("/dev/shm/")
-    if is_kernels or path.endswith(_NOT_DATA) or path.startswith(tuple(_temporary)):
+    if not is_data(path):
         event = "import"
     elif event == "write" and (any(cache in path for cache in _CACHES) or _is_a_folder(path)):
         event = "append"
     for listener in _listeners:
         listener(event, path)
+
+
+def is_data(path: str) -> bool:
+    is_kernels = path.startswith(procfs.KERNEL_FILES) and not path.startswith("/dev/shm/")
+    return not (is_kernels or path.endswith(_NOT_DATA) or path.startswith(tuple(_temporary)))
 
 
 def _is_a_folder(path: str) -> bool:
@@ -104,7 +109,7 @@ def _opening(event: Event, function: Callable[..., object], /, *given: Any, **na
     mode = named.get("mode", found[1] if len(found) > 1 else "r")
     if found and found[0] not in ("r", "r+", "w"):
         writes = event == "read" and mode in ("r+", "w", "w+", "w-", "x", "a")
-        _tell("write" if writes else event, found[0])
+        tell("write" if writes else event, found[0])
     return function(*given, **named)
 
 
@@ -116,7 +121,7 @@ def _connecting(connect: Callable[..., Any], /, *given: Any, **named: Any) -> ob
 
     def authorise(action: int, table: str, column: object, schema: str, trigger: object) -> int:
         if action in writes and schema != "temp" and not table.startswith("sqlite_"):
-            _tell("write", path)  # what this raises, SQLite turns into an error of its own
+            tell("write", path)  # what this raises, SQLite turns into an error of its own
         return sqlite.SQLITE_OK
 
     if path and "memory" not in path.partition("?")[2] and path != ":memory:":

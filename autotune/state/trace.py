@@ -77,7 +77,7 @@ def _on_event(event: file_events.Event, path: str) -> None:
         elif event == "network":
             inputs.outside = NETWORK
         elif event == "import":
-            inputs.allowed_bytes += 2**30 * bool(path)
+            inputs.allowed_bytes += 2**30
         elif event == "write":
             inputs.wrote = path
     if event in ("write", "append"):
@@ -132,7 +132,7 @@ class Tracer:
         self.static_data = static_data
         self._held: dict[str, Signature] = {}
         self._is_connected = False
-        self._descriptors = set(procfs.open_descriptors())
+        self._descriptors = self._before = set(procfs.open_descriptors())
         self._now: dict[str, Signature] = {}
         self.follow(walk)
 
@@ -162,12 +162,13 @@ class Tracer:
     @contextmanager
     def opened(self) -> Iterator[None]:
         """Around calls of `tracing`, which may come from several threads."""
+        self._before = set() if self.static_data else set(procfs.open_descriptors())
         with patched(self._patches()), file_events.listening(_on_event):
             yield
 
     @contextmanager
     def tracing(self, inputs: Inputs, notes_errors: bool = False) -> Iterator[None]:
-        outer, tracer, modules = _active.inputs, sys.gettrace(), len(sys.modules)
+        outer, tracer, patches = _active.inputs, sys.gettrace(), len(self._known)
         before = 0 if self.static_data else procfs.bytes_read()
         _active.inputs = (*outer, inputs)
         _everywhere.append(inputs)
@@ -184,7 +185,7 @@ class Tracer:
             inputs.outside = ""
         elif self._is_connected:
             inputs.outside = NETWORK
-        elif modules != len(sys.modules):  # a library that was not there to be patched
+        elif patches != len(self._patches()):  # a library that was not there to be patched
             inputs.outside = UNSEEN
         elif (moved := procfs.bytes_read() - before) > inputs.allowed_bytes:
             held = sum(REREADS * sum(signature[:1]) for signature in self._held.values())
@@ -209,22 +210,22 @@ class Tracer:
         if self.static_data:
             return
         files = {path: found for inputs in reads for path, found in inputs.files.items()}
-        self._is_connected |= any(inputs.outside == NETWORK for inputs in reads) and self._opened(
-            "socket:"
-        )
-        if not files:
-            return
-        new = self._new_targets()
-        inodes = {signature_of(target)[3:] for target in new if target.startswith("/")}
+        now = set(procfs.open_descriptors()) if reads else set()
+        targets = {number: procfs.target_of(number) for number in now - self._descriptors}
+        if any(inputs.outside == NETWORK for inputs in reads):
+            self._is_connected |= any(target.startswith("socket:") for target in targets.values())
+        opened = {n: path for n, path in targets.items() if _is_data_file(path)}
+        inodes = {signature_of(path)[3:] for path in opened.values()}
         for path, found in files.items():
-            if kept_content or (found and found[3:] in inodes) or path.endswith("-wal"):
+            if (
+                kept_content
+                or (found and found[3:] in inodes)
+                or (path.endswith("-wal") and opened)
+            ):
                 self._held.setdefault(path, found)
-
-    def _opened(self, kind: str) -> bool:
-        return any(target.startswith(kind) for target in self._new_targets())
-
-    def _new_targets(self) -> list[str]:
-        return list(map(procfs.target_of, set(procfs.open_descriptors()) - self._descriptors))
+        for number in opened.keys() - self._before:  # also where C has opened it unheard
+            if opened[number] not in self._held:
+                self._held[opened[number]] = settled_signature_of(opened[number], waits=True)
 
     @property
     def holds_too_many(self) -> bool:
@@ -264,6 +265,12 @@ class Tracer:
         for inputs in _active.inputs:
             inputs.files.update(manifest[0])
             inputs.rows += [(self._tables[number], key, then) for number, key, then in manifest[1]]
+
+
+def _is_data_file(target: str) -> bool:
+    return (
+        target.startswith("/") and not target.endswith("(deleted)") and file_events.is_data(target)
+    )
 
 
 def _recorder(table: Table, held: object) -> object:

@@ -274,7 +274,9 @@ class ReadWalk:
         is_module = issubclass(type(holder), types.ModuleType)
         module = str(attributes_of(holder).get("__name__")) if is_module else base
         self._note_native_draw(f"{module}:{name}")
-        own = attributes_of(holder if is_module else sys.modules.get(base) if not holder else None)
+        own = attributes_of(
+            holder if is_module else sys.modules.get(base) if holder is None else None
+        )
         if name in own and not (callable(own[name]) or isinstance(own[name], types.ModuleType)):
             if module != "sys" and not is_users(module) and self._is_new((id(own), name)):
                 self._follow(item_slot(own, name), top.inner(f"{module}.{name}"))
@@ -320,8 +322,9 @@ class ReadWalk:
         if issubclass(kind, TensorDataset) and kind.__getitem__ is TensorDataset.__getitem__:
             self._tensors(attributes, place)
         spaces = torch_internals.module_namespaces(attributes) if nn.Module in kind.__mro__ else []
+        has_attributes = kind.__dictoffset__ or issubclass(kind, threading.local)
         is_filtered = is_own or issubclass(kind, _NAMESPACES)
-        for space in (attributes, *spaces) if kind.__dictoffset__ or attributes else ():
+        for space in (attributes, *spaces) if has_attributes else ():
             self._namespace(space, place, is_filtered, kind)
         for name, member in slots_of(kind).items():
             slot = Slot(partial(values.slot_value, member, value), partial(member.__set__, value))

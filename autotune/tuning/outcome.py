@@ -60,8 +60,9 @@ def run_of(
         world_size=runner.group.size,
         ranks=runner.rank_results(best.settings),
         static_data=request.space.static_data,
+        keep_dir=request.space.keep_dir,
     )
-    if best.settings.sample_cache:
+    if best.settings.caches:
         room, speed = (
             predictor.forecast.cache_room(best.settings),
             first_epoch.samples_per_second if first_epoch else None,

@@ -12,7 +12,9 @@ from autotune.checks.crossing import loop_writes
 from autotune.checks.preflight import EMPTY, Check
 from autotune.checks.same_stream import unverified_stream
 from autotune.errors import TuneError
-from autotune.fast.survey import HELD_BACK, Wishes, none_because
+from autotune.fast.options import Wishes
+from autotune.fast.sample_survey import none_because
+from autotune.fast.survey import HELD_BACK
 from autotune.machine.rank_group import RankGroup
 from autotune.machine.ranks import node_name
 from autotune.process.failures import needs_caller
@@ -163,10 +165,15 @@ class RankRunner:
     def survey(self, wishes: Wishes) -> None:
         """After the check of the first workers. A shortcut needs every rank to have it."""
         each = [none_because(HELD_BACK)]
-        if not self.clearance.limits_workers:
-            workers = any(self._checked.values())
+        if not self.executor.skips_checks:
+            why, workers = HELD_BACK * self.clearance.limits_workers, any(self._checked.values())
             each = self._everywhere(
-                partial(TrialExecutor.survey, wishes=wishes, may_use_workers=workers)
+                partial(
+                    TrialExecutor.survey,
+                    wishes=wishes,
+                    may_use_workers=workers and not why,
+                    why_no_samples=why,
+                )
             )
         found = min(each, key=lambda one: (len(one.offered), one.room))
         self.workload = replace(self.workload, shortcuts=found)

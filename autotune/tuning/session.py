@@ -8,7 +8,7 @@ import torch
 
 from autotune.errors import TuneError
 from autotune.fast.fast_reads import FastReads
-from autotune.fast.survey import opens_shortcuts, wishes_of
+from autotune.fast.options import opens_shortcuts, wishes_of
 from autotune.loaders import rng
 from autotune.machine.rank_group import RankGroup
 from autotune.process.interrupts import noting_interrupts

@@ -1,8 +1,9 @@
-"""For one rank: what its trials of `sample_cache`, `read_threads` and `batched_reads` need."""
+"""For one rank: what its trials of the knobs of `fast` need."""
 
 from __future__ import annotations
 
-import copy
+import itertools
+import math
 import secrets
 from dataclasses import replace
 from functools import partial
@@ -11,10 +12,13 @@ from time import perf_counter
 from torch.utils.data import DataLoader
 
 from autotune.checks.preflight import Preflight
+from autotune.fast.calls.store_files import private_store
 from autotune.fast.fast_reads import FastReads
 from autotune.fast.loader import NOT_STOCK, give_shortcuts
+from autotune.fast.options import Wishes
+from autotune.fast.sample_survey import none_because
 from autotune.fast.store import SampleStore
-from autotune.fast.survey import Wishes, none_because, survey
+from autotune.fast.survey import survey
 from autotune.loaders.index_plan import Entry, IndexPlan
 from autotune.loaders.rebuild import keeps_an_iterator, rebuild, stock_copy
 from autotune.loaders.torch_internals import has_stock_iterator
@@ -32,32 +36,36 @@ class ShortcutTrials:
         self._preflight = preflight
         self.reads: FastReads | None = None  # for the loader that the user gets
         self.may_use_workers = False  # to fill the cache
-        self._warm: tuple[FastReads, IndexPlan] | Failure | None = None
+        self._warm: tuple[FastReads, IndexPlan | None] | Failure | None = None
 
-    def survey(self, wishes: Wishes) -> Shortcuts:
+    def survey(self, wishes: Wishes, why_no_samples: str) -> Shortcuts:
         preflight, inner = self._preflight, self._preflight.source.inner
+        if not has_stock_iterator(inner):
+            why_no_samples = NOT_STOCK
         found = none_because(NOT_STOCK)
-        if has_stock_iterator(inner) and not keeps_an_iterator(inner):
-            found = survey(inner, preflight.supervisor, wishes, preflight.patience(0))
+        if not keeps_an_iterator(inner):
+            found = survey(
+                inner, preflight.supervisor, wishes, preflight.patience(0), why_no_samples
+            )
         self.reads = FastReads(wishes, preflight.supervisor.limits)
         self.reads.adopt(inner.dataset, found)
         return found
 
     def prepare(self, settings: Settings) -> Failure | None:
         """Fills the cache that all trials of later epochs share."""
-        if settings.sample_cache and self._warm is None:
+        if settings.caches and self._warm is None:
             try:
                 self._warm = self._fill(settings)
             except OSError as error:
                 self._warm = Failure("error", f"the cache's file cannot be made ({error.strerror})")
-        return self._warm if settings.sample_cache and isinstance(self._warm, Failure) else None
+        return self._warm if settings.caches and isinstance(self._warm, Failure) else None
 
     def applied_to(self, setup: TrialSetup) -> TrialSetup:
         if not any(setup.settings.read_knobs):
             return setup
-        if setup.settings.sample_cache and isinstance(self._warm, tuple):
+        if setup.settings.caches and isinstance(self._warm, tuple):
             return replace(setup, reads=self._warm[0], plan=self._warm[1])
-        return replace(setup, reads=self._frozen(with_store=setup.settings.sample_cache))
+        return replace(setup, reads=self._frozen(with_store=setup.settings.caches))
 
     def forget_samples(self) -> None:
         """Each trial from here on starts with an empty cache."""
@@ -65,34 +73,44 @@ class ShortcutTrials:
 
     def _frozen(self, with_store: bool) -> FastReads:
         assert self.reads and self.reads.found
-        reads, found = copy.copy(self.reads), self.reads.found
-        reads.is_frozen = True
+        reads, found = self.reads.frozen(), self.reads.found
+        if with_store and found.calls:
+            reads.calls = private_store(found.room)
         if with_store and found.cut:
             key, folder = secrets.token_hex(16), reads.wishes.folder
             reads.store = SampleStore.open(key, found.rows, found.room, folder)
         return reads
 
-    def _fill(self, settings: Settings) -> tuple[FastReads, IndexPlan] | Failure:
+    def _fill(self, settings: Settings) -> tuple[FastReads, IndexPlan | None] | Failure:
         preflight, reads = self._preflight, self._frozen(with_store=True)
         plan, found, cores = preflight.plan, reads.found, preflight.supervisor.limits.cores
-        assert plan and found
-        kept = [
-            [i for i in entry if i * _SCATTER % 2**32 < found.share * 2**32]
-            for entry in plan.entries
-        ]
-        workers = max(1, int(cores)) if settings.num_workers or self.may_use_workers else 0
-        filling = preflight.source.given.change(
-            num_workers=workers, pin_memory=False, sample_cache=True, read_threads=found.threads
+        assert found
+        entries = plan.entries if plan and plan.batched else []
+        kept = (
+            [
+                [i for i in entry if hash(i) * _SCATTER % 2**32 < found.share * 2**32]
+                for entry in entries
+            ]
+            if found.share < 1
+            else entries
         )
+        workers = max(1, int(cores)) if settings.num_workers or self.may_use_workers else 0
+        if not entries:  # a stream is split as its trials will split it
+            workers = settings.num_workers
+        knobs = {knob: value for knob, value in found.offered.items() if getattr(settings, knob)}
+        knobs |= {"read_threads": found.threads, "reuse_workers": False}
+        filling = preflight.source.given.change(num_workers=workers, pin_memory=False, **knobs)
         loader = rebuild(stock_copy(preflight.source.inner), filling)
-        seconds = min(FILL_SECONDS, preflight.budget / 10)
+        seconds = min(FILL_SECONDS if entries else math.inf, preflight.budget / 10)
         task = partial(_read, loader, filling, reads, kept, seconds)
         count = preflight.supervisor.run(task, preflight.patience(workers))
         if isinstance(count, Failure):
             return count
         if reads.store:
             reads.store.add(IS_FULL=1)
-        return reads, replace(plan, entries=plan.entries[:count])
+        if reads.calls and found.share < 1:
+            reads.calls.resize(0)
+        return reads, replace(plan, entries=entries[:count]) if plan and entries else plan
 
 
 def _read(
@@ -105,13 +123,14 @@ def _read(
 ) -> int:
     """Returns how many of the entries are now cached."""
     places = [place for place, entry in enumerate(entries) if entry]
-    vars(loader).update(
-        batch_sampler=[entries[place] for place in places], collate_fn=len, in_order=True
-    )
+    if entries:
+        vars(loader).update(
+            batch_sampler=[entries[place] for place in places], collate_fn=len, in_order=True
+        )
     give_shortcuts(loader, settings, reads)
     began, batches = perf_counter(), iter(loader)
     keep_alive(batches)
-    for place, _ in zip(places, batches, strict=False):
+    for place, _ in zip(places or itertools.count(), batches, strict=False):
         messages.expect("batch")
         if perf_counter() - began > seconds:
             return place + 1

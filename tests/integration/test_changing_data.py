@@ -253,10 +253,12 @@ def test_added_workers_repeat_no_number_of_libc():
 
 def saving(first):
     def read(index):
-        if index >= first and not os.path.exists(f"{index}.bin"):
+        if index not in range(first, first + 40):
+            return slow(2)
+        if not os.path.exists(f"{index}.bin"):
             with open(f"{index}.bin", "wb", buffering=0) as file:
                 file.write(b"a"), file.write(slow(b"b", 0.02))
-        return slow(len(Path(f"{index}.bin").read_bytes()) if index >= first else 2)
+        return slow(len(Path(f"{index}.bin").read_bytes()))
 
     return DataLoader(Rows(200, read), 4)
 

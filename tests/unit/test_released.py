@@ -15,7 +15,7 @@ import autotune
 import autotune.integrations.transformers
 from autotune import LoaderConfig, SearchSpace
 from autotune.cli import app
-from autotune.fast.survey import Wishes
+from autotune.fast.options import Wishes
 from autotune.live.tuner import LiveTuner
 from autotune.machine import fingerprint
 from autotune.platform import system

@@ -210,7 +210,9 @@ def test_what_cannot_be_checked_is_named():
     assert "checking dataset.held" in objection(large, 0.01) and not objection(large, 1)
 
 
-class Indexing(Holder):
+class Indexing:
+    __init__ = Holder.__init__
+
     def __len__(self):
         return len(self.held)
 

@@ -1,0 +1,75 @@
+"""Opens one pass over a loader, for trials, `apply`, `adaptive` and `run` alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch.utils.data import DataLoader, IterDataPipe
+
+from autotune.engine.reuse import KeptWorkers
+from autotune.engine.sending import PipeSending
+from autotune.engine.slots import SlotPool, SlotSending
+from autotune.engine.stages import Stage, WorkerStart, staged_here, with_stages
+from autotune.loaders import torch_internals
+from autotune.loaders.patches import item_slot, patched, to
+from autotune.machine.limits import read_limits
+from autotune.platform import procfs
+from autotune.schema.records import Settings
+
+POOL_SHARE = 0.5  # of the memory, where no forecast has held the queue to a limit
+MakeIterator = Callable[[DataLoader], Iterator[Any]]
+
+
+def can_share_slots() -> bool:
+    return procfs.is_open_to_this_user()
+
+
+class Passes:
+    """What outlives a pass over one loader: its slots, and its idle workers."""
+
+    def __init__(self, most_bytes: int | None = None) -> None:
+        self._most_bytes, self._kept = most_bytes, KeptWorkers()
+        self._pool: SlotPool | None = None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Passes, (self._most_bytes,)
+
+    def open(
+        self, loader: DataLoader, settings: Settings, stages: Sequence[Stage], make: MakeIterator
+    ) -> Iterator[Any]:
+        """`make` gives torch's own iterator, for `loader` or for a stock copy of it."""
+        if not loader.num_workers:
+            iterator = make(loader)
+            return (
+                staged_here(iterator, stages)
+                if stages and torch_internals.is_torchs(iterator)
+                else iterator
+            )
+        init = with_stages(loader.worker_init_fn, *stages)
+        with patched([to(item_slot(vars(loader), "worker_init_fn"), init)]):
+            if settings.reuse_workers and _can_be_reused(loader):
+                return self._kept.open(
+                    loader, init.stages, lambda own: self._start(own, settings, make)
+                )
+            return self._start(loader, settings, make)
+
+    def _start(self, loader: DataLoader, settings: Settings, make: MakeIterator) -> Iterator[Any]:
+        sending: Stage = PipeSending()
+        if settings.shared_slots and can_share_slots():
+            with suppress(OSError):
+                most = self._most_bytes or int(POOL_SHARE * read_limits().memory)
+                self._most_bytes, self._pool = most, self._pool or SlotPool(most)
+                sending = self._pool.stage(loader.num_workers, loader.prefetch_factor or 2)
+        init: WorkerStart = with_stages(loader.worker_init_fn, sending)
+        with patched([to(item_slot(vars(loader), "worker_init_fn"), init)]):
+            iterator = make(loader)
+        if self._pool and isinstance(sending, SlotSending):
+            self._pool.lend(sending, iterator)
+        return iterator
+
+
+def _can_be_reused(loader: DataLoader) -> bool:
+    is_special = loader.persistent_workers or isinstance(loader.dataset, IterDataPipe)
+    return not is_special and torch_internals.has_stock_iterator(loader)

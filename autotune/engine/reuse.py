@@ -1,0 +1,223 @@
+"""Workers that serve another pass, where fresh ones would be the same.
+
+The program sees workers that restart, and pays for persistent ones.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from autotune.engine.stages import Layer, Stage, WorkerStart, with_stages
+from autotune.loaders import rng, torch_internals
+from autotune.loaders.native_rng import NATIVE_GENERATORS
+from autotune.loaders.rebuild import stock_copy
+from autotune.state.snapshot import Snapshot, objection
+from autotune.state.walk import ReadWalk
+
+SAVED_SECONDS = 0.3  # by not starting workers, of which a look at the dataset may take its share
+IDLE_SECONDS = 30.0  # after which they end: they hold memory, and the program's pipes
+STRIKES = 2  # passes in a row whose workers were of no further use
+Start = Callable[[DataLoader], Iterator[Any]]
+
+
+class _StartingPoint:
+    """All that a worker gets from the process which starts it."""
+
+    def __init__(self, reads: Any, init: object, in_a_fork: bool = False) -> None:
+        walk = ReadWalk(reads, whole=True, more=[init], in_a_fork=in_a_fork)
+        self.generators = [*walk.generators, *NATIVE_GENERATORS]
+        is_blind = objection(walk, SAVED_SECONDS) or walk.native_draws or walk.unseedable
+        self.memory = None if is_blind else Snapshot(walk)
+        self._rest = self._the_rest()
+
+    def _the_rest(self) -> object:
+        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        return modes, os.getcwd(), dict(os.environ), list(map(rng.glimpse_of, self.generators))
+
+    def has_moved(self) -> bool:
+        return not self.memory or bool(self.memory.changes()) or self._rest != self._the_rest()
+
+
+class Restarting(Stage):
+    """torch's workers are told thrice to resume: to look at themselves, to say that they have,
+    and to start anew. `shared` holds the next seed, and a flag for each worker."""
+
+    layer = Layer.RESTARTS
+
+    def __init__(self, shared: Any, reads: Any, init: object) -> None:
+        self._shared, self._reads, self._init, self._resumes = shared, reads, init, 0
+
+    def start(self, worker: int, init: Callable[[], None]) -> None:
+        if not self._resumes:
+            self._first = _StartingPoint(self._reads, self._init, in_a_fork=True)
+            self._states = list(map(rng.state_of, self._first.generators))
+        self._worker = worker
+        init()
+
+    def resume(self, start: Callable[[], None]) -> bool:
+        self._resumes += 1
+        if self._resumes % 3 == 1:
+            memory = self._first.memory
+            self._shared[1 + self._worker] = bool(memory and not memory.changes())
+        elif self._resumes % 3 == 0:
+            for generator, state in zip(self._first.generators, self._states, strict=True):
+                rng.set_state(generator, state)
+            torch_internals.seed_as_a_new_worker(self._shared[0])
+            start()
+        return self._resumes % 3 == 0
+
+
+class _Reads:
+    def __init__(self, loader: DataLoader) -> None:
+        self.dataset, self.collate_fn = loader.dataset, loader.collate_fn
+
+
+class KeptWorkers:
+    """Of one loader."""
+
+    def __init__(self) -> None:
+        self._idle: _Crew | None = None
+        self._lock, self._strikes = threading.RLock(), 0
+
+    def open(
+        self,
+        loader: DataLoader,
+        stages: Sequence[Stage],
+        start: Callable[[DataLoader], Iterator[Any]],
+    ) -> Iterator[Any]:
+        """`loader` has `stages` in its `worker_init_fn`. `start` starts new workers for a copy."""
+        with self._lock:
+            crew, self._idle = self._idle, None
+        if crew and crew.can_serve(loader, stages):
+            self._strikes = 0
+            crew.restart(loader)
+            return ReusedPass(crew, self._put_back)
+        if crew:
+            self._strikes += crew.has_same_settings(loader, stages)
+            crew.stop()
+        if (
+            self._strikes >= STRIKES
+            or not (point := _StartingPoint(loader, _users_init(loader))).memory
+        ):
+            return start(loader)
+        return ReusedPass(_Crew(loader, stages, point, start), self._put_back)
+
+    def _put_back(self, crew: _Crew) -> None:
+        if not crew.is_running():
+            return
+        if not crew.is_as_new():
+            self._strikes += 1
+            return crew.stop()
+        with self._lock:
+            other, self._idle = self._idle, crew
+        if other:
+            other.stop()
+        crew.timer = threading.Timer(IDLE_SECONDS, _end_if_idle, [weakref.ref(self), id(crew)])
+        crew.timer.daemon = True
+        with suppress(RuntimeError):  # the interpreter is ending
+            crew.timer.start()
+
+
+def _end_if_idle(reference: weakref.ref[KeptWorkers], crew: int) -> None:
+    if kept := reference():
+        with kept._lock:
+            if kept._idle and id(kept._idle) == crew:
+                kept._idle.stop()
+                kept._idle = None
+
+
+def _users_init(loader: DataLoader) -> object:
+    init = loader.worker_init_fn
+    return init.user_init if isinstance(init, WorkerStart) else init
+
+
+class _Crew:
+    """One set of workers."""
+
+    timer: threading.Timer | None = None
+
+    def __init__(
+        self, loader: DataLoader, stages: Sequence[Stage], point: _StartingPoint, start: Start
+    ) -> None:
+        self._point, self._pid = point, os.getpid()
+        self._settings = _settings_of(loader, stages)
+        self._shared = multiprocessing.RawArray("q", 1 + loader.num_workers)
+        restarting = Restarting(self._shared, _Reads(loader), _users_init(loader))
+        self.loader = twin = stock_copy(loader)
+        init = with_stages(loader.worker_init_fn, restarting)
+        vars(twin).update(persistent_workers=True, worker_init_fn=init)
+        self.iterator, self._stages = start(twin), stages
+
+    def __del__(self) -> None:
+        if self.timer:
+            self.timer.cancel()
+
+    def has_same_settings(self, loader: DataLoader, stages: Sequence[Stage]) -> bool:
+        return self._settings == _settings_of(loader, stages)
+
+    def can_serve(self, loader: DataLoader, stages: Sequence[Stage]) -> bool:
+        is_there = self.is_running() and self.has_same_settings(loader, stages)
+        return is_there and not self._point.has_moved()
+
+    def is_running(self) -> bool:
+        return os.getpid() == self._pid and torch_internals.has_workers(
+            self.iterator, all_alive=True
+        )
+
+    def is_as_new(self) -> bool:
+        """Whether their reads and their `worker_init_fn` have left all as they found it."""
+        self._shared[1:] = [0] * (len(self._shared) - 1)
+        with suppress(Exception):
+            torch_internals.resume_workers(self.iterator, times=2)
+            return all(self._shared[1:])
+        return False
+
+    def restart(self, loader: DataLoader) -> None:
+        if self.timer:
+            self.timer.cancel()
+        for stage in self._stages:
+            stage.before_restart()
+        self._shared[0] = torch_internals.begin_as_a_new_iterator(self.iterator, loader)
+        torch_internals.restart_iterator(self.iterator, loader)
+
+    def stop(self) -> None:
+        if os.getpid() == self._pid:
+            torch_internals.shut_down_workers(self.iterator)
+
+
+def _settings_of(loader: DataLoader, stages: Sequence[Stage]) -> object:
+    parts = map(id, (loader.dataset, loader.collate_fn, _users_init(loader)))
+    knobs = loader.num_workers, loader.prefetch_factor, loader.pin_memory, loader.timeout
+    batching = loader.batch_sampler is None, loader.drop_last, loader.in_order
+    return (*parts, knobs, batching, [stage.signature for stage in stages])
+
+
+class ReusedPass(torch_internals.AroundIterator):
+    """The iterator of one pass. As it ends or is dropped, its workers are free for the next."""
+
+    def __init__(self, crew: _Crew, put_back: Callable[[_Crew], None]) -> None:
+        self.inner, self.first_loader = crew.iterator, crew.loader
+        self._end = weakref.finalize(self, put_back, crew)
+        self._end.atexit = False
+
+    def __next__(self) -> object:
+        if not self._end.alive:
+            raise StopIteration
+        try:
+            return next(self.inner)
+        except StopIteration:
+            self._end()
+            self.inner = torch_internals.ENDED
+            raise
+
+    def __len__(self) -> int:
+        return len(self.first_loader)

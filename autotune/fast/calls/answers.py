@@ -1,0 +1,112 @@
+"""What the file of each library uses to answer a call."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Callable
+from time import thread_time
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_128_intdigest
+
+from autotune.fast.calls.store import CallStore
+from autotune.state import file_events
+from autotune.state.files import UNTRUSTED, settled_signature_of, signature_of
+from autotune.state.values import is_plain
+
+WORTH_A_HIT = 3e-5, 4e-10  # a call must take these seconds, and so many for each byte it gives
+Packed = tuple[np.ndarray, object]  # an array, and a note that JSON can hold
+
+
+class Source(NamedTuple):
+    """A call's input."""
+
+    identity: object
+    bytes: int
+    file: str | int | None = None  # a path or a descriptor, which must be the same afterwards
+
+
+def content(buffer: Any) -> Source:
+    """Of bytes, or of a contiguous array."""
+    form = (buffer.dtype.str, buffer.shape) if isinstance(buffer, np.ndarray) else ()
+    return Source((xxh3_128_intdigest(buffer), form), memoryview(buffer).nbytes)
+
+
+def is_simple(value: object) -> bool:
+    """Whether its `repr` says all about it."""
+    if type(value) in (tuple, list):
+        return all(map(is_simple, value))  # type: ignore[call-overload]
+    if type(value) is slice:
+        return is_simple((value.start, value.stop, value.step))
+    return is_plain(value) or value is ...
+
+
+def is_numeric(array: object) -> bool:
+    return (
+        type(array) is np.ndarray
+        and array.dtype.kind in "biufc"
+        and array.flags.c_contiguous
+        and array.size > 0
+    )
+
+
+def packed_array(array: Any) -> Packed | None:
+    return (array, None) if is_numeric(array) and array.flags.writeable else None
+
+
+class Answers:
+    """Of one process. `seconds` and `stored` say what the calls of each name have cost so far."""
+
+    def __init__(self, store: CallStore) -> None:
+        self.store = store
+        self.decoded: set[object] = set()  # the shapes of what this batch has decoded
+        self.seconds: Counter[str] = Counter()
+        self.stored: Counter[str] = Counter()
+
+    def file(self, file: str | os.PathLike[str] | int) -> Source | None:
+        """None for one that is missing, or too new to be told from its next version."""
+        if not isinstance(file, int):
+            file_events.tell("read", file := os.fspath(file))  # a hit does not open it
+        signature = settled_signature_of(file, waits=False)  # type: ignore[arg-type]
+        if signature == UNTRUSTED:
+            self.store.counts["too_recent"] += 1
+            return None
+        # A device's number may change as the machine starts.
+        return Source(signature[:4], signature[0], file) if signature and signature[0] else None
+
+    def answer(
+        self,
+        name: str,
+        source: Source | None,
+        arguments: object,
+        call: Callable[[], Any],
+        pack: Callable[[Any], Packed | None] = packed_array,
+        unpack: Callable[[np.ndarray, Any], Any] = lambda array, note: array,
+        variant: object = None,
+    ) -> Any:
+        """`arguments` are all else that the result depends on, the library's version too. Of
+        calls that differ only in their `variant`, the first is kept: it may be random."""
+        if source is None or not is_simple((arguments, variant)):
+            return call()
+        store, variant = self.store, repr(variant)
+        key = xxh3_128_intdigest(ascii((name, source.identity, arguments)).encode())
+        if found := store.get(key):
+            if found[1][0] != variant:
+                return call()
+            store.counts["hits"] += 1
+            return unpack(found[0], found[1][1])
+        began = thread_time()
+        result = call()
+        seconds = thread_time() - began
+        if store.is_full:
+            store.counts["full"] += 1
+        elif (packed := pack(result)) and seconds > WORTH_A_HIT[0] + WORTH_A_HIT[1] * packed[
+            0
+        ].nbytes:
+            if source.file is None or signature_of(source.file)[:4] == source.identity:  # type: ignore[arg-type]
+                store.put(key, packed[0], (variant, packed[1]), source.bytes * (variant == "None"))
+                self.seconds[name] += seconds  # type: ignore[assignment]
+                self.stored[name] += packed[0].nbytes
+        return result

@@ -1,0 +1,95 @@
+"""Compiles the kernels once for a machine, into the user's cache folder."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from autotune.platform import system
+
+SOURCE = Path(__file__).with_name("kernels.c")
+NO_COMPILER = "they need a C compiler: pip install 'loader-autotune[kernels]' brings one"
+_FLAGS = ("-O3", "-ffp-contract=off", "-shared", "-fPIC")
+# A process of its own renames the result, so that the training need not wait for it.
+_BUILD = """import os, subprocess, sys
+*command, draft, target = sys.argv[1:]
+subprocess.call([*command, draft]) or os.replace(draft, target)"""
+_INT, _LONG, _ADDRESS = ctypes.c_int, ctypes.c_int64, ctypes.c_void_p
+
+_loaded: list[ctypes.CDLL] = []
+
+
+def _compiler() -> list[str] | None:
+    if found := shutil.which("cc"):
+        return [found]
+    return [sys.executable, "-m", "ziglang", "cc"] if importlib.util.find_spec("ziglang") else None
+
+
+@functools.cache
+def _target() -> tuple[Path, list[str]]:
+    flags = [*_FLAGS, *["-mavx2"] * system.has_avx2()]
+    key = hashlib.sha256(SOURCE.read_bytes() + repr((flags, system.name())).encode()).hexdigest()
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return folder / "loader-autotune" / f"kernels-{key[:16]}.so", flags
+
+
+@functools.cache
+def _start_building() -> subprocess.Popen[bytes] | None:
+    (target, flags), compiler = _target(), _compiler()
+    with suppress(OSError):
+        if compiler and not target.exists():
+            target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            command = [
+                *compiler,
+                *flags,
+                str(SOURCE),
+                "-lm",
+                "-o",
+                f"{target}.{os.getpid()}",
+                str(target),
+            ]
+            quiet = subprocess.DEVNULL
+            return subprocess.Popen(
+                [sys.executable, "-c", _BUILD, *command], stdin=quiet, stdout=quiet, stderr=quiet
+            )
+    return None
+
+
+def prepare(waits: bool) -> str:
+    """In the training process. Says why there will be no kernels, if that is known."""
+    if not system.HAS_SIGNALS:
+        return "they are not built for Windows"
+    building = _start_building()
+    if building and waits:
+        building.wait()
+    if (building and building.poll() is None) or kernels():
+        return ""
+    return f"they could not be built in {_target()[0].parent}" if _compiler() else NO_COMPILER
+
+
+def kernels() -> ctypes.CDLL | None:
+    """None until they are built."""
+    with suppress(OSError):
+        if not _loaded and _target()[0].exists():
+            library = ctypes.CDLL(str(_target()[0]))
+            library.resize.argtypes = [_ADDRESS, _LONG, *[_INT] * 3, _ADDRESS, *[_INT] * 4]
+            library.look_up.argtypes = [
+                _ADDRESS,
+                _LONG,
+                _LONG,
+                *[_INT] * 3,
+                _ADDRESS,
+                _INT,
+                _ADDRESS,
+                _INT,
+            ]
+            _loaded.append(library)
+    return _loaded[0] if _loaded else None

@@ -1,0 +1,174 @@
+"""The stages that move pixels. Each makes its random draws through the library's own code."""
+
+from __future__ import annotations
+
+import functools
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from autotune.fast import pixels
+from autotune.fast.kernels import resizing
+
+V1, V2 = "torchvision.transforms.transforms", "torchvision.transforms.v2._geometry"
+
+
+class Picture:
+    """An image on its way through a run of stages."""
+
+    def __init__(self, image: Any) -> None:
+        image.load()
+        self.source, self.array, self.has_info = image, pixels.array_of(image), True
+        self._first = self.array
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.array.shape[1], self.array.shape[0]
+
+    def outline(self) -> torch.Tensor:
+        """Has its shape, for the functions that draw."""
+        return _outline(*self.array.shape[:2])
+
+    def image(self) -> Any:
+        if self.array is self._first:
+            return self.source
+        image = pixels.image_like(self.source, self.array)
+        image.info = image.info if self.has_info else {}
+        return image
+
+    def crop(self, top: int, left: int, height: int, width: int) -> None:
+        self.array = self.array[top : top + height, left : left + width]
+
+    def pad(self, left: int, top: int, right: int, bottom: int) -> None:
+        """With zeros."""
+        rows, columns, pixel = self.array.shape
+        padded = np.zeros((top + rows + bottom, left + columns + right, pixel), np.uint8)
+        padded[top : top + rows, left : left + columns] = self.array
+        self.array, self.has_info = padded, False
+
+    def resize(self, height: int, width: int, name: str) -> None:
+        if resizing.can_resize(name, *self.size):
+            self.array = resizing.resized(self.array, width, height, name)
+        else:
+            image = pixels.image_like(self.source, self.array)
+            self.array = pixels.array_of(image.resize((width, height), resizing.FILTERS[name]))
+
+
+@functools.lru_cache(maxsize=256)
+def _outline(height: int, width: int) -> torch.Tensor:
+    return torch.empty(1, device="cpu").expand(3, height, width)
+
+
+# Each returns False, before it has drawn anything, where the stage must run as it is written.
+Stage = Callable[[Any, Picture], bool]
+
+
+def _filter(mode: Any) -> str | None:
+    name = getattr(mode, "value", None)
+    return name if name in resizing.FILTERS else None
+
+
+def _is_pair(size: Any) -> bool:
+    return type(size) in (tuple, list) and list(map(type, size)) == [int, int] and min(size) > 0
+
+
+def _drawn_by_v2(stage: Any, picture: Picture) -> dict[str, Any]:
+    draw = getattr(stage, "make_params", None) or stage._get_params
+    return draw([picture.outline()])
+
+
+def resized_size(stage: Any, width: int, height: int) -> tuple[int, int] | None:
+    """Of a `Resize`, as height and width."""
+    size = [stage.size] if type(stage.size) is int else stage.size
+    if stage.max_size is not None or type(size) not in (list, tuple):
+        return None
+    if len(size) == 1 and type(short := size[0]) is int:
+        long = int(short * max(width, height) / min(width, height))
+        size = (long, short) if width <= height else (short, long)
+    return (size[0], size[1]) if _is_pair(size) else None
+
+
+def _resize(stage: Any, picture: Picture) -> bool:
+    size, name = resized_size(stage, *picture.size), _filter(stage.interpolation)
+    if not (size and name and stage.antialias is True):  # the library would warn
+        return False
+    picture.resize(*size, name)
+    return True
+
+
+def _center_crop(stage: Any, picture: Picture) -> bool:
+    width, height = picture.size
+    if not _is_pair(size := stage.size) or size[0] > height or size[1] > width:
+        return False
+    picture.crop(round((height - size[0]) / 2), round((width - size[1]) / 2), *size)
+    return True
+
+
+def _resized_crop(is_v2: bool, stage: Any, picture: Picture) -> bool:
+    if not (
+        (name := _filter(stage.interpolation)) and _is_pair(stage.size) and stage.antialias is True
+    ):
+        return False
+    if is_v2:
+        box = _drawn_by_v2(stage, picture)
+        picture.crop(box["top"], box["left"], box["height"], box["width"])
+    else:
+        picture.crop(*stage.get_params(picture.outline(), stage.scale, stage.ratio))
+    picture.resize(stage.size[0], stage.size[1], name)
+    return True
+
+
+def _timms_crop(stage: Any, picture: Picture) -> bool:
+    is_drawn = isinstance(stage.interpolation, tuple | list)
+    if not (
+        all(map(_filter, stage.interpolation if is_drawn else [stage.interpolation]))
+        and _is_pair(stage.size)
+    ):
+        return False
+    picture.crop(*stage.get_params(picture.outline(), stage.scale, stage.ratio))
+    mode = random.choice(stage.interpolation) if is_drawn else stage.interpolation
+    picture.resize(stage.size[0], stage.size[1], mode.value)
+    return True
+
+
+def _random_crop(is_v2: bool, stage: Any, picture: Picture) -> bool:
+    padding = stage.padding
+    if is_v2 and type(padding) is list and len(set(padding)) == 1:
+        padding = padding[0]
+    is_simple = padding is None or (
+        type(padding) is int
+        and padding > 0
+        and stage.padding_mode == "constant"
+        and stage.fill == 0
+    )
+    if stage.pad_if_needed or not is_simple or not _is_pair(stage.size):
+        return False
+    if is_v2:
+        box = _drawn_by_v2(stage, picture)
+    if padding:
+        picture.pad(*[padding] * 4)
+    if not is_v2:
+        picture.crop(*stage.get_params(picture.outline(), stage.size))
+    elif box["needs_crop"]:
+        picture.crop(box["top"], box["left"], box["height"], box["width"])
+    return True
+
+
+def _flip(axis: int, stage: Any, picture: Picture) -> bool:
+    if torch.rand(1) < stage.p:
+        picture.array = picture.array[:, ::-1] if axis else picture.array[::-1]
+    return True
+
+
+STAGES: dict[tuple[str, str], Stage] = {
+    **{(module, "Resize"): _resize for module in (V1, V2)},
+    **{(module, "CenterCrop"): _center_crop for module in (V1, V2)},
+    **{(m, "RandomResizedCrop"): functools.partial(_resized_crop, m == V2) for m in (V1, V2)},
+    **{(m, "RandomCrop"): functools.partial(_random_crop, m == V2) for m in (V1, V2)},
+    **{(module, "RandomHorizontalFlip"): functools.partial(_flip, 1) for module in (V1, V2)},
+    **{(module, "RandomVerticalFlip"): functools.partial(_flip, 0) for module in (V1, V2)},
+    ("timm.data.transforms", "RandomResizedCropAndInterpolation"): _timms_crop,
+}

@@ -1,0 +1,196 @@
+// Resizing with the bits of Pillow's two fixed-point passes, and a lookup that ends a pipeline.
+// Pixels have one byte, or four. Build it without contracting floating-point operations.
+#include <math.h>
+#include <stdint.h>
+#include <stdlib.h>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+enum { BITS = 22, HALF = 1 << (BITS - 1) };
+
+typedef struct {
+    int taps;          // an even number where the line is long enough; spare weights are zero
+    int *first;        // of each output, the first input
+    int32_t *weights;  // `taps` for each output
+} Weights;
+
+static double weight_at(double x, int is_cubic) {
+    x = fabs(x);
+    if (!is_cubic) return x < 1.0 ? 1.0 - x : 0.0;
+    if (x < 1.0) return (1.5 * x - 2.5) * x * x + 1;
+    return x < 2.0 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0.0;
+}
+
+static int weigh(Weights *w, int inputs, int outputs, int is_cubic) {
+    double scale = (double)inputs / outputs, stretch = scale < 1.0 ? 1.0 : scale;
+    double reach = (is_cubic ? 2.0 : 1.0) * stretch, inverse = 1.0 / stretch;
+    int taps = (int)ceil(2 * reach);
+    taps += taps % 2;
+    for (int out = 0; out < outputs; out++) {
+        double center = (out + 0.5) * scale;
+        int span = (int)(center + reach + 0.5) - (int)(center - reach + 0.5);
+        if (span > taps) taps += 2;
+    }
+    w->taps = taps = taps > inputs ? inputs : taps;
+    w->first = malloc(outputs * sizeof(int));
+    w->weights = calloc((size_t)outputs * taps, sizeof(int32_t));
+    double *exact = malloc(taps * sizeof(double));
+    int works = w->first && w->weights && exact;
+    for (int out = 0; works && out < outputs; out++) {
+        double center = (out + 0.5) * scale, sum = 0.0;
+        int low = (int)(center - reach + 0.5), high = (int)(center + reach + 0.5);
+        low = low < 0 ? 0 : low;
+        high = high > inputs ? inputs : high;
+        for (int in = low; in < high; in++)
+            sum += exact[in - low] = weight_at((in - center + 0.5) * inverse, is_cubic);
+        int first = w->first[out] = low + taps > inputs ? inputs - taps : low;
+        for (int in = low; in < high; in++) {
+            double share = sum != 0.0 ? exact[in - low] / sum : exact[in - low];
+            w->weights[(size_t)out * taps + in - first] =
+                (int32_t)((share < 0 ? -0.5 : 0.5) + share * (1 << BITS));
+        }
+    }
+    free(exact);
+    return works;
+}
+
+static inline uint8_t to_byte(int32_t sum) {
+    sum >>= BITS;
+    return sum < 0 ? 0 : sum > 255 ? 255 : sum;
+}
+
+#ifdef __AVX2__
+static inline __m256i eight_at(const uint8_t *bytes) {
+    return _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)bytes));
+}
+
+// Four rows at once, and two taps in each step.
+static void across_four(const uint8_t *from, int64_t step, uint8_t *to, int width, const Weights *w) {
+    const __m256i spread = _mm256_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1), half = _mm256_set1_epi32(HALF);
+    const int taps = w->taps;
+    for (int x = 0; x < width; x++) {
+        const uint8_t *at = from + 4 * w->first[x];
+        const int32_t *weights = w->weights + (size_t)x * taps;
+        __m256i a = _mm256_setzero_si256(), b = a, c = a, d = a;
+        for (int tap = 0; tap < taps; tap += 2, at += 8) {
+            __m128i two = _mm_loadl_epi64((const __m128i *)(weights + tap));
+            __m256i k = _mm256_permutevar8x32_epi32(_mm256_castsi128_si256(two), spread);
+            a = _mm256_add_epi32(a, _mm256_mullo_epi32(k, eight_at(at)));
+            b = _mm256_add_epi32(b, _mm256_mullo_epi32(k, eight_at(at + step)));
+            c = _mm256_add_epi32(c, _mm256_mullo_epi32(k, eight_at(at + 2 * step)));
+            d = _mm256_add_epi32(d, _mm256_mullo_epi32(k, eight_at(at + 3 * step)));
+        }
+        a = _mm256_add_epi32(_mm256_permute2x128_si256(a, c, 0x20), _mm256_permute2x128_si256(a, c, 0x31));
+        b = _mm256_add_epi32(_mm256_permute2x128_si256(b, d, 0x20), _mm256_permute2x128_si256(b, d, 0x31));
+        a = _mm256_srai_epi32(_mm256_add_epi32(a, half), BITS);
+        b = _mm256_srai_epi32(_mm256_add_epi32(b, half), BITS);
+        a = _mm256_packs_epi32(a, b);
+        a = _mm256_packus_epi16(a, a);
+        int32_t *out = (int32_t *)to + x;
+        out[0] = _mm256_extract_epi32(a, 0);
+        out[width] = _mm256_extract_epi32(a, 1);
+        out[2 * width] = _mm256_extract_epi32(a, 4);
+        out[3 * width] = _mm256_extract_epi32(a, 5);
+    }
+}
+#endif
+
+static void across(const uint8_t *from, int64_t step, int rows, int pixel, uint8_t *to, int width,
+                   const Weights *w) {
+    int y = 0;
+#ifdef __AVX2__
+    for (; pixel == 4 && w->taps % 2 == 0 && y + 4 <= rows; y += 4)
+        across_four(from + y * step, step, to + (size_t)y * width * 4, width, w);
+#endif
+    for (; y < rows; y++)
+        for (int x = 0; x < width; x++)
+            for (int band = 0; band < pixel; band++) {
+                const uint8_t *at = from + y * step + w->first[x] * pixel + band;
+                int32_t sum = HALF;
+                for (int tap = 0; tap < w->taps; tap++)
+                    sum += at[tap * pixel] * w->weights[(size_t)x * w->taps + tap];
+                to[((size_t)y * width + x) * pixel + band] = to_byte(sum);
+            }
+}
+
+static void down(const uint8_t *from, int64_t step, int bytes, uint8_t *to, int rows, const Weights *w) {
+    const int taps = w->taps;
+    for (int y = 0; y < rows; y++, to += bytes) {
+        const uint8_t *top = from + w->first[y] * step;
+        const int32_t *weights = w->weights + (size_t)y * taps;
+        int x = 0;
+#ifdef __AVX2__
+        for (; x + 32 <= bytes; x += 32) {
+            __m256i sums[4];
+            for (int part = 0; part < 4; part++) sums[part] = _mm256_set1_epi32(HALF);
+            for (int tap = 0; tap < taps; tap++) {
+                __m256i k = _mm256_set1_epi32(weights[tap]);
+                for (int part = 0; part < 4; part++)
+                    sums[part] = _mm256_add_epi32(
+                        sums[part], _mm256_mullo_epi32(k, eight_at(top + tap * step + x + 8 * part)));
+            }
+            for (int part = 0; part < 4; part++) sums[part] = _mm256_srai_epi32(sums[part], BITS);
+            __m256i packed = _mm256_packus_epi16(_mm256_packs_epi32(sums[0], sums[1]),
+                                                 _mm256_packs_epi32(sums[2], sums[3]));
+            packed = _mm256_permutevar8x32_epi32(packed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+            _mm256_storeu_si256((__m256i *)(to + x), packed);
+        }
+#endif
+        for (; x < bytes; x++) {
+            int32_t sum = HALF;
+            for (int tap = 0; tap < taps; tap++) sum += top[tap * step + x] * weights[tap];
+            to[x] = to_byte(sum);
+        }
+    }
+}
+
+// At least one side must change. Returns 0 if memory has run out.
+int resize(const uint8_t *from, int64_t step, int width, int height, int pixel, uint8_t *to,
+           int new_width, int new_height, int is_cubic, int is_down_first) {
+    Weights x = {0}, y = {0};
+    size_t between = is_down_first ? (size_t)width * new_height : (size_t)new_width * height;
+    uint8_t *middle = malloc(between * pixel);
+    int works = middle && weigh(&x, width, new_width, is_cubic) && weigh(&y, height, new_height, is_cubic);
+    if (!works) {
+    } else if (height == new_height) {
+        across(from, step, height, pixel, to, new_width, &x);
+    } else if (width == new_width) {
+        down(from, step, width * pixel, to, new_height, &y);
+    } else if (is_down_first) {
+        down(from, step, width * pixel, middle, new_height, &y);
+        across(middle, (int64_t)width * pixel, new_height, pixel, to, new_width, &x);
+    } else {
+        across(from, step, height, pixel, middle, new_width, &x);
+        down(middle, (int64_t)new_width * pixel, new_width * pixel, to, new_height, &y);
+    }
+    free(middle), free(x.first), free(x.weights), free(y.first), free(y.weights);
+    return works;
+}
+
+#define LOOK_UP(Value)                                                                   \
+    for (int y = 0; y < height; y++)                                                     \
+        for (int band = 0; band < bands; band++) {                                       \
+            const Value *restrict values = (const Value *)table + 256 * band;            \
+            const uint8_t *restrict at = from + y * row_step + band;                     \
+            Value *restrict out = (Value *)to + band * band_gap + y * row_gap;           \
+            _Pragma("GCC unroll 8")                                                      \
+            for (int x = 0; x < width; x++) out[x * pixel_gap] = values[at[x * pixel_step]]; \
+        }
+
+// Gives each byte its value from a table of 256 for each band. Steps may be negative.
+void look_up(const uint8_t *from, int64_t row_step, int64_t pixel_step, int width, int height,
+             int bands, const void *table, int value_bytes, void *to, int is_planar) {
+    int64_t pixel_gap = is_planar ? 1 : bands, row_gap = pixel_gap * width;
+    int64_t band_gap = is_planar ? (int64_t)width * height : 1;
+    if (value_bytes == 4 && is_planar) {
+        const int pixel_gap = 1;
+        LOOK_UP(uint32_t)
+    } else if (value_bytes == 4) {
+        LOOK_UP(uint32_t)
+    } else if (value_bytes == 2) {
+        LOOK_UP(uint16_t)
+    } else {
+        LOOK_UP(uint8_t)
+    }
+}

@@ -1,0 +1,203 @@
+"""Runs a `Compose`: each run of known stages through the kernels, any other as it is written."""
+
+from __future__ import annotations
+
+import logging
+import random
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from time import thread_time
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+
+from autotune.fast import pixels
+from autotune.fast.kernels import endings, geometry
+from autotune.fast.kernels.build import kernels
+from autotune.loaders.describe import name_of
+from autotune.loaders.patches import Patch, calls_to, library_slot
+from autotune.loaders.torch_internals import has_hooks
+
+log = logging.getLogger(__name__)
+
+COMPOSES = (
+    f"{geometry.V1}:Compose.__call__",
+    "torchvision.transforms.v2._container:Compose.forward",
+)
+FIRST_CHECKS, CHECK_EVERY = 2, 256  # results of each run that are compared with the library's
+_LIBRARIES = ("torchvision.", "timm.")
+_METHODS = ("forward", "__call__", "transform", "_transform", "get_params", "make_params")
+ResizeIsCached = Callable[[Any, tuple[int, int]], bool]
+
+
+class _Run(NamedTuple):
+    """Known stages that follow each other."""
+
+    moves: list[tuple[Any, geometry.Stage]]
+    ending: list[tuple[Any, tuple[str, ...]]]
+
+    @property
+    def stages(self) -> list[Any]:
+        return [stage for stage, _ in (*self.moves, *self.ending)]
+
+
+def _name_if_stock(stage: Any) -> tuple[str, str] | None:
+    """None for a stage that is hooked or patched."""
+    kind = type(stage)
+    if not kind.__module__.startswith(_LIBRARIES) or has_hooks(stage):
+        return None
+    for name in _METHODS:
+        method = getattr(kind, name, None)
+        home = method.__globals__.get("__name__", "") if type(method) is FunctionType else "torch."
+        if name in vars(stage) or not home.startswith(("torch.", *_LIBRARIES)):
+            return None
+    return kind.__module__, kind.__name__
+
+
+def plan_of(stages: Sequence[Any]) -> list[Any]:
+    """Runs, and the stages between them."""
+    plan: list[Any] = []
+    for stage in stages:
+        name, run = _name_if_stock(stage), plan[-1] if plan and type(plan[-1]) is _Run else None
+        if name and name in endings.LATER and run and run.ending:
+            run.ending.append((stage, endings.LATER[name]))
+        elif name and (name in geometry.STAGES or name in endings.FIRST):
+            if not run or run.ending:
+                plan.append(run := _Run([], []))
+            if name in endings.FIRST:
+                run.ending.append((stage, endings.FIRST[name]))
+            else:
+                run.moves.append((stage, geometry.STAGES[name]))
+        else:
+            plan.append(stage)
+    # Pillow crops and flips as fast as we do.
+    return [
+        one
+        for step in plan
+        for one in (step.stages if type(step) is _Run and not _gains(step) else [step])
+    ]
+
+
+def _gains(run: _Run) -> bool:
+    return bool(run.ending) or any("Resize" in type(stage).__name__ for stage, _ in run.moves)
+
+
+class Pipelines:
+    """Of one process."""
+
+    def __init__(self, resize_is_cached: ResizeIsCached | None = None) -> None:
+        self._resize_is_cached = resize_is_cached
+        self._plans: dict[tuple[int, ...], tuple[list[Any], list[Any]]] = {}
+        self._calls: Counter[object] = Counter()
+        self._failed: set[object] = set()
+        self.known: dict[str, None] = {}  # the names of the stages that have kernels
+        self.seconds: Counter[str] | None = None  # of each other stage, if they are to be timed
+
+    def patches(self) -> list[Patch]:
+        return [calls_to(slot, self._compose) for slot in filter(None, map(library_slot, COMPOSES))]
+
+    def begin_batch(self) -> None:
+        """The script may have hooked or patched a stage since the last."""
+        self._plans.clear()
+
+    def _compose(
+        self, usual: Callable[..., Any], pipeline: Any, /, *given: Any, **named: Any
+    ) -> Any:
+        stages = pipeline.transforms
+        # The checks put generators back, which only the main thread may do.
+        is_main = threading.current_thread() is threading.main_thread()
+        if (
+            len(given) != 1
+            or named
+            or type(stages) not in (list, tuple)
+            or not (is_main and stages)
+        ):
+            return usual(pipeline, *given, **named)
+        if (key := tuple(map(id, stages))) not in self._plans:
+            self._plans[key] = plan_of(stages), list(stages)
+        (value,) = given
+        for step in self._plans[key][0]:
+            if type(step) is _Run:
+                value = self._run(step, value)
+            elif self.seconds is None:
+                value = step(value)
+            else:
+                began, value = thread_time(), step(value)
+                self.seconds[name_of(step)] += thread_time() - began  # type: ignore[assignment]
+        return value
+
+    def _run(self, run: _Run, image: Any) -> Any:
+        library = sys.modules.get("PIL.Image")
+        is_image = (
+            library
+            and isinstance(image, library.Image)
+            and type(image).__module__.startswith("PIL.")
+        )
+        if not (
+            is_image and image.mode in ("RGB", "L") and min(image.size) > 0 and pixels.work_here()
+        ):
+            return _as_written(run.stages, image)
+        if (
+            run.moves
+            and run.moves[0][1] is geometry.STAGES[geometry.V1, "Resize"]
+            and self._resize_is_cached
+        ):
+            image.load()
+            size = geometry.resized_size(run.moves[0][0], *image.size)
+            if size and self._resize_is_cached(image, size):
+                image, run = run.moves[0][0](image), run._replace(moves=run.moves[1:])
+        kind = (image.mode, *map(type, stages := run.stages))
+        if self.seconds is not None:
+            self.known.update(dict.fromkeys(map(name_of, stages)))
+        if kind in self._failed or not stages or not kernels():
+            return _as_written(stages, image)
+        self._calls[kind] += 1
+        if self._calls[kind] > FIRST_CHECKS and self._calls[kind] % CHECK_EVERY:
+            return _fused(run, image)
+        return self._checked(run, image, kind)
+
+    def _checked(self, run: _Run, image: Any, kind: object) -> Any:
+        before = torch.get_rng_state(), random.getstate()
+        try:
+            ours = _bits_of(_fused(run, image))
+        except Exception:
+            ours = None
+        torch.set_rng_state(before[0])
+        random.setstate(before[1])
+        expected = _as_written(run.stages, image)
+        if ours != _bits_of(expected):
+            log.debug("the kernels differ from %s, which now run as written", kind)
+            self._failed.add(kind)
+        return expected
+
+
+def _as_written(stages: Sequence[Any], value: Any) -> Any:
+    for stage in stages:
+        value = stage(value)
+    return value
+
+
+def _fused(run: _Run, image: Any) -> Any:
+    picture = geometry.Picture(image)
+    for stage, move in run.moves:
+        if not move(stage, picture):
+            picture = geometry.Picture(stage(picture.image()))
+    # The strides of a tensor with a side of one could be any.
+    table = run.ending and min(picture.size) > 1 and endings.table_for(run.ending, image.mode)
+    if table:
+        return table.applied_to(picture.array)
+    return _as_written([stage for stage, _ in run.ending], picture.image())
+
+
+def _bits_of(value: Any) -> object:
+    """With the generators, as it has left them."""
+    states = torch.get_rng_state().numpy().tobytes(), random.getstate()
+    if not isinstance(value, torch.Tensor):
+        return type(value), value.mode, value.size, value.info, value.tobytes(), states
+    content = (
+        value.as_subclass(torch.Tensor).contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+    )
+    return type(value), value.dtype, value.shape, value.stride(), content, states

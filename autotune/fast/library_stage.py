@@ -1,0 +1,62 @@
+"""The stage that answers library calls from the store, and runs transforms through the kernels."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from autotune.engine.stages import Fetch, Layer, Stage
+from autotune.fast.calls import pillow
+from autotune.fast.calls.answers import Answers
+from autotune.fast.calls.cache import call_patches
+from autotune.fast.calls.store import CallStore
+from autotune.fast.kernels.pipelines import Pipelines
+from autotune.loaders.patches import Patch, Slot, patched
+from autotune.state.walk import Reads, ReadWalk
+
+
+class LibraryStage(Stage):
+    layer = Layer.LIBRARIES
+
+    def __init__(self, store: CallStore | None, has_kernels: bool) -> None:
+        self.answers = Answers(store) if store else None
+        is_cached = partial(pillow.is_worth_keeping, self.answers) if self.answers else None
+        self.pipelines = Pipelines(is_cached) if has_kernels else None
+        self._aliases: list[Slot] | None = None  # such as the user's `from cv2 import imread`
+        self._patches: list[Patch] = []
+        self._modules = 0
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return LibraryStage, self.signature
+
+    @property
+    def signature(self) -> tuple[CallStore | None, bool]:
+        return self.answers.store if self.answers else None, self.pipelines is not None
+
+    @contextmanager
+    def opened(self, reads: Reads) -> Iterator[None]:
+        """Around the reads of one batch."""
+        if self._modules != len(sys.modules):  # a read may import its library
+            self._modules, self._patches = (
+                len(sys.modules),
+                self.pipelines.patches() if self.pipelines else [],
+            )
+            if self.answers:
+                if self._aliases is None:
+                    self._aliases = ReadWalk(reads, in_a_fork=True).functions
+                self._patches += call_patches(self.answers, self._aliases)
+        if self.pipelines:
+            self.pipelines.begin_batch()
+        try:
+            with patched(self._patches):
+                yield
+        finally:
+            if self.answers:
+                self.answers.decoded.clear()
+                self.answers.store.save_counts()
+
+    def fetch(self, reads: Reads, request: object, inner: Fetch) -> object:
+        with self.opened(reads):
+            return inner(request)

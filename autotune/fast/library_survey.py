@@ -1,0 +1,92 @@
+"""What `call_cache` and `fast_transforms` would gain, by a few reads. For a child.
+
+Both are right for any dataset, so only their worth is in question.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from time import perf_counter, process_time
+from typing import NamedTuple
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from autotune.fast.calls.store_files import private_store
+from autotune.fast.library_stage import LibraryStage
+from autotune.loaders import torch_internals
+from autotune.loaders.batches import size_of
+from autotune.schema.records import Shortcuts
+from autotune.schema.units import GIB
+
+MOST_SAMPLES, PASS_SECONDS = 12, 0.02
+HIT_SECONDS, COPY_SECONDS = 2e-5, 2e-10  # for each call, and each byte
+NOTABLE = 0.1  # of a read, that a stage must take to be named
+
+
+class LibraryCosts(NamedTuple):
+    found: Shortcuts  # as if the call cache were the one to use
+    output_bytes: int  # of a sample
+
+
+def _samples(loader: DataLoader) -> Iterator[object]:
+    if isinstance(loader.dataset, IterableDataset):
+        return iter(loader.dataset)
+    is_batched = loader.batch_sampler is not None
+    read = torch_internals.uncollated_reader(loader.dataset, is_batched)
+    entries = iter(torch_internals.index_sampler(loader))
+    return map(read, ([index] for entry in entries for index in entry) if is_batched else entries)
+
+
+def measure(loader: DataLoader, knobs: frozenset[str], on_read: Callable[[], None]) -> LibraryCosts:
+    """Each way of reading gets samples of its own."""
+    samples, sizes = _samples(loader), list[int]()
+
+    def cost(stage: LibraryStage, most: int = MOST_SAMPLES) -> tuple[float, float, int]:
+        """Of a sample, the CPU time and the time blocked; and how many were read."""
+        sample, count, began, cpu = None, 0, perf_counter(), process_time()
+        with stage.opened(loader):
+            for count, sample in enumerate(itertools.islice(samples, most), 1):  # noqa: B007
+                if count >= 2 and perf_counter() - began > PASS_SECONDS:
+                    break
+        cpu, seconds, count = process_time() - cpu, perf_counter() - began, max(1, count)
+        sizes.append(size_of(sample).bytes)
+        on_read()
+        return cpu / count, max(0.0, seconds - cpu) / count, count
+
+    kernels = LibraryStage(None, "fast_transforms" in knobs)
+    if pipelines := kernels.pipelines:
+        pipelines.seconds = Counter()
+    cost(kernels, 3)  # first reads import, and kernels are proven
+    cpu, blocked, _ = cost(LibraryStage(None, False))
+    found = Shortcuts(cpu, blocked, kernel_cpu=cpu)
+    if pipelines and pipelines.known:
+        others = pipelines.seconds = Counter()
+        kernel_cpu, _, count = cost(kernels)
+        slowest = [
+            name for name, seconds in others.most_common(1) if seconds > NOTABLE * cpu * count
+        ]
+        found = replace(
+            found,
+            kernels=tuple(pipelines.known),
+            slowest_stage="".join(slowest),
+            kernel_cpu=min(cpu, kernel_cpu),
+        )
+    if "call_cache" in knobs:
+        stage = LibraryStage(private_store(GIB), False)
+        answers, count = stage.answers, cost(stage)[2]
+        assert answers
+        stored, counts = sum(answers.stored.values()) // count, answers.store.header().counts
+        saved = sum(answers.seconds.values()) / count
+        copying = HIT_SECONDS * counts["entries"] / count + COPY_SECONDS * stored
+        found = replace(
+            found,
+            calls=tuple(answers.stored),
+            hit_cpu=max(found.kernel_cpu - saved, 0.1 * (cpu - saved), 0.0) + copying,
+            fill_cpu=found.kernel_cpu + 4 * copying,
+            sample_bytes=stored,
+            source_bytes=counts["source_bytes"] // count,
+        )
+    return LibraryCosts(found, max(sizes))
