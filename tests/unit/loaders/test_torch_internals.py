@@ -15,16 +15,19 @@ NAMES = {
     "utils.data.dataloader": "_index_sampler _iterator _get_iterator __multiprocessing_context"
     " _reset _workers _shutdown_workers _worker_pids_set _auto_collation _shutdown"
     " _MultiProcessingDataLoaderIter _get_data _try_get_data _pin_memory _pin_memory_thread"
-    " _timeout _dataset_fetcher _BaseDataLoaderIter _DatasetKind _worker_result_queue",
+    " _timeout _dataset_fetcher _BaseDataLoaderIter _DatasetKind _worker_result_queue"
+    " _index_queues",
     "utils.data._utils.signal_handling": "_remove_worker_pids _SIGCHLD_handler_set"
     " _set_SIGCHLD_handler",
     "utils.data._utils.fetch": "_MapDatasetFetcher _IterableDatasetFetcher fetch",
-    "utils.data._utils.worker": "_worker_info WorkerInfo _worker_loop",
+    "utils.data._utils.worker": "_worker_info WorkerInfo _worker_loop _ResumeIteration"
+    " _generate_state",
     "utils.data._utils.pin_memory": "pin_memory _pin_memory_loop",
     "overrides": "_version",
     "_tensor_str": "_values _indices",
     "utils._pytree": "tree_map",
-    "nn.modules.module": "_parameters _buffers _modules _forward_hooks _forward_pre_hooks",
+    "nn.modules.module": "_parameters _buffers _modules _forward_hooks _forward_pre_hooks"
+    " _global_forward_hooks _global_forward_pre_hooks",
     "distributed.distributed_c10d": "_get_default_store",
     "distributed.fsdp._fully_shard._fully_shard": "_get_fsdp_state _fsdp_param_group",
     "distributed.fsdp._fully_shard._fsdp_param_group": "_partial_reduce_output",
@@ -35,12 +38,14 @@ NAMES = {
 }
 LISTED = [(f"torch.{module}", name) for module, names in NAMES.items() for name in names.split()]
 ONLY_IN_NEWER = ("_fsdp_param_groups",)
-# Of Python's own library, and of Pillow.
+# Of Python's own library, Pillow and torchvision.
 NOT_TORCH = (
     "_exit _getframe _replace _config _children _finalizer_registry _run_after_forkers _inst _rand"
     " _lru_cache_wrapper _inheriting _resource_tracker _forkserver _preload_modules _abc _io"
     " _fd _on_queue_feeder_error _urandom"
     " _recv _reader _name_ _mask _im _fp _ATTR _FAST _audit _opening"
+    " _new _exclusive_fp _close_exclusive_fp_after_loading _text _get_params _transform"
+    " _type_conversion _deprecated _misc"
 )
 
 

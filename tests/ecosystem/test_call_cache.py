@@ -1,0 +1,143 @@
+"""A call that is answered from the store gives what the library gives."""
+
+import io
+import os
+import random
+import time
+from types import SimpleNamespace
+
+import cv2
+import h5py
+import numpy as np
+import pytest
+import soundfile
+import torch
+import torchvision.io
+from PIL import Image
+from scipy import signal
+
+from autotune.fast.calls import answers
+from autotune.fast.calls.store_files import private_store
+from autotune.fast.library_stage import LibraryStage
+
+NO_READS = SimpleNamespace(dataset=None, collate_fn=None)
+
+
+@pytest.fixture(autouse=True)
+def keeping_every_call(monkeypatch, tmp_path):
+    monkeypatch.setattr(answers, "WORTH_A_HIT", (-1, 0))
+    monkeypatch.chdir(tmp_path)
+
+
+def write(name, seed):
+    draw = np.random.default_rng(seed)
+    pixels = draw.integers(0, 256, (40, 60, 3), np.uint8)
+    if name.endswith("flac"):
+        soundfile.write(name, draw.uniform(-1, 1, 900), 8000)
+    elif name.endswith("npz"):
+        np.savez_compressed(name, a=pixels, b=pixels.T)
+    elif name.endswith("h5"):
+        with h5py.File(name, "w") as file:
+            file.create_dataset("rows", data=pixels, compression="gzip")
+    else:
+        tags = Image.Exif()
+        tags[0x0112] = 1 + seed % 8
+        mode = ["RGB", "L", "CMYK" if name.endswith("jpg") else "RGBA"][seed % 3]
+        Image.fromarray(pixels).convert(mode).save(name, exif=tags)
+
+
+def content(name):
+    with open(name, "rb") as file:
+        return file.read()
+
+
+def loaded(file):
+    image = Image.open(file)
+    image.load()
+    return image
+
+
+def drafted(name):
+    image = Image.open(name)
+    image.draft("L", (20, 10))
+    return image.copy()
+
+
+def row(name):
+    with h5py.File(name) as file:
+        return file["rows"][3]
+
+
+IMAGES = [
+    loaded,
+    drafted,
+    lambda name: loaded(io.BytesIO(content(name))),
+    lambda name: Image.open(name).convert("RGB").resize((12, 8)),
+    lambda name: Image.open(name).convert("RGB").resize((12, 9), Image.NEAREST),
+    lambda name: cv2.imread(name),
+    lambda name: cv2.imread(name, cv2.IMREAD_GRAYSCALE),
+    lambda name: cv2.imdecode(np.frombuffer(content(name), np.uint8), cv2.IMREAD_UNCHANGED),
+    lambda name: torchvision.io.decode_image(name),
+]
+CALLS = {
+    "a.jpg": IMAGES,
+    "b.png": IMAGES,
+    "c.flac": [
+        lambda name: soundfile.read(name)[0],
+        lambda name: soundfile.read(name, dtype="float32", start=10)[0],
+        lambda name: soundfile.read(io.BytesIO(content(name)))[0],
+        lambda name: signal.resample_poly(soundfile.read(name)[0], 1, 2),
+        lambda name: signal.resample_poly(soundfile.read(name)[0], 2, 3),
+    ],
+    "d.npz": [lambda name: np.load(name)["a"], lambda name: np.load(name)["b"]],
+    "e.h5": [row],
+}
+
+
+def seen_and_spoilt(call, name):
+    """All that a program can see of the result, which is then written to."""
+    try:
+        value = call(name)
+    except Exception as error:
+        return type(error)
+    if isinstance(value, Image.Image):
+        seen = type(value), value.mode, value.size, value.format, value.info, value.tobytes()
+        seen += (dict(value.getexif()),)
+        value.paste(0, (0, 0, 5, 5))
+    elif value is not None:
+        array = value.numpy() if isinstance(value, torch.Tensor) else value
+        seen = type(value), array.dtype, array.shape, array.strides, array.tobytes()
+        array[...] = 0
+    return None if value is None else seen
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_sequence_of_calls_and_changes(seed):
+    draw, stage = random.Random(seed), LibraryStage(store := private_store(2**26), False)
+    for name in CALLS:
+        write(name, seed)
+    time.sleep(0.03)  # a file is trusted once the clock has ticked
+    for turn in range(400):
+        name, chance = draw.choice([*CALLS]), draw.random()
+        if chance < 0.04:
+            write(name, turn)
+        elif chance < 0.05 and os.path.exists(name):
+            os.remove(name)
+        call = draw.choice(CALLS[name])
+        with stage.opened(NO_READS):
+            answered = seen_and_spoilt(call, name)
+        assert answered == seen_and_spoilt(call, name), (turn, name, CALLS[name].index(call))
+    assert store.header().counts["hits"] > 10
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_each_call_is_answered_the_second_time(name):
+    write(name, 0)
+    time.sleep(0.03)
+    for call in CALLS[name]:
+        stage = LibraryStage(store := private_store(2**22), False)
+        for _ in range(2):
+            with stage.opened(NO_READS):
+                call(name)
+        counts = store.header().counts
+        assert counts["hits"] == counts["new"] > 0, CALLS[name].index(call)

@@ -1,0 +1,106 @@
+"""The kernels give the libraries' bits, and leave the generators as those do."""
+
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from timm.data import create_transform
+from torchvision import transforms as v1
+from torchvision.transforms import InterpolationMode, v2
+
+from autotune.fast.kernels import build, pipelines, resizing
+from autotune.fast.library_stage import LibraryStage
+
+NO_READS = SimpleNamespace(dataset=None, collate_fn=None)
+
+
+@pytest.fixture(autouse=True)
+def compiled_and_unchecked(monkeypatch):
+    """The checks would hide a kernel that is wrong."""
+    assert build.prepare(waits=True) == ""
+    monkeypatch.setattr(pipelines, "FIRST_CHECKS", 0)
+
+
+def picture(draw, mode):
+    size = draw.randint(1, 150), draw.randint(1, 150)
+    return Image.frombytes(mode, size, draw.randbytes(4 * size[0] * size[1]))
+
+
+def outcome(pipeline, image, seed):
+    torch.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        return pipelines._bits_of(pipeline(image.copy()))
+    except Exception as error:
+        return type(error)
+
+
+def assert_as_written(pipeline, images):
+    stage = LibraryStage(None, True)
+    for seed, image in enumerate(images):
+        with stage.opened(NO_READS):
+            ours = outcome(pipeline, image, seed)
+        is_equal = ours == outcome(pipeline, image, seed)
+        assert is_equal, (pipeline, image)
+    return sum(stage.pipelines._calls.values())
+
+
+def random_pipeline(draw, library, bands):
+    def size():
+        return draw.choice([draw.randint(1, 60), (draw.randint(1, 60), draw.randint(1, 60))])
+
+    def mode():
+        return InterpolationMode(draw.choice(["nearest", "bilinear", "bicubic", "lanczos"]))
+
+    moves = [
+        lambda: library.Resize(size(), mode()),
+        lambda: library.RandomResizedCrop(size(), interpolation=mode()),
+        lambda: library.CenterCrop(size()),
+        lambda: library.RandomCrop(size(), draw.choice([None, 0, 4, (1, 2)]), draw.random() < 0.2),
+        lambda: library.RandomHorizontalFlip(),
+        lambda: library.RandomVerticalFlip(0.7),
+        lambda: library.ColorJitter(0.3),
+    ]
+    normalize = library.Normalize([draw.random() for _ in range(bands)], [0.3] * bands)
+    endings = [[], [library.PILToTensor()], [v1.ToTensor()], [v1.ToTensor(), normalize]]
+    endings += [[library.PILToTensor(), library.ConvertImageDtype(torch.half), normalize]]
+    endings += [[v2.ToImage(), v2.ToDtype(torch.float32, scale=True), normalize]]
+    stages = [draw.choice(moves)() for _ in range(draw.randint(1, 3))]
+    return library.Compose(stages + draw.choice(endings))
+
+
+@pytest.mark.parametrize("library", [v1, v2], ids=["v1", "v2"])
+@pytest.mark.parametrize("mode", ["RGB", "L", "RGBA"])
+def test_any_pipeline(library, mode):
+    draw, fused = random.Random(mode), 0
+    for _ in range(150):
+        pipeline = random_pipeline(draw, library, len(mode))
+        fused += assert_as_written(pipeline, [picture(draw, mode) for _ in range(3)])
+    assert (fused > 100) == (mode != "RGBA")
+
+
+@pytest.mark.parametrize("is_training", [False, True])
+@pytest.mark.parametrize("interpolation", ["bicubic", "random"])
+def test_timm(is_training, interpolation):
+    interpolation = interpolation if is_training else "bilinear"
+    pipeline, draw = (
+        create_transform(32, is_training, interpolation=interpolation),
+        random.Random(0),
+    )
+    assert assert_as_written(pipeline, [picture(draw, "RGB") for _ in range(30)]) >= 30
+
+
+@pytest.mark.parametrize("name", resizing.FILTERS)
+def test_the_resize_is_proven_against_this_pillow(name):
+    assert resizing.can_resize(name, 100, 100)
+
+
+def test_a_hooked_stage_runs_as_written():
+    calls, flip = [], v1.RandomHorizontalFlip()
+    flip.register_forward_hook(lambda *_: calls.append(1))
+    pipeline = v1.Compose([v1.Resize(8), flip, v1.ToTensor()])
+    assert assert_as_written(pipeline, [picture(random.Random(0), "RGB")]) == len(calls) == 2

@@ -1,0 +1,85 @@
+"""The file behind `call_cache` and `--keep`."""
+
+import multiprocessing
+import os
+import random
+import shutil
+import stat
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from autotune.cli import app
+from autotune.fast.calls.store_files import kept_store, private_store
+from kit import FIXTURES, wait_for
+
+
+def key(number):
+    return random.Random(number).getrandbits(128)
+
+
+def value(number):
+    return np.full(1 + number * 7919 % 5000, number, np.int32)
+
+
+def fill(store, numbers):
+    for number in numbers:
+        store.put(key(number), value(number), [number], 10)
+
+
+def whole_entries(store, numbers):
+    found = {number: entry for number in numbers if (entry := store.get(key(number)))}
+    for number, (array, note) in found.items():
+        assert note == [number] and np.array_equal(array, value(number))
+    return len(found)
+
+
+def test_a_full_store_keeps_what_it_has():
+    fill(store := private_store(2**20), range(200))
+    assert store.is_full and whole_entries(store, range(40)) == 40
+    assert whole_entries(store, range(200)) < 200
+
+
+def test_writers_that_are_killed_leave_no_torn_value(tmp_path):
+    store, numbers = kept_store(str(tmp_path), 2**28), range(9000)
+    for turn in range(6):
+        parts = [numbers[1500 * turn + half :: 2] for half in (0, 1)]
+        writers = [multiprocessing.Process(target=fill, args=(store, part)) for part in parts]
+        for writer in writers:
+            writer.start()
+        wait_for(lambda first=parts[0][10 * turn]: store.get(key(first)))
+        for writer in writers:
+            writer.kill()
+            writer.join()
+    assert whole_entries(store, numbers) > 100 and not store.counts["damaged"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_damage_costs_only_entries(tmp_path, seed):
+    fill(kept_store(str(tmp_path), 2**22), range(100))
+    [file], draw = tmp_path.iterdir(), random.Random(seed)
+    content = bytearray(file.read_bytes())
+    for _ in range(300):
+        content[draw.randrange(len(content))] ^= 1 << draw.randrange(8)
+    file.write_bytes(content[: draw.randrange(len(content)) if seed % 2 else None])
+    store = kept_store(str(tmp_path), 2**22)
+    assert whole_entries(store, range(100)) < 100
+    fill(store, range(100, 110))
+    assert whole_entries(store, range(100, 110)) == 10
+
+
+def test_the_command_shows_it_and_clears_nothing_else(tmp_path):
+    fill(store := kept_store(str(tmp_path), None), range(3))
+    store.save_counts()
+    [file] = tmp_path.iterdir()
+    assert stat.S_IMODE(file.stat().st_mode) == 0o600
+    (tmp_path / "mine.store").touch()
+    assert "It holds 3 results" in CliRunner().invoke(app, ["store", str(tmp_path)]).stdout
+    CliRunner().invoke(app, ["store", str(tmp_path), "--clear"])
+    assert os.listdir(tmp_path) == ["mine.store"]
+
+
+def test_version_1_opens_whole(tmp_path):
+    shutil.unpack_archive(FIXTURES / "store-v1.zip", tmp_path)
+    assert whole_entries(kept_store(str(tmp_path), None), range(3)) == 3

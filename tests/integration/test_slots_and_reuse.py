@@ -1,0 +1,97 @@
+"""A program cannot tell that its buffers and its workers are used again."""
+
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from autotune import LoaderConfig
+from autotune.engine import slots
+from kit import Rows, Stream
+
+BOTH = LoaderConfig(shared_slots=True, reuse_workers=True)
+
+
+def drawn(index):
+    noise = random.random() + np.random.random() + torch.rand(1).item()
+    return {"x": torch.full((1 + index // 4 % 3, 5), index + noise), "name": str(index)}
+
+
+def seed_numpy_anew(worker):
+    np.random.seed(np.random.randint(1000) + worker)
+
+
+def plainly(batch):
+    if isinstance(batch, dict):
+        return {name: plainly(part) for name, part in batch.items()}
+    if isinstance(batch, list):
+        return list(map(plainly, batch))
+    return (batch.dtype, batch.tolist()) if isinstance(batch, torch.Tensor) else batch
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(Rows(48, drawn), 4, num_workers=2),
+        lambda: DataLoader(Rows(48, drawn), 5, True, collate_fn=list, num_workers=2),
+        lambda: DataLoader(Rows(48, drawn), 4, num_workers=3, worker_init_fn=seed_numpy_anew),
+        lambda: DataLoader(Stream(48, shards=2), 4, num_workers=2),
+    ],
+    ids=["stacked", "own collate_fn", "worker_init_fn", "stream"],
+)
+@pytest.mark.parametrize("seed", range(2))
+def test_what_a_loop_sees_and_keeps(make, seed):
+    def train(loader):
+        torch.manual_seed(0)
+        draw, seen, kept = random.Random(seed), [], []
+        for _ in range(5):
+            for batch in loader:
+                seen.append(plainly(batch))
+                if draw.random() < 0.3:
+                    kept.append(batch["x"][0] if isinstance(batch, dict) else batch)
+                if draw.random() < 0.05:
+                    break
+        return seen, plainly(kept), torch.rand(1).item()
+
+    assert train(BOTH.apply(make())) == train(make())
+
+
+def test_a_few_slots_serve_all_batches(monkeypatch):
+    used, receive = [], slots.SlotPool.receive
+    monkeypatch.setattr(
+        slots.SlotPool, "receive", lambda *given: used.append(given[1]) or receive(*given)
+    )
+    loader = BOTH.apply(DataLoader(Rows(200, drawn), 4, num_workers=2))
+    assert sum(1 for _ in range(2) for _ in loader) == len(used) == 100
+    assert len(set(used)) <= 8
+
+
+class Scaled(Rows):
+    scale = 1
+
+    def __getitem__(self, index):
+        return self.scale * index, os.getpid()
+
+
+class Counting(Rows):
+    reads = 0
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return self.reads, get_worker_info().id
+
+
+def test_workers_serve_until_the_dataset_changes():
+    loader = BOTH.apply(DataLoader(Scaled(8), 8, num_workers=1))
+    [(_, first)], [(_, second)] = loader, loader
+    loader.dataset.scale = 2
+    [(values, third)] = loader
+    assert first[0] == second[0] != third[0] and values[1] == 2
+
+
+def test_what_reads_wrote_is_gone_by_the_next_epoch():
+    loader = BOTH.apply(DataLoader(Counting(4), 4, num_workers=1))
+    assert [batch[0].tolist() for _ in range(4) for batch in loader] == [[1, 2, 3, 4]] * 4
