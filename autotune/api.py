@@ -124,5 +124,5 @@ def tune(
 def _session() -> ModuleType:
     """Imported late, as a cached result needs no Optuna. And on a thread: Optuna keeps the errors
     of its optional imports, whose frames would keep the caller's loader and model alive."""
-    with ThreadPoolExecutor(1) as pool:
+    with rng.keeping_states(rng.global_generators()), ThreadPoolExecutor(1) as pool:  # rich draws
         return pool.submit(importlib.import_module, "autotune.tuning.session").result()

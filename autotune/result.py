@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from autotune.config import LoaderConfig, apply_shortcuts, config_of, parse_run, stock_arguments
 from autotune.errors import TuneError
 from autotune.machine.ranks import is_lead_rank
-from autotune.report.text import plain_text
 from autotune.schema import files
 from autotune.schema.records import Basis, Finding, Run, Trial
 
@@ -76,6 +75,11 @@ class Result:
             files.write_text(path, run_as_json(self._run))
 
     def __repr__(self) -> str:
+        from autotune.loaders import rng
+
+        with rng.keeping_states(rng.global_generators()):  # importing rich draws from `random`
+            from autotune.report.text import plain_text
+
         return plain_text(self._run)
 
     def _repr_html_(self) -> str:

@@ -22,7 +22,7 @@ from autotune.engine.sending import ALIGNMENT, Arriving, Packer, Part, TooLarge,
 from autotune.engine.stages import Fetch, Layer, Stage
 from autotune.loaders import torch_internals
 from autotune.loaders.patches import calls_to, item_slot, patched
-from autotune.platform import files, layouts
+from autotune.platform import allocator, files, layouts
 from autotune.schema.units import GIB
 from autotune.state.walk import Reads
 
@@ -150,6 +150,7 @@ class SlotSending(Stage):
 
     def start(self, worker: int, init: Callable[[], None]) -> None:
         self._lane = self.lanes[worker]
+        allocator.keep_freed_memory()
         init()
 
     def fetch(self, reads: Reads, request: object, inner: Fetch) -> object:

@@ -42,7 +42,8 @@ class StreamWatch:
         self._by_loop.update(self._state.changes() if self._state else ())
 
     def after_read(self) -> None:
-        self._by_reads.update(self._state.changes() if self._state else ())
+        # A library notes its position as it reads. Whether that matters, `objection` asks apart.
+        self._by_reads.update(self._state.changes(only_users=True) if self._state else ())
 
     def end(self) -> None:
         """Lets go of the dataset, which the script may now replace."""

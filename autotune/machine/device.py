@@ -119,9 +119,8 @@ class Accelerator(Device):
 def accelerator_visible() -> bool:
     """`is_available` would start CUDA's driver, after which no fork could use it. Counting the
     devices asks NVML instead."""
-    return torch.cuda.device_count() > 0 or (
-        not torch.backends.cuda.is_built() and torch.accelerator.is_available()
-    )
+    is_cuda = torch.backends.cuda.is_built() and not hasattr(torch, custom_backend_name())
+    return torch.cuda.device_count() > 0 if is_cuda else torch.accelerator.is_available()
 
 
 def has_started_a_device() -> bool:

@@ -1,5 +1,6 @@
 """What it costs when glibc hands freed memory back to the system, and then needs it again."""
 
+import ctypes
 import mmap
 import os
 import platform
@@ -12,6 +13,7 @@ import numpy as np
 from autotune.schema.units import MIB
 
 _PROBE_BYTES = 4 * MIB
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers
 
 
 class WriteCost(NamedTuple):
@@ -42,3 +44,10 @@ def write_cost() -> WriteCost:
 
     runs = [write_twice() for _ in range(3)]
     return WriteCost(*(median(seconds) / _PROBE_BYTES for seconds in zip(*runs, strict=True)))
+
+
+def keep_freed_memory() -> None:
+    """For a worker, whose reads would otherwise have the same pages mapped again and again."""
+    if may_return_memory():
+        for option, size in ((_MMAP_THRESHOLD, 32 * MIB), (_TRIM_THRESHOLD, 64 * MIB)):
+            ctypes.CDLL(None).mallopt(option, size)

@@ -35,7 +35,7 @@ def write(name, seed):
     if name.endswith("flac"):
         soundfile.write(name, draw.uniform(-1, 1, 900), 8000)
     elif name.endswith("npz"):
-        np.savez_compressed(name, a=pixels, b=pixels.T)
+        np.savez_compressed(name, a=pixels, b=pixels[0])
     elif name.endswith("h5"):
         with h5py.File(name, "w") as file:
             file.create_dataset("rows", data=pixels, compression="gzip")

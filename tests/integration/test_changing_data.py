@@ -344,3 +344,28 @@ def test_a_config_meets_a_script_that_has_grown():
     assert done.stdout == python("train.py").stdout
     for words in ("Rows gets 2 workers", "length was 100", "changes level", "tuned for Records"):
         assert words in done.stderr
+
+
+SEEDED_FIRST = """
+    import random, sys, torch, numpy
+    random.seed(0), numpy.random.seed(0), torch.manual_seed(0)
+    loader = torch.utils.data.DataLoader(range(64), 8, shuffle=True)
+    if "adaptive" in sys.argv:
+        import autotune
+        loader = autotune.adaptive(loader, space="fast", exact=True)
+    if "tune" in sys.argv:
+        import autotune
+        autotune.tune(loader, space={"num_workers": 0}, progress=False)
+    print([batch.tolist() for batch in loader])
+    if "tune" not in sys.argv:
+        import rich.style  # which draws as it is imported
+    print(random.random(), numpy.random.rand(), torch.rand(1))
+"""
+
+
+@pytest.mark.programs
+def test_our_imports_leave_the_generators_alone():
+    write(Path("job.py"), SEEDED_FIRST)
+    plain = python("job.py").stdout
+    assert cli("run", "--exact", "job.py").stdout == python("job.py", "adaptive").stdout == plain
+    assert f"\n{random.Random(0).random()} " in python("job.py", "tune").stdout

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import thread_time
 from typing import Any, NamedTuple
 
@@ -97,16 +98,30 @@ class Answers:
                 return call()
             store.counts["hits"] += 1
             return unpack(found[0], found[1][1])
-        began = thread_time()
-        result = call()
-        seconds = thread_time() - began
+        with _held_open(source.file) as file:
+            began = thread_time()
+            result = call()
+            seconds = thread_time() - began
+            is_same = file is None or signature_of(file)[:4] == source.identity
         if store.is_full:
             store.counts["full"] += 1
-        elif (packed := pack(result)) and seconds > WORTH_A_HIT[0] + WORTH_A_HIT[1] * packed[
-            0
-        ].nbytes:
-            if source.file is None or signature_of(source.file)[:4] == source.identity:  # type: ignore[arg-type]
-                store.put(key, packed[0], (variant, packed[1]), source.bytes * (variant == "None"))
+        elif is_same and (packed := pack(result)):
+            array, note = packed
+            if seconds > WORTH_A_HIT[0] + WORTH_A_HIT[1] * array.nbytes:
+                store.put(key, array, (variant, note), source.bytes * (variant == "None"))
                 self.seconds[name] += seconds  # type: ignore[assignment]
-                self.stored[name] += packed[0].nbytes
+                self.stored[name] += array.nbytes
         return result
+
+
+@contextmanager
+def _held_open(file: str | int | None) -> Iterator[Any]:
+    """A call may close its descriptor."""
+    if not isinstance(file, int):
+        yield file
+        return
+    twin = os.dup(file)
+    try:
+        yield twin
+    finally:
+        os.close(twin)
