@@ -156,11 +156,11 @@ def apply_shortcuts(config: LoaderConfig, loader: object, reads: FastReads | Non
         return
     from autotune.fast.fast_reads import FastReads
     from autotune.fast.loader import give_shortcuts
-    from autotune.fast.options import wishes_of
+    from autotune.fast.options import fast_options_of
 
-    wishes = wishes_of(space_of(config))._replace(most_bytes=config.sample_cache_bytes)
-    reads = reads or FastReads(wishes)
-    reads.wishes = wishes
+    fast_options = fast_options_of(space_of(config))._replace(most_bytes=config.sample_cache_bytes)
+    reads = reads or FastReads(fast_options)
+    reads.fast_options = fast_options
     give_shortcuts(loader, Settings().change(**config._shortcuts), reads)
 
 

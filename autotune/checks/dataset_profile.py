@@ -164,16 +164,16 @@ class _Reader:
         owned = rng.owned_generators(self.loader.dataset, collate)
         generators = [*rng.global_generators(), *owned]
         rng.seed_globals(SEED, owned)
-        seeded, began = list(map(rng.glimpse_of, generators)), perf_counter()
+        seeded, began = list(map(rng.raw_state_of, generators)), perf_counter()
         for sample in itertools.islice(self.from_start(), count):
             seconds.append(perf_counter() - began)
             digests.append(digest_collated(sample, collate))
-            self.has_drawn |= list(map(rng.glimpse_of, generators)) != seeded
+            self.has_drawn |= list(map(rng.raw_state_of, generators)) != seeded
             spent = sum(seconds[1:])
             if spent > slow or (len(digests) >= 4 and spent > phase):
                 break
             rng.seed_globals(SEED, owned)
-            seeded, began = list(map(rng.glimpse_of, generators)), perf_counter()
+            seeded, began = list(map(rng.raw_state_of, generators)), perf_counter()
         return digests, seconds
 
 

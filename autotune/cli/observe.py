@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from autotune.cli.output import note
 from autotune.diagnosis.observed import bottleneck_of
 from autotune.diagnosis.slow_ranks import about_ranks
-from autotune.live.launch import loader_name
-from autotune.live.program import started
+from autotune.launcher.launch import loader_name
+from autotune.launcher.program import started
 from autotune.live.run_directory import RunOptions
 from autotune.report.observed import closing_text, loader_text
 from autotune.schema.observed import Observed

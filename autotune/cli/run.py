@@ -65,7 +65,7 @@ def run(
     """Run an unmodified program, and tune its loaders while it trains."""
     from autotune.cli.observe import observe_program
     from autotune.cli.search import tune_and_search
-    from autotune.live.launch import launch
+    from autotune.launcher.launch import launch
     from autotune.live.run_directory import RunOptions
     from autotune.live.space import live_space, opened_in
     from autotune.schema.arguments import parse_memory_limit, parse_seconds

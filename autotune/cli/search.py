@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from autotune.cli.output import note
 from autotune.errors import TuneError
-from autotune.live.launch import Outcome, launch
+from autotune.launcher.launch import Outcome, launch
 from autotune.live.run_directory import RunOptions
 from autotune.live.space import CHANGE_THE_TRAINING
 from search_spaces.knobs import READ_KNOBS
@@ -19,8 +19,8 @@ def tune_and_search(
     closed = dict.fromkeys((*CHANGE_THE_TRAINING, *READ_KNOBS), "keep")
     first = launch(command, replace(options, space=space.model_copy(update=closed)), meanwhile)
 
-    from autotune.live.program_runner import Interrupted, ending_signal
-    from autotune.live.program_search import search_program
+    from autotune.launcher.program_runner import Interrupted, ending_signal
+    from autotune.launcher.program_search import search_program
 
     if number := ending_signal(first.signals):
         return Outcome(first.code or -number, {})

@@ -41,7 +41,7 @@ class _StartingPoint:
 
     def _the_rest(self) -> object:
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        return modes, os.getcwd(), dict(os.environ), list(map(rng.glimpse_of, self.generators))
+        return modes, os.getcwd(), dict(os.environ), list(map(rng.raw_state_of, self.generators))
 
     def has_moved(self) -> bool:
         return not self.memory or bool(self.memory.changes()) or self._rest != self._the_rest()

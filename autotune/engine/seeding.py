@@ -21,7 +21,9 @@ class BatchSeeds:
         self.keys = tuple(map(rng.state_hash, generators) if keys is None else keys)
         self._generators = generators[: len(self.keys)]
         self._advanced = 0
-        self._saved: dict[int, tuple[object, rng.State]] = {}  # by place: a glimpse, and its state
+        self._saved: dict[
+            int, tuple[object, rng.State]
+        ] = {}  # by place: its raw state, and its state
 
     def seed(self, epoch: int, position: int) -> None:
         for generator, key in zip(self._generators, self.keys, strict=False):
@@ -31,12 +33,12 @@ class BatchSeeds:
         """Native generators that cannot be read have no key, so `salt` tells passes apart."""
         native_rng.seed_unreadable(hash((self.keys, salt, position)) % 2**63)
 
-    def glimpses(self) -> list[object]:
-        return list(map(rng.glimpse_of, self._generators))
+    def raw_states(self) -> list[object]:
+        return list(map(rng.raw_state_of, self._generators))
 
-    def drawn_since(self, glimpses: list[object]) -> int:
+    def drawn_since(self, raw_states: list[object]) -> int:
         """A bit for each generator that has moved."""
-        pairs = enumerate(zip(self.glimpses(), glimpses, strict=True))
+        pairs = enumerate(zip(self.raw_states(), raw_states, strict=True))
         return sum(1 << bit for bit, (now, then) in pairs if now != then)
 
     def advance(self, drawn: int) -> None:
@@ -52,7 +54,7 @@ class BatchSeeds:
         """As a worker would, leaving the loop's own random numbers alone."""
         with rng.keeping_states(self._generators):
             self.seed(0, position)
-            seeded = self.glimpses()
+            seeded = self.raw_states()
             batch = read()
             drawn = self.drawn_since(seeded)
         self.advance(drawn)
@@ -60,12 +62,12 @@ class BatchSeeds:
 
     def read_unless_random(self, read: Callable[[], object]) -> list[object]:
         """Far cheaper, for reads that draw nothing. Empty if this one did."""
-        before = self.glimpses()
-        for place, glimpse in enumerate(before):
-            if place not in self._saved or self._saved[place][0] != glimpse:
-                self._saved[place] = glimpse, rng.state_of(self._generators[place])
+        before = self.raw_states()
+        for place, raw_state in enumerate(before):
+            if place not in self._saved or self._saved[place][0] != raw_state:
+                self._saved[place] = raw_state, rng.state_of(self._generators[place])
         batch = read()
-        if self.glimpses() == before:
+        if self.raw_states() == before:
             return [batch]
         for place, (_, state) in self._saved.items():
             rng.set_state(self._generators[place], state)

@@ -17,10 +17,10 @@ from autotune.engine.passes import MakeIterator, Passes
 from autotune.engine.stages import Stage
 from autotune.fast.calls.store import CallStore, lookups
 from autotune.fast.calls.store_files import kept_store, store_of_the_job
+from autotune.fast.capacity import cache_capacity
 from autotune.fast.library_stage import LibraryStage
-from autotune.fast.options import Wishes
+from autotune.fast.options import FastOptions
 from autotune.fast.reader import Dropped
-from autotune.fast.room import room_for_cache
 from autotune.fast.sample_stage import SampleStage
 from autotune.fast.state import DatasetState
 from autotune.fast.store import Field, SampleStore
@@ -57,13 +57,15 @@ _WHY_DROPPED = {
 
 
 class FastReads:
-    def __init__(self, wishes: Wishes, limits: Limits | None = None, waits: bool = True) -> None:
+    def __init__(
+        self, fast_options: FastOptions, limits: Limits | None = None, waits: bool = True
+    ) -> None:
         """Unless it `waits`, passes go without the kernels until those are compiled."""
         self._waits, self._passes = waits, Passes(limits.memory if limits else None)
         self.calls: CallStore | None = None
         self._counted: dict[str, int] = {}
         self._has_prepared = self._has_tried_calls = False
-        self.wishes, self._limits = wishes, limits
+        self.fast_options, self._limits = fast_options, limits
         self.found: Shortcuts | None = None
         self.store: SampleStore | None = None
         self.why_off = ""  # the cache, for good
@@ -82,7 +84,7 @@ class FastReads:
         self._state = self._look(dataset, found) if found.cut or found.threads else None
 
     def _look(self, dataset: object, found: Shortcuts) -> DatasetState:
-        return DatasetState(dataset, found, self.wishes.static_data)
+        return DatasetState(dataset, found, self.fast_options.static_data)
 
     def look_at(self, loader: DataLoader, why_no_samples: str = "") -> Shortcuts:
         limits, deadline = self._limits or read_limits(), SYSTEM_CLOCK.now() + SURVEY_SECONDS
@@ -91,7 +93,12 @@ class FastReads:
             closing(Supervisor(limits, deadline, SYSTEM_CLOCK)) as supervisor,
         ):
             found = survey(
-                loader, supervisor, self.wishes, SURVEY_SECONDS / 4, why_no_samples, self._waits
+                loader,
+                supervisor,
+                self.fast_options,
+                SURVEY_SECONDS / 4,
+                why_no_samples,
+                self._waits,
             )
         self.adopt(loader.dataset, found)
         return found
@@ -110,20 +117,24 @@ class FastReads:
         self.note_epoch()
 
     def _open_calls(self) -> None:
-        wishes, limits, self._has_tried_calls = self.wishes, self._limits or read_limits(), True
+        fast_options, limits, self._has_tried_calls = (
+            self.fast_options,
+            self._limits or read_limits(),
+            True,
+        )
         room = (
             self.found.room
             if self.found and self.found.calls and self.found.is_in_memory
-            else room_for_cache(limits, None, 0)
+            else cache_capacity(limits, None, 0)
         )
         try:
             if not system.FORKS:
                 raise OSError(0, system.NEEDS_LINUX)
-            if wishes.keep_dir:
-                self.calls = kept_store(wishes.keep_dir, wishes.keep_limit)
+            if fast_options.keep_dir:
+                self.calls = kept_store(fast_options.keep_dir, fast_options.keep_limit)
             else:
                 job = _key_of(_job()) if limits.ranks > 1 else None
-                self.calls = store_of_the_job(min(room, wishes.most_bytes or room), job)
+                self.calls = store_of_the_job(min(room, fast_options.most_bytes or room), job)
             self._counted = self.calls.header().counts
         except OSError as error:
             log.warning("autotune: the call cache is off: %s", printable(str(error.strerror)))
@@ -135,7 +146,7 @@ class FastReads:
             is_stale = self._drop_if_stale(self._state, is_stale)
         if is_stale and not (self.why_off and not settings.read_threads):
             # With the knobs that are on, so that it does not prefer a cache which is not.
-            self.wishes = self.wishes._replace(
+            self.fast_options = self.fast_options._replace(
                 knobs=frozenset(k for k in READ_KNOBS if getattr(settings, k)) - {"call_cache"}
             )
             found = self.look_at(loader)
@@ -192,9 +203,11 @@ class FastReads:
             key = _key_of(
                 _job(), found.identity, self._generation, self._state.summaries(anywhere=True)
             )
-        room = min(found.room, self.wishes.most_bytes or found.room)
+        room = min(found.room, self.fast_options.most_bytes or found.room)
         try:
-            self.store = SampleStore.open(key, found.rows, room, self.wishes.folder, found.ranks)
+            self.store = SampleStore.open(
+                key, found.rows, room, self.fast_options.folder, found.ranks
+            )
         except OSError as error:
             self._turn_off(f"its file cannot be made ({error.strerror})")
         self._epochs = 0
@@ -215,7 +228,7 @@ class FastReads:
         found, store = self.found, self.store if settings.sample_cache else None
         if not found or not (store or found.threads or found.can_batch):
             return None
-        stage = SampleStage(settings, found, store, self.wishes.static_data)
+        stage = SampleStage(settings, found, store, self.fast_options.static_data)
         if not loader.num_workers:
             stage.state = self._state or self._look(loader.dataset, found)
             if not found.can_batch and (why := self._objection(stage.state, found, loader)):

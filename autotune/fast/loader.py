@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from autotune.engine.passes import MakeIterator
 from autotune.errors import TuneError
 from autotune.fast.fast_reads import FastReads
-from autotune.fast.options import Wishes
+from autotune.fast.options import FastOptions
 from autotune.loaders import torch_internals
 from autotune.loaders.rebuild import PLAIN_CLASS, drop_shortcuts, inner_loader
 from search_spaces.knobs import Settings
@@ -37,15 +37,17 @@ def give_shortcuts(loader: Any, settings: Settings, reads: FastReads) -> None:
         return iterator
 
     def __reduce_ex__(self: DataLoader, protocol: int) -> tuple[object, ...]:
-        arguments = (base, vars(settings), tuple(reads.wishes))
+        arguments = (base, vars(settings), tuple(reads.fast_options))
         return _unpickle, arguments, torch_internals.attributes_without_iterator(self)
 
     members = {"__reduce_ex__": __reduce_ex__, PLAIN_CLASS: base, "_autotune_reads": reads}
     inner.__class__ = torch_internals.subclass_with_iterators(base, make_iterator, members)
 
 
-def _unpickle(base: type[DataLoader], knobs: dict[str, Any], wishes: tuple[Any, ...]) -> DataLoader:
+def _unpickle(
+    base: type[DataLoader], knobs: dict[str, Any], fast_options: tuple[Any, ...]
+) -> DataLoader:
     """Saved pickles name this function: it must keep its place and its arguments."""
     loader = object.__new__(base)
-    give_shortcuts(loader, Settings(**knobs), FastReads(Wishes(*wishes)))
+    give_shortcuts(loader, Settings(**knobs), FastReads(FastOptions(*fast_options)))
     return loader

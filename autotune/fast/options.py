@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from autotune.fast.room import cache_folder
+from autotune.fast.capacity import cache_folder
 from search_spaces import SearchSpace
 from search_spaces.knobs import READ_KNOBS
 
 
-class Wishes(NamedTuple):
+class FastOptions(NamedTuple):
     """Pickled loaders hold these by position."""
 
     folder: str | None = None
@@ -25,9 +25,9 @@ def open_knobs(space: SearchSpace) -> frozenset[str]:
     return frozenset(knob for knob in READ_KNOBS if getattr(space, knob) not in ("keep", (False,)))
 
 
-def wishes_of(space: SearchSpace) -> Wishes:
+def fast_options_of(space: SearchSpace) -> FastOptions:
     """For a space that opens no knob, those of a look at what all would gain."""
-    return Wishes(
+    return FastOptions(
         cache_folder(space.sample_cache_dir),
         None,
         space.read_threads not in ("auto", "keep"),

@@ -15,7 +15,7 @@ from autotune.loaders.patches import class_slot, item_slot, patched, to
 from autotune.loaders.reachable import is_users
 
 READ_THREAD = "autotune-read"
-_known_states: dict[int, tuple[object, rng.State]] = {}  # of the global generators, by a glimpse
+_known_states: dict[int, tuple[object, rng.State]] = {}  # of the global generators, by raw state
 
 
 @contextmanager
@@ -40,10 +40,10 @@ def entropy_from(source: Callable[[int], bytes]) -> Iterator[None]:
         yield
 
 
-def _state_of(generator: rng.Generator, glimpse: object) -> rng.State:
+def _state_of(generator: rng.Generator, raw_state: object) -> rng.State:
     """Getting it takes far longer than seeing that it has not moved."""
-    if _known_states.get(id(generator), (None,))[0] != glimpse:
-        _known_states[id(generator)] = glimpse, rng.state_of(generator)
+    if _known_states.get(id(generator), (None,))[0] != raw_state:
+        _known_states[id(generator)] = raw_state, rng.state_of(generator)
     return _known_states[id(generator)][1]
 
 
@@ -53,8 +53,8 @@ class Draws:
     def __init__(self, owned: Sequence[rng.Generator]) -> None:
         shared = rng.global_generators()
         self._generators = [*shared, *owned]
-        self._glimpses = list(map(rng.glimpse_of, self._generators))
-        self._states = [*map(_state_of, shared, self._glimpses), *map(rng.state_of, owned)]
+        self._raw_states = list(map(rng.raw_state_of, self._generators))
+        self._states = [*map(_state_of, shared, self._raw_states), *map(rng.state_of, owned)]
         self._took_entropy = False
 
     @contextmanager
@@ -72,7 +72,9 @@ class Draws:
 
     @property
     def happened(self) -> bool:
-        return self._took_entropy or list(map(rng.glimpse_of, self._generators)) != self._glimpses
+        return (
+            self._took_entropy or list(map(rng.raw_state_of, self._generators)) != self._raw_states
+        )
 
     def undo(self) -> None:
         self._took_entropy = False

@@ -13,12 +13,12 @@ from multiprocessing.managers import BaseProxy
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from autotune.fast import batched
+from autotune.fast.capacity import cache_capacity
+from autotune.fast.comparison import SEEDS, Cost, Option, ReadComparison, Unfit
 from autotune.fast.cut import read_one
-from autotune.fast.options import Wishes
+from autotune.fast.options import FastOptions
 from autotune.fast.pipelines import pipelines_of, stages_of
 from autotune.fast.reader import is_position
-from autotune.fast.rehearsal import SEEDS, Cost, Option, Rehearsal, Unfit
-from autotune.fast.room import room_for_cache
 from autotune.fast.state import DatasetAlone
 from autotune.fast.store_file import is_in_memory
 from autotune.fast.traces import why_not_skippable
@@ -49,7 +49,7 @@ def none_because(why: str) -> Shortcuts:
 
 
 def survey_samples(
-    loader: DataLoader, limits: Limits, wishes: Wishes, messages: MessageFile
+    loader: DataLoader, limits: Limits, fast_options: FastOptions, messages: MessageFile
 ) -> Shortcuts:
     if isinstance(loader.dataset, IterableDataset):
         return none_because("a stream's samples have no index")
@@ -64,27 +64,35 @@ def survey_samples(
     if any(issubclass(type(value), BaseProxy) for value in reachable(loader.dataset, width=16)):
         return none_because("the dataset holds a proxy, whose changes cannot be seen")
     try:
-        return _Survey(loader, indices, wishes, messages).run(entries[0], limits, wishes)
+        return _Survey(loader, indices, fast_options, messages).run(
+            entries[0], limits, fast_options
+        )
     except (Unfit, Stopped) as why:
         return none_because(str(why))
 
 
 class _Survey:
     def __init__(
-        self, loader: DataLoader, indices: list[int], wishes: Wishes, messages: MessageFile
+        self,
+        loader: DataLoader,
+        indices: list[int],
+        fast_options: FastOptions,
+        messages: MessageFile,
     ) -> None:
         self.loader, self.rows = loader, length_of(loader.dataset) or 0
         reads = DatasetAlone(loader.dataset)
         self.judge, self.shared = WriteJudge(reads), SharedWrites(reads)
-        tracer, first = Tracer(ReadWalk(reads), wishes.static_data), Inputs(waits=True)
+        tracer, first = Tracer(ReadWalk(reads), fast_options.static_data), Inputs(waits=True)
         with tracer.opened(), tracer.tracing(first):
             self.sample = read_one(loader.dataset, indices[0])  # it opens what is opened lazily
         tracer.hold([first], kept_content=False)
         tracer.follow(ReadWalk(reads))
         self._all_indices = list(indices)
-        self.play = Rehearsal(loader.dataset, indices, partial(messages.expect, "batch"), tracer)
+        self.reads = ReadComparison(
+            loader.dataset, indices, partial(messages.expect, "batch"), tracer
+        )
 
-    def run(self, batch: list[int], limits: Limits, wishes: Wishes) -> Shortcuts:
+    def run(self, batch: list[int], limits: Limits, fast_options: FastOptions) -> Shortcuts:
         cost, harmless = self._read_as_stock()
         found = Shortcuts(*cost, rows=self.rows, harmless=harmless, ranks=limits.ranks)
         found = replace(
@@ -93,11 +101,11 @@ class _Survey:
         if costs := self._batched_costs(batch):
             found = replace(found, read_cpu=costs[0], batched_cpu=costs[1], can_batch=True)
             return replace(found, why_no_cache="its rows are in memory", why_no_threads=NO_WAITS)
-        room = room_for_cache(limits, wishes.folder, len(batch) * size_of(self.sample).bytes)
+        room = cache_capacity(limits, fast_options.folder, len(batch) * size_of(self.sample).bytes)
         found = replace(
             found,
-            room=min(room, wishes.most_bytes or room),
-            is_in_memory=is_in_memory(wishes.folder),
+            room=min(room, fast_options.most_bytes or room),
+            is_in_memory=is_in_memory(fast_options.folder),
             why_no_batching="reads do more than index tensors, or a collate_fn makes the batches",
         )
         walk = ReadWalk(DatasetAlone(self.loader.dataset), shallow=harmless)
@@ -110,7 +118,7 @@ class _Survey:
             return replace(found, why_no_cache=why, why_no_threads=why)
         option = _best(options, found)
         found = replace(
-            found, depth=option.depth, **self._threads(option, cost, len(batch), wishes)
+            found, depth=option.depth, **self._threads(option, cost, len(batch), fast_options)
         )
         if not system.FORKS:
             return replace(found, why_no_cache=system.NEEDS_LINUX)
@@ -120,22 +128,22 @@ class _Survey:
             )
         if option.outside:
             return replace(found, why_no_cache=_offer(option, cost))
-        identity = self.play.identity(option, self.rows) if limits.ranks > 1 else ""
+        identity = self.reads.identity(option, self.rows) if limits.ranks > 1 else ""
         return replace(_with(found, option), identity=identity)
 
     def _read_as_stock(self) -> tuple[Cost, tuple[str, ...]]:
         """Returns the cost of a sample, and the paths to which reads write harmlessly."""
-        play, judge = self.play, self.judge
-        sample, cost = play.timed(lambda: read_one(play.dataset, play.indices[0]))
+        reads, judge = self.reads, self.judge
+        sample, cost = reads.timed(lambda: read_one(reads.dataset, reads.indices[0]))
         if identified_in(sample) & identified_in(self.sample):
             raise Unfit("samples hold objects of the dataset's, which a copy would not equal")
-        del play.indices[max(2, int(READ_SECONDS / max(1e-6, sum(cost)))) :]
-        costs = [play.set_expectation(SEEDS[0])]
-        judge.observe(lambda: costs.append(play.set_expectation(SEEDS[0])))
-        costs.append(play.set_expectation(SEEDS[1]))
+        del reads.indices[max(2, int(READ_SECONDS / max(1e-6, sum(cost)))) :]
+        costs = [reads.set_expectation(SEEDS[0])]
+        judge.observe(lambda: costs.append(reads.set_expectation(SEEDS[0])))
+        costs.append(reads.set_expectation(SEEDS[1]))
         if judge.paths:  # which of them does every read overwrite?
             other = partial(
-                play.outcome, SEEDS[1], lambda: [read_one(play.dataset, play.indices[0])]
+                reads.outcome, SEEDS[1], lambda: [read_one(reads.dataset, reads.indices[0])]
             )
             other()
             judge.observe(other)
@@ -145,17 +153,17 @@ class _Survey:
 
     def _batched_costs(self, batch: list[int]) -> tuple[float, float] | None:
         """Of a sample, with its collating: in the stock way, and indexed once a batch."""
-        read, play = torch_internals.fetcher_of(self.loader).fetch, self.play
+        read, reads = torch_internals.fetcher_of(self.loader).fetch, self.reads
         if self.loader.collate_fn is default_collate:
             with suppress(Exception):
-                ours = partial(batched.read_batch, play.dataset, batch)
+                ours = partial(batched.read_batch, reads.dataset, batch)
                 if why_not_skippable(ours):
                     return None
                 if (
-                    play.outcome(SEEDS[0], lambda: [ours()])[0]
-                    == play.outcome(SEEDS[0], lambda: [read(batch)])[0]
+                    reads.outcome(SEEDS[0], lambda: [ours()])[0]
+                    == reads.outcome(SEEDS[0], lambda: [read(batch)])[0]
                 ):
-                    return play.timed(partial(read, batch))[1].cpu / len(batch), play.timed(ours)[
+                    return reads.timed(partial(read, batch))[1].cpu / len(batch), reads.timed(ours)[
                         1
                     ].cpu / len(batch)
         return None
@@ -164,31 +172,33 @@ class _Survey:
         """The cuts that work, and else why none does."""
         options, reasons = [], []
         try:
-            options.append(self.play.try_cut(None))
+            options.append(self.reads.try_cut(None))
             if _with(found, options[0]).share == 1:
                 return options, ""
         except Unfit as why:
             reasons.append(str(why))
-        stages = [max(1, len(stages_of(site.function))) for site in pipelines_of(self.play.dataset)]
+        stages = [
+            max(1, len(stages_of(site.function))) for site in pipelines_of(self.reads.dataset)
+        ]
         for depth in range(max(stages, default=0)):
             try:
-                options.append(self.play.try_cut(depth))
+                options.append(self.reads.try_cut(depth))
             except Unfit as why:
                 reasons.append(str(why))
                 break
         least = HELPER_SHARE * (found.read_cpu + found.read_blocked)
-        for name in self.play.slowest_helpers(least)[:3] if system.FORKS and not options else ():
+        for name in self.reads.slowest_helpers(least)[:3] if system.FORKS and not options else ():
             with suppress(Exception):
-                return [self.play.try_helper(name, found)], ""
+                return [self.reads.try_helper(name, found)], ""
         return options, reasons[-1] if reasons else ""
 
-    def _threads(self, option: Option, cost: Cost, size: int, wishes: Wishes) -> dict:
-        if not wishes.threads and cost.blocked < max(cost.cpu, LEAST_WAIT):
+    def _threads(self, option: Option, cost: Cost, size: int, fast_options: FastOptions) -> dict:
+        if not fast_options.threads and cost.blocked < max(cost.cpu, LEAST_WAIT):
             return {"why_no_threads": NO_WAITS}
         if option.helper:
             return {"why_no_threads": "the random part of a read cannot be put off"}
         try:
-            self.play.check_side_by_side(option, self._all_indices)
+            self.reads.check_side_by_side(option, self._all_indices)
         except Unfit as why:
             return {"why_no_threads": str(why)}
         return {

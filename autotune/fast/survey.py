@@ -11,11 +11,11 @@ from torch.utils.data import DataLoader
 
 from autotune.engine.passes import can_share_slots
 from autotune.fast import library_survey
+from autotune.fast.capacity import cache_capacity
+from autotune.fast.comparison import SEEDS
 from autotune.fast.kernels import build
 from autotune.fast.library_stage import LibraryStage
-from autotune.fast.options import Wishes
-from autotune.fast.rehearsal import SEEDS
-from autotune.fast.room import room_for_cache
+from autotune.fast.options import FastOptions
 from autotune.fast.sample_survey import AS_GOOD, WORTH_CACHING, none_because, survey_samples
 from autotune.loaders import torch_internals
 from autotune.loaders.describe import all_transforms_of, length_of
@@ -43,16 +43,16 @@ def prepare_kernels(dataset: object, waits: bool) -> str:
 def survey(
     loader: DataLoader,
     supervisor: Supervisor,
-    wishes: Wishes,
+    fast_options: FastOptions,
     patience: float,
     why_no_samples: str = "",
     waits: bool = True,
 ) -> Shortcuts:
     """With `why_no_samples`, only the knobs that are right for any dataset are looked at."""
     why_no_kernels = (
-        prepare_kernels(loader.dataset, waits) if "fast_transforms" in wishes.knobs else ""
+        prepare_kernels(loader.dataset, waits) if "fast_transforms" in fast_options.knobs else ""
     )
-    task = partial(_survey, stock_copy(loader), supervisor.limits, wishes, why_no_samples)
+    task = partial(_survey, stock_copy(loader), supervisor.limits, fast_options, why_no_samples)
     found = supervisor.run(task, patience)
     if supervisor.used:
         found = none_because("reads use a connection or a pipe of the program's")
@@ -69,37 +69,43 @@ def survey(
 
 
 def _survey(
-    loader: DataLoader, limits: Limits, wishes: Wishes, why_no_samples: str, messages: MessageFile
+    loader: DataLoader,
+    limits: Limits,
+    fast_options: FastOptions,
+    why_no_samples: str,
+    messages: MessageFile,
 ) -> Shortcuts:
     torch.set_num_threads(1)
     before_any_write(_stop)
     if loader.num_workers and loader.worker_init_fn:
         torch_internals.pose_as_worker(0, loader.num_workers, SEEDS[0], loader.dataset)
         loader.worker_init_fn(0)
-    found, knobs = none_because(why_no_samples), wishes.knobs
+    found, knobs = none_because(why_no_samples), fast_options.knobs
     try:
         if not why_no_samples:
             with LibraryStage(None, "fast_transforms" in knobs).opened(loader):
-                found = survey_samples(loader, limits, wishes, messages)
+                found = survey_samples(loader, limits, fast_options, messages)
         if found.can_batch or knobs <= set(SAMPLE_KNOBS):
             return found
         knobs -= set() if system.FORKS else {"call_cache"}
         costs = library_survey.measure(loader, knobs, partial(messages.expect, "batch"))
     except Stopped as why:
         return none_because(str(why))
-    room = room_for_cache(limits, None, (loader.batch_size or 1) * costs.output_bytes)
+    room = cache_capacity(limits, None, (loader.batch_size or 1) * costs.output_bytes)
     rows = length_of(loader.dataset) or 0
     calls = replace(
-        costs.found, rows=rows, ranks=limits.ranks, room=min(room, wishes.most_bytes or room)
+        costs.found, rows=rows, ranks=limits.ranks, room=min(room, fast_options.most_bytes or room)
     )
-    return _joined(found if "sample_cache" in knobs else replace(found, cut=""), calls, wishes)
+    return _joined(
+        found if "sample_cache" in knobs else replace(found, cut=""), calls, fast_options
+    )
 
 
 def _stop(path: str) -> None:
     raise Stopped("reads write to a file")
 
 
-def _joined(samples: Shortcuts, calls: Shortcuts, wishes: Wishes) -> Shortcuts:
+def _joined(samples: Shortcuts, calls: Shortcuts, fast_options: FastOptions) -> Shortcuts:
     """With the cache that makes later epochs faster. A tie goes to the one that skips no code."""
     found = replace(
         samples, kernels=calls.kernels, slowest_stage=calls.slowest_stage, rows=calls.rows
@@ -113,10 +119,10 @@ def _joined(samples: Shortcuts, calls: Shortcuts, wishes: Wishes) -> Shortcuts:
     whole = calls.kernel_cpu + read[1]
     by_calls = calls.share * calls.hit_cpu + (1 - calls.share) * calls.kernel_cpu + read[1]
     by_cut = samples.share * samples.hit_cpu + (1 - samples.share) * whole if samples.cut else whole
-    if not calls.calls or (by_calls > WORTH_CACHING * whole and not wishes.keep_dir):
+    if not calls.calls or (by_calls > WORTH_CACHING * whole and not fast_options.keep_dir):
         return found
     if samples.cut and by_calls > AS_GOOD * by_cut:
-        return replace(found, calls=calls.calls) if wishes.keep_dir else found
+        return replace(found, calls=calls.calls) if fast_options.keep_dir else found
     costs = {
         name: getattr(calls, name)
         for name in (
@@ -129,4 +135,4 @@ def _joined(samples: Shortcuts, calls: Shortcuts, wishes: Wishes) -> Shortcuts:
             "ranks",
         )
     }
-    return replace(found, cut="", is_in_memory=not wishes.keep_dir, **costs)
+    return replace(found, cut="", is_in_memory=not fast_options.keep_dir, **costs)

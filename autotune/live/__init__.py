@@ -1,1 +1,1 @@
-"""`adaptive` and `autotune run`: trials taken from the user's own training loop."""
+"""Tuning during training: trials taken from the user's own loop, and the watch."""

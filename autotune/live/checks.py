@@ -37,7 +37,7 @@ class LiveChecks:
         self._budget, self._clock = budget, clock
         self.clearance, self.profile = Clearance(), DatasetProfile()
         self.probe: Trial | None = None  # of one worker, with no step
-        self.harmless: tuple[str, ...] = ()  # paths that reads write
+        self.known_writes: tuple[str, ...] = ()  # paths that reads write
         self._covered: set[object] = set()
 
     def cover(self, walk: ReadWalk, has_workers: bool) -> bool:
@@ -76,7 +76,9 @@ class LiveChecks:
             preflight.adopt(plan)
             check, probed = preflight.check_in_parallel(without_writes(partial(_probe, setup)))
         self.clearance, self.profile = check.clearance, preflight.profile
-        self.harmless = tuple(dict.fromkeys((*self.harmless, *self.profile.effects.written)))
+        self.known_writes = tuple(
+            dict.fromkeys((*self.known_writes, *self.profile.effects.written))
+        )
         self._covered |= _circumstances(walk, given.num_workers > 0)
         self.probe = Trial(one, "probe", self._clock.now() - began, "none", failure=check.failure)
         if probed:

@@ -68,7 +68,7 @@ class Epochs(Forwarding, Restartable):
 
     def _begin(self) -> None:
         tuner, epoch, self._begun = self._tuner, self._epoch, True
-        self._is_a_glance = tuner.begin_epoch()
+        self._is_brief = tuner.begin_epoch()
         epoch.salt, epoch.is_exact = hash((this_rank(), tuner.passes)), tuner.is_exact
         kept = self._segments.pop() if self._segments else None
         while self._segments:
@@ -96,7 +96,7 @@ class Epochs(Forwarding, Restartable):
                 epoch.draws_natively = bool(walk.native_draws)
             epoch.is_seeded = tuner.is_seeded
             may_have_grown = not self._keeps_its_workers and tuner.may_have_outgrown_memory(walk)
-        if self._is_a_glance:
+        if self._is_brief:
             self._deliver_from(self._start(tuner.given))
         elif may_have_grown:  # one batch is loaded, and sized, before a queue of them is
             alone = self._start(tuner.wanted.change(num_workers=1, prefetch_factor=1))
@@ -134,7 +134,7 @@ class Epochs(Forwarding, Restartable):
             tuner.run_preflight(epoch.loader, IndexPlan.of(epoch.loader, entries), walk)
         saved = tuner.checks.inline_seconds()
         epoch.new_watch = partial(
-            Watch, epoch.loader, tuner.checks.harmless, tuner.space.static_data, saved
+            Watch, epoch.loader, tuner.checks.known_writes, tuner.space.static_data, saved
         )
         return walk
 
@@ -190,8 +190,8 @@ class Epochs(Forwarding, Restartable):
         # A loop that knows the length never asks past the end.
         if self._meter and self._delivered == tuner.workload.batches and self._meter.is_usable:
             self._learn(epoch_ended=False)
-        if self._is_a_glance and self._delivered > tuner.policy.glance_batches:
-            self._is_a_glance = False
+        if self._is_brief and self._delivered > tuner.policy.brief_batches:
+            self._is_brief = False
             self._switch()
         if self._delivered % SIZED_EVERY == 1 and self._segments[0].settings != tuner.given:
             self._hold_to_memory(batch)

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from autotune.engine.passes import MakeIterator
 from autotune.fast.fast_reads import FastReads
-from autotune.fast.options import open_knobs, opens_shortcuts, wishes_of
+from autotune.fast.options import fast_options_of, open_knobs, opens_shortcuts
 from autotune.fast.store import Field
 from autotune.schema.records import CacheUse, Limits, Settings, Shortcuts, Workload
 from autotune.search.grid import lay_out
@@ -26,7 +26,7 @@ FILLED = 0.5  # of the samples that the cache can hold: from here on an epoch is
 
 class LiveShortcuts:
     def __init__(self, space: SearchSpace) -> None:
-        self._space, self._wishes = space, wishes_of(space)
+        self._space, self._fast_options = space, fast_options_of(space)
         self.are_open = opens_shortcuts(space)
         self.reads: FastReads | None = None
         self.knobs: dict[str, int] = {}  # those that are on
@@ -37,7 +37,7 @@ class LiveShortcuts:
     def look_at(
         self, loader: DataLoader, workload: Workload, limits: Limits, why_no_samples: str = ""
     ) -> Workload:
-        self.reads = FastReads(self._wishes, limits, waits=False)
+        self.reads = FastReads(self._fast_options, limits, waits=False)
         found = self.reads.look_at(loader, why_no_samples)
         grid = lay_out(self._space, Settings(), {}, replace(workload, shortcuts=found), limits)
         self.knobs = {knob: value for knob in READ_KNOBS if (value := max(grid.of(knob)))}
@@ -57,7 +57,7 @@ class LiveShortcuts:
             knobs -= {"reuse_workers"} if loader.num_workers else {"reuse_workers", "shared_slots"}
         if not knobs:
             return make(loader)
-        self.untuned = self.untuned or FastReads(self._wishes, limits, waits=False)
+        self.untuned = self.untuned or FastReads(self._fast_options, limits, waits=False)
         self.untuned_knobs = tuple(knob for knob in READ_KNOBS if knob in knobs)
         settings = Settings().change(**dict.fromkeys(knobs, True))
         self.untuned.begin_epoch(loader, settings)

@@ -42,7 +42,7 @@ def check_reads(loader: DataLoader, tuner: LiveTuner) -> None:
     with _preflight(loader, tuner) as preflight:
         check = preflight.profile_without_workers()
     tuner.checks.profile = preflight.profile
-    tuner.checks.harmless = tuple(preflight.profile.effects.written)
+    tuner.checks.known_writes = tuple(preflight.profile.effects.written)
     _adopt(check, tuner)
 
 

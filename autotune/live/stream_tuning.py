@@ -109,7 +109,7 @@ class StreamTuning:
                 self._stop(tuner, Diverged(why, other_count(workers, change)))
 
     def _hold_to_what_was_checked(self, loader: DataLoader, tuner: LiveTuner) -> None:
-        if self._watch and (objection := self._watch.objection(tuner.checks.harmless)):
+        if self._watch and (objection := self._watch.objection(tuner.checks.known_writes)):
             raise objection
         if not self._codes.issuperset(ReadWalk(loader).code.codes):
             raise Diverged("its reads now run code that was not checked with workers")

@@ -49,11 +49,11 @@ class StreamWatch:
         """Lets go of the dataset, which the script may now replace."""
         self._state = None
 
-    def objection(self, harmless: Sequence[str]) -> Diverged | None:
-        """`harmless` are the paths that the checks let reads write."""
+    def objection(self, known_writes: Sequence[str]) -> Diverged | None:
+        """`known_writes` are the paths that the checks let reads write."""
         if self._by_loop:
             return changed_by_loop(sorted(self._by_loop))
-        if paths := sorted(path for path in self._by_reads if not is_within(path, harmless)):
+        if paths := sorted(path for path in self._by_reads if not is_within(path, known_writes)):
             why = f"reads write to {crossing.listed(paths)}, which workers would have copies of"
             return Diverged(why, crossing.lasting_writes(paths, Settings()))
         if self._hashes != list(map(rng.state_hash, self._generators)):

@@ -60,7 +60,7 @@ from search_spaces.knobs import READ_KNOBS
 log = logging.getLogger(__name__)
 
 BAD_GUESS = 3  # times the expected wait
-GLANCES = 2  # epochs in a row that were left at once, after which the next is expected to be
+BRIEF_EPOCHS = 2  # epochs in a row that were left at once, after which the next is expected to be
 _tuners: weakref.WeakSet[LiveTuner] = weakref.WeakSet()
 
 
@@ -98,7 +98,7 @@ class LiveTuner:
         self.is_seeded = True  # batch by batch; False where the loader is never given other workers
         self.reads_are_random = False
         self.epoch_lengths: deque[int] = deque(
-            maxlen=GLANCES + 1
+            maxlen=BRIEF_EPOCHS + 1
         )  # batches taken; the last is open
         self._is_held_for_safety = False
         self._entry: Path | None = None
@@ -147,7 +147,7 @@ class LiveTuner:
         self.epoch_lengths.append(0)
         self.passes += 1
         *earlier, _ = self.epoch_lengths
-        is_brief = len(earlier) == GLANCES and max(earlier) <= self.policy.glance_batches
+        is_brief = len(earlier) == BRIEF_EPOCHS and max(earlier) <= self.policy.brief_batches
         return is_brief and not self.given.persistent_workers
 
     def needs_preflight(self, walk: ReadWalk) -> bool:

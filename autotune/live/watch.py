@@ -69,24 +69,28 @@ class WorkersCopy:
 
 
 class Watch:
-    """Make it before the workers start. `harmless` are the paths that reads themselves write."""
+    """Make it before the workers start. `known_writes` are the paths that reads themselves write."""
 
     def __init__(
-        self, loader: DataLoader, harmless: Sequence[str], static_data: bool, saved_seconds: float
+        self,
+        loader: DataLoader,
+        known_writes: Sequence[str],
+        static_data: bool,
+        saved_seconds: float,
     ) -> None:
         """Raises if the state cannot be checked for each batch, of which a worker saves that."""
-        walk, self._harmless, self._static_data = ReadWalk(loader), harmless, static_data
+        walk, self._known_writes, self._static_data = ReadWalk(loader), known_writes, static_data
         if why := objection(walk, saved_seconds):
             raise unchecked(why)
         shared = {probe.place.path for probe in walk.probes if probe.is_shared}
-        self._state = Snapshot(walk, shared.intersection(harmless), with_shared=True)
+        self._state = Snapshot(walk, shared.intersection(known_writes), with_shared=True)
         self._tracer, self.has_read_here = Tracer(walk, static_data), False
         file_events.count_changes()
 
     def stage(self, files: Sequence[OpenFile]) -> Added:
         tables = frozenset(table.number for table in self._state.walk.tables)
         expected = None if system.FORKS else portable_digests(self._state)
-        return Added(tables, self._harmless, self._static_data, files, expected)
+        return Added(tables, self._known_writes, self._static_data, files, expected)
 
     def check_loop(self) -> None:
         if paths := self._state.changes():

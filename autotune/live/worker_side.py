@@ -132,7 +132,7 @@ class InPlaceOfWorkers(_Answering):
         if self.keys:
             self._seed(request)
             return Delivery(inner(request.entry))
-        before, inputs = self._seeds.glimpses(), Inputs()
+        before, inputs = self._seeds.raw_states(), Inputs()
         with self._tracer.opened(), self._tracer.tracing(inputs):
             batch = inner(request.entry)
         return Delivery(batch, self._seeds.drawn_since(before) | NATIVE_DRAW * inputs.drew)
@@ -143,7 +143,7 @@ class Added(_Answering):
     """For workers that stand in for reads in the training process."""
 
     tables: frozenset[int]  # that the training process checks row by row
-    harmless: Sequence[str]  # paths that reads are known to write
+    known_writes: Sequence[str]  # paths that reads are known to write
     static_data: bool
     files: Sequence[OpenFile] = ()  # inherited
     expected: Mapping[str, int] | None = None  # for a worker that is spawned: the program's state
@@ -157,7 +157,7 @@ class Added(_Answering):
     def signature(self) -> object:
         return (
             self.tables,
-            self.harmless,
+            self.known_writes,
             [file for file in self.files if file.is_read],
             self.expected,
         )
@@ -170,8 +170,11 @@ class Added(_Answering):
             self._differing = [
                 path for path, value in self.expected.items() if own.get(path) != value
             ]
-        self._harmless = list(self.harmless)
-        self._state, self._tracer = Snapshot(walk, self._harmless), Tracer(walk, self.static_data)
+        self._known_writes = list(self.known_writes)
+        self._state, self._tracer = (
+            Snapshot(walk, self._known_writes),
+            Tracer(walk, self.static_data),
+        )
         self._seeds = BatchSeeds(generators_of(walk.generators), keys)
         self._judge = WriteJudge(reads, is_at_the_start=False)
         read_files = itertools.islice((f for f in self.files if f.is_read), WATCHED_FILES)
@@ -184,7 +187,7 @@ class Added(_Answering):
     def _read(self, request: Request, inner: Fetch) -> tuple[object, Inputs, int, str]:
         """Also what it used, the generators that it drew from, and what it printed."""
         self._seed(request)
-        batch, seeded, inputs = None, self._seeds.glimpses(), Inputs(stops="writes", waits=True)
+        batch, seeded, inputs = None, self._seeds.raw_states(), Inputs(stops="writes", waits=True)
         with (
             self._tracer.opened(),
             redirect_stdout(io.StringIO()) as output,
@@ -207,7 +210,9 @@ class Added(_Answering):
         if inputs.was_stopped:
             return Delivery(None, wrote=inputs.wrote)
         self._tracer.hold([inputs], kept_content=False)
-        lasting = [path for path in inputs.written_tables() if not is_within(path, self._harmless)]
+        lasting = [
+            path for path in inputs.written_tables() if not is_within(path, self._known_writes)
+        ]
         lasting += self._lasting_writes(reads, partial(self._read, request, inner))
         files, rows = self._tracer.manifest_of(inputs)
         return Delivery(
@@ -225,18 +230,20 @@ class Added(_Answering):
         lasting = []
         if self._state.changes(only_users=True):
             self._judge.observe(read_again)
-            lasting = self._judge.lasting(ignored=self._harmless)
-            lasting += self._judge.used_by_the_script(also_set_once=True, ignored=self._harmless)
+            lasting = self._judge.lasting(ignored=self._known_writes)
+            lasting += self._judge.used_by_the_script(
+                also_set_once=True, ignored=self._known_writes
+            )
             if self._has_read and self._judge.made_a_generator:
                 lasting.append("a new generator")
-            self._harmless += self._judge.paths.difference(self._harmless)
-            self._state = Snapshot(ReadWalk(reads, in_a_fork=True), self._harmless)
-        if not self._has_read and self._harmless:
+            self._known_writes += self._judge.paths.difference(self._known_writes)
+            self._state = Snapshot(ReadWalk(reads, in_a_fork=True), self._known_writes)
+        if not self._has_read and self._known_writes:
             # A list that the first reads fill may be an index. If it grows on, it is a record.
             self._judge = WriteJudge(reads, is_at_the_start=False)
             records = records_in(self._judge.first.walk)
-            self._harmless = [path for path in self._harmless if path not in records]
-            self._state = Snapshot(self._judge.first.walk, self._harmless)
+            self._known_writes = [path for path in self._known_writes if path not in records]
+            self._state = Snapshot(self._judge.first.walk, self._known_writes)
         self._has_read = True
         return lasting
 

@@ -49,7 +49,7 @@ def owned_generators(*owners: object, depth: int = 8) -> list[Generator]:
     return [generator for generator in found if not any(generator is other for other in shared)]
 
 
-def glimpse_of(generator: Generator) -> object:
+def raw_state_of(generator: Generator) -> object:
     """Equal for equal states of one generator. The states of the global ones take 100 microseconds
     to get and compare, too long for every batch, so their memory is read instead."""
     if isinstance(generator, NativeGenerator):

@@ -118,7 +118,7 @@ class Supervisor:
 
     def _watch(self, watched: list[_Watched], patience: float) -> Failure | None:
         free_before, began = free_memory()[0], self.clock.now()
-        next_glance, next_count = 0.0, began + 0.5
+        next_look, next_count = 0.0, began + 0.5
         while True:
             for one in watched:
                 if failure := self._poll(one, patience):
@@ -128,7 +128,7 @@ class Supervisor:
             now = self.clock.now()
             if now > self.deadline:
                 return OUT_OF_TIME
-            if now > next_glance:
+            if now > next_look:
                 # Counting a tree is costly, so it is done rarely unless free memory falls.
                 free = free_memory()[0]
                 if free < min(RESERVE, free_before / 2):
@@ -140,7 +140,7 @@ class Supervisor:
                 self.tick()
                 room = min(free, self.limits.memory - (free_before - free))
                 pause = max(0.05, 4 * (self.clock.now() - now), min(0.25, room / FASTEST_GROWTH))
-                next_glance = self.clock.now() + pause
+                next_look = self.clock.now() + pause
             # Each waking takes a core from the trial, so only a short task is watched closely.
             self.clock.sleep(0.01 if now < began + 0.3 else 0.04)
 

@@ -62,7 +62,7 @@ class SearchPolicy:
     live_preflight_seconds: float = 180.0  # scales the waits for a slow first read
     first_workers: int = 6  # at most, until some have been timed
     first_workers_gain: float = 0.15  # that they must promise before they are tried
-    glance_batches: int = 3  # an iterator that is dropped after so few was only glanced at
+    brief_batches: int = 3  # an iterator that is dropped after so few gets no workers
     audit_seconds: float = 10.0  # at least, between comparisons of a batch with a fresh read,
     audit_cost: float = 0.004  # which may take this share of the time
     drift_seconds: float = 2.0  # a window in which a settled job's pace is compared

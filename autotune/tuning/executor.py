@@ -8,7 +8,7 @@ from functools import partial
 
 from autotune.checks.clearance import Clearance
 from autotune.checks.preflight import Check, Preflight
-from autotune.fast.options import Wishes
+from autotune.fast.options import FastOptions
 from autotune.loaders.describe import start_method
 from autotune.loaders.index_plan import draw_plan_from_copy
 from autotune.loaders.rebuild import has_wrapper, inner_loader
@@ -93,9 +93,11 @@ class TrialExecutor:
     def skips_checks(self) -> bool:
         return self.caller_only or self._writes_files
 
-    def survey(self, wishes: Wishes, may_use_workers: bool, why_no_samples: str) -> Shortcuts:
+    def survey(
+        self, fast_options: FastOptions, may_use_workers: bool, why_no_samples: str
+    ) -> Shortcuts:
         self.shortcuts.may_use_workers = may_use_workers
-        return self.shortcuts.survey(wishes, why_no_samples)
+        return self.shortcuts.survey(fast_options, why_no_samples)
 
     def check_workers(self, workers: int) -> Check:
         return self.preflight.check_workers(workers)

@@ -12,7 +12,7 @@ from autotune.checks.crossing import loop_writes
 from autotune.checks.preflight import EMPTY, Check
 from autotune.checks.same_stream import unverified_stream
 from autotune.errors import TuneError
-from autotune.fast.options import Wishes
+from autotune.fast.options import FastOptions
 from autotune.fast.sample_survey import none_because
 from autotune.fast.survey import HELD_BACK
 from autotune.machine.rank_group import RankGroup
@@ -162,7 +162,7 @@ class RankRunner:
             self.clearance.add(unverified_stream("time ran out", self.given, has_init))
         return failed
 
-    def survey(self, wishes: Wishes) -> None:
+    def survey(self, fast_options: FastOptions) -> None:
         """After the check of the first workers. A shortcut needs every rank to have it."""
         each = [none_because(HELD_BACK)]
         if not self.executor.skips_checks:
@@ -170,7 +170,7 @@ class RankRunner:
             each = self._everywhere(
                 partial(
                     TrialExecutor.survey,
-                    wishes=wishes,
+                    fast_options=fast_options,
                     may_use_workers=workers and not why,
                     why_no_samples=why,
                 )

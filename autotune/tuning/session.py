@@ -8,7 +8,7 @@ import torch
 
 from autotune.errors import TuneError
 from autotune.fast.fast_reads import FastReads
-from autotune.fast.options import opens_shortcuts, wishes_of
+from autotune.fast.options import fast_options_of, opens_shortcuts
 from autotune.loaders import rng
 from autotune.machine.rank_group import RankGroup
 from autotune.process.interrupts import noting_interrupts
@@ -72,7 +72,7 @@ def _lead(
     outcome: Run | TuneError
     try:
         with noting_interrupts(interrupts):
-            wishes = wishes_of(request.space)
+            fast_options = fast_options_of(request.space)
             limits = runner.tightest_limits()
             failed = runner.profile_without_workers()
             fixed = {knob: why.value for knob, why in source.fixed.items()}
@@ -81,7 +81,7 @@ def _lead(
             runner.pinned = grid.pinned
             failed += runner.check_first_workers(grid.of("num_workers"))
             if opens_shortcuts(space):
-                runner.survey(wishes)
+                runner.survey(fast_options)
                 grid = lay_out(space, given, fixed, runner.workload, limits)
             search = Search(runner, grid, limits, request.policy, request.sampler)
             finish = partial(run_of, request, runner, search, request.state.counters())
@@ -89,7 +89,7 @@ def _lead(
                 search.study.add(trial)
             search.run()
             if not opens_shortcuts(space) and search.has_time_to_gain():
-                runner.survey(wishes)  # for the report to say what they might give
+                runner.survey(fast_options)  # for the report to say what they might give
             outcome = finish(search.time_first_epoch())
     except TuneError as error:
         outcome = error

@@ -15,7 +15,7 @@ from autotune.checks.preflight import Preflight
 from autotune.fast.calls.store_files import private_store
 from autotune.fast.fast_reads import FastReads
 from autotune.fast.loader import NOT_STOCK, give_shortcuts
-from autotune.fast.options import Wishes
+from autotune.fast.options import FastOptions
 from autotune.fast.sample_survey import none_because
 from autotune.fast.store import SampleStore
 from autotune.fast.survey import survey
@@ -38,16 +38,16 @@ class ShortcutTrials:
         self.may_use_workers = False  # to fill the cache
         self._warm: tuple[FastReads, IndexPlan | None] | Failure | None = None
 
-    def survey(self, wishes: Wishes, why_no_samples: str) -> Shortcuts:
+    def survey(self, fast_options: FastOptions, why_no_samples: str) -> Shortcuts:
         preflight, inner = self._preflight, self._preflight.source.inner
         if not has_stock_iterator(inner):
             why_no_samples = NOT_STOCK
         found = none_because(NOT_STOCK)
         if not keeps_an_iterator(inner):
             found = survey(
-                inner, preflight.supervisor, wishes, preflight.patience(0), why_no_samples
+                inner, preflight.supervisor, fast_options, preflight.patience(0), why_no_samples
             )
-        self.reads = FastReads(wishes, preflight.supervisor.limits)
+        self.reads = FastReads(fast_options, preflight.supervisor.limits)
         self.reads.adopt(inner.dataset, found)
         return found
 
@@ -77,7 +77,7 @@ class ShortcutTrials:
         if with_store and found.calls:
             reads.calls = private_store(found.room)
         if with_store and found.cut:
-            key, folder = secrets.token_hex(16), reads.wishes.folder
+            key, folder = secrets.token_hex(16), reads.fast_options.folder
             reads.store = SampleStore.open(key, found.rows, found.room, folder)
         return reads
 

@@ -109,7 +109,7 @@ def test_run_tunes_saves_and_applies(tmp_path):
         loader = DataLoader(Slow(800), 8, shuffle=True)
         for epoch in range(3):
             print(sum(time.sleep(0.005) or rows.sum().item() for rows, _ in loader))
-        from autotune.live.hook import _tuners
+        from autotune.launcher.hook import _tuners
         print(*(round(tuner.shortcuts.reads.hit_share, 2) for tuner in _tuners.values()))
     """
     write(tmp_path / "train.py", script)

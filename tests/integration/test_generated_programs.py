@@ -9,7 +9,8 @@ from generated import Program
 from torch.utils.data import DataLoader
 
 from autotune import LoaderConfig
-from autotune.live import configured, dispatch
+from autotune.launcher import configured
+from autotune.live import dispatch
 from autotune.live.run_directory import RunOptions
 from kit import adaptive
 

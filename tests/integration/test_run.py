@@ -123,8 +123,8 @@ def start(script, tmp_path, **variables):
 def test_a_signal_arrives_once(send, tmp_path):
     with start(COUNTING, tmp_path) as launcher:
         pid, _ = launcher.stdout.readline().split()
-        [companion] = (p for p in psutil.Process(launcher.pid).children() if p.pid != int(pid))
-        wait_for(lambda: companion.status() == psutil.STATUS_SLEEPING)
+        [helper] = (p for p in psutil.Process(launcher.pid).children() if p.pid != int(pid))
+        wait_for(lambda: helper.status() == psutil.STATUS_SLEEPING)
         send(launcher.pid, signal.SIGTERM)
         time.sleep(1)  # for a second copy to come
         launcher.send_signal(signal.SIGUSR2)

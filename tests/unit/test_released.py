@@ -15,7 +15,7 @@ import autotune
 import autotune.integrations.transformers
 from autotune import LoaderConfig, SearchSpace
 from autotune.cli import app
-from autotune.fast.options import Wishes
+from autotune.fast.options import FastOptions
 from autotune.live.tuner import LiveTuner
 from autotune.machine import fingerprint
 from autotune.platform import system
@@ -81,7 +81,7 @@ def test_pickles_with_shortcuts_open():
     assert config == autotune.load(FAST / "config.json") and config.sample_cache
     assert (space.sample_cache, space.static_data) == ("auto", False)
     assert (fast.dataset, fast.batch_size) == (adaptive.dataset, 8) == (range(64), 8)
-    assert fast._autotune_reads.wishes == Wishes(None, 2**20, True)
+    assert fast._autotune_reads.fast_options == FastOptions(None, 2**20, True)
     assert adaptive._autotune_tuner.space == space
 
 

@@ -29,7 +29,7 @@ def _import_hook() -> ModuleType | None:
     name = os.environ.get("AUTOTUNE_RUN_HOOK", "hook")
     gc.disable()  # a full collection of torch's objects would take a quarter of this import
     try:
-        hook = importlib.import_module(f"autotune.live.{name}")
+        hook = importlib.import_module(f"autotune.launcher.{name}")
     except Exception as error:
         print(f"autotune: {sys.executable} runs untuned: {error!r}", file=sys.stderr)
         return None

@@ -10,8 +10,8 @@ from contextlib import suppress
 
 from torch.utils.data import DataLoader, get_worker_info
 
+from autotune.launcher.ordered_trials import OrderedTrials
 from autotune.live.identity import identity_of, note_site
-from autotune.live.ordered_trials import OrderedTrials
 from autotune.live.run_directory import RunDirectory, RunOptions
 from autotune.machine.clock import SYSTEM_CLOCK
 from autotune.machine.ranks import is_lead_rank

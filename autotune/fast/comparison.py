@@ -59,7 +59,7 @@ class Option(NamedTuple):
     outside: str = ""  # what its reads use that cannot be checked
 
 
-class Rehearsal:
+class ReadComparison:
     def __init__(
         self, dataset: Any, indices: list[int], on_read: Callable[[], None], tracer: Tracer
     ) -> None:
@@ -80,7 +80,7 @@ class Rehearsal:
         rng.seed_globals(seed, self.owned)
         with entropy_from(random.Random(seed).randbytes):
             samples, (cpu, blocked) = self.timed(read)
-        states = list(map(rng.glimpse_of, [*rng.global_generators(), *self.owned]))
+        states = list(map(rng.raw_state_of, [*rng.global_generators(), *self.owned]))
         return (exact_digest(samples), states), Cost(
             cpu / len(self.indices), blocked / len(self.indices)
         )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from autotune.diagnosis.slow_ranks import about_ranks
-from autotune.live.program import StartedProgram, started
+from autotune.launcher.program import StartedProgram, started
 from autotune.live.run_directory import LoaderReport, RunOptions
 from autotune.schema.records import Run
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from autotune.diagnosis.observed import bottleneck_of
-from autotune.live.observer import ObservedPass, Observer
+from autotune.launcher.observer import ObservedPass, Observer
 from autotune.report.observed import closing_text, loader_text
 from autotune.schema.observed import Observed
 from autotune.schema.records import Settings

@@ -10,8 +10,9 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from autotune.engine.passes import MakeIterator
 from autotune.engine.stages import WorkerStart
-from autotune.live import configured, dispatch
-from autotune.live.configured import say_once
+from autotune.launcher import configured
+from autotune.launcher.configured import say_once
+from autotune.live import dispatch
 from autotune.live.identity import identity_of, note_site, site_of
 from autotune.live.run_directory import VARIABLE, RunOptions
 from autotune.live.tuner import LiveTuner

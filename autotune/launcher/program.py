@@ -16,7 +16,7 @@ from typing import IO, Literal
 import psutil
 
 from autotune.errors import TuneError
-from autotune.live.companion import Companion, relayed_signals
+from autotune.launcher.signal_helper import SignalHelper, relayed_signals
 from autotune.live.run_directory import HOOK, OPTIONS, VARIABLE, RunDirectory, RunOptions
 from autotune.platform import system
 
@@ -68,7 +68,7 @@ def started(
         temporary = tempfile.TemporaryDirectory(prefix="autotune-", ignore_cleanup_errors=True)
         directory = RunDirectory(Path(stack.enter_context(temporary)))
         if system.HAS_SIGNALS:
-            relay.companion = stack.enter_context(closing(Companion(command, directory.folder)))
+            relay.helper = stack.enter_context(closing(SignalHelper(command, directory.folder)))
         path = [str(Path(__file__).with_name("boot")), os.environ.get("PYTHONPATH")]
         variables = {
             **os.environ,
@@ -93,7 +93,7 @@ class _Relay:
     """Passes each signal on to the program, unless the sender has reached it directly."""
 
     def __init__(self) -> None:
-        self.companion: Companion | None = None
+        self.helper: SignalHelper | None = None
         self._program: subprocess.Popen[bytes] | None = None
         self.signals: list[int] = []
 
@@ -107,15 +107,15 @@ class _Relay:
 
     def start(self, program: subprocess.Popen[bytes]) -> None:
         early, self._program = list(self.signals), program
-        if self.companion:
-            self.companion.accompany(program.pid)
+        if self.helper:
+            self.helper.follow(program.pid)
         for number in early:
             program.send_signal(number)
 
     def _relay(self, number: int, frame: object) -> None:
         self.signals.append(number)
-        if self._program and self.companion:  # on Windows, the console tells every process
+        if self._program and self.helper:  # on Windows, the console tells every process
             with suppress(OSError):
                 is_in_our_group = os.getpgid(self._program.pid) == os.getpgrp()
-                if not (self.companion.got_it_too(number) and is_in_our_group):
+                if not (self.helper.got_it_too(number) and is_in_our_group):
                     os.kill(self._program.pid, number)

@@ -24,7 +24,7 @@ def relayed_signals() -> set[int]:
     return {n for n in numbers if n and signal.getsignal(n) is not signal.SIG_IGN}
 
 
-class Companion:
+class SignalHelper:
     """POSIX only."""
 
     def __init__(self, command: Sequence[str], folder: Path) -> None:
@@ -45,7 +45,7 @@ class Companion:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._seen: dict[int, float] = {}
 
-    def accompany(self, pid: int) -> None:
+    def follow(self, pid: int) -> None:
         assert self._process.stdin
         with suppress(OSError):
             self._process.stdin.write(f"{pid}\n".encode())

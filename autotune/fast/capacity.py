@@ -30,7 +30,7 @@ def cache_folder(folder: str | None, name: str = "sample_cache_dir") -> str | No
     return str(path)
 
 
-def room_for_cache(limits: Limits, folder: str | None, batch_bytes: int) -> int:
+def cache_capacity(limits: Limits, folder: str | None, batch_bytes: int) -> int:
     """Of one rank."""
     workers = max(1, limits.cores) * (WORKER_BYTES + WORKER_BATCHES * batch_bytes)
     room = limits.memory - min(limits.memory / 2, max(limits.memory / 10, workers))

@@ -8,9 +8,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from autotune.config import LoaderConfig, apply_shortcuts, space_of, stock_arguments
+from autotune.launcher.configured_tuner import ConfiguredTuner
 from autotune.live.announce import say
 from autotune.live.batch_size import batch_size_of, resized
-from autotune.live.configured_tuner import ConfiguredTuner
 from autotune.live.dispatch import why_untunable
 from autotune.live.run_directory import RunOptions
 from autotune.live.stream_tuning import UNTIL_AN_EPOCH_ENDS

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from autotune.live.program import StartedProgram, started
+from autotune.launcher.program import StartedProgram, started
 from autotune.live.run_directory import RunOptions, TrialOrder
 from autotune.machine.limits import free_memory
 from autotune.process.failures import failure_of_program, tells_of_full_memory

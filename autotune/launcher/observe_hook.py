@@ -13,8 +13,8 @@ from contextlib import suppress
 
 from torch.utils.data import DataLoader, get_worker_info
 
+from autotune.launcher.observer import ObservedPass, Observer
 from autotune.live.identity import identity_of, note_site, role_of, site_of
-from autotune.live.observer import ObservedPass, Observer
 from autotune.live.run_directory import ObservedReport, RunDirectory, RunOptions
 from autotune.loaders import torch_internals
 from autotune.loaders.describe import datasets_in
@@ -43,7 +43,7 @@ def built(loader: DataLoader) -> None:
     with suppress(Exception):  # a fault of ours must not end the training
         note_site(loader)
     if _has_configs:
-        from autotune.live import hook
+        from autotune.launcher import hook
 
         hook.built(loader)
 
@@ -57,7 +57,7 @@ def iterate(
     asked = SYSTEM_CLOCK.now()
     with patched([to(attribute_slot(_now, "is_iterating"), True)]):
         if _has_configs and plain.__name__ == "__iter__":
-            from autotune.live import hook
+            from autotune.launcher import hook
 
             batches = hook.iterate(loader, plain, is_custom)
         else:

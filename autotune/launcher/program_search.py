@@ -11,7 +11,7 @@ from dataclasses import replace
 from autotune.diagnosis.conclusion import conclude
 from autotune.diagnosis.findings import Evidence
 from autotune.errors import TuneError
-from autotune.live.program_runner import ProgramRunner
+from autotune.launcher.program_runner import ProgramRunner
 from autotune.live.run_directory import Checked, LoaderReport, RunOptions
 from autotune.measure.read_profile import ReadProfile
 from autotune.report.progress import show_progress
