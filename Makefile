@@ -10,6 +10,9 @@ else
 VISION := torch==2.14.1 torchvision==0.29.1
 endif
 
+# The tests start hundreds of interpreters, which would each compile the same modules.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-unit test-programs test-device test-ecosystem test-pythons test-windows test-gpu lint bench-quick bench bench-gains bench-race bench-more
 
 demo: .venv/ready

@@ -69,7 +69,7 @@ class WorkersCopy:
 
 
 class Watch:
-    """Make it before the workers start. `known_writes` are the paths that reads themselves write."""
+    """Make it before the workers start. `known_writes` are the paths that reads write."""
 
     def __init__(
         self,

@@ -18,8 +18,10 @@ from autotune.engine.seeding import MAX_GENERATORS, BatchSeeds, generators_of
 from autotune.engine.stages import Fetch, Layer, Stage
 from autotune.loaders import torch_internals
 from autotune.loaders.index_plan import Entry
+from autotune.loaders.patches import patched
 from autotune.platform import procfs
 from autotune.process.open_files import OpenFile, positions_in
+from autotune.state.file_events import lock_patches
 from autotune.state.probes import is_within
 from autotune.state.snapshot import Snapshot, portable_digests
 from autotune.state.trace import UNSEEN, Inputs, Manifest, Stopped, Tracer
@@ -189,6 +191,7 @@ class Added(_Answering):
         self._seed(request)
         batch, seeded, inputs = None, self._seeds.raw_states(), Inputs(stops="writes", waits=True)
         with (
+            patched(lock_patches()),
             self._tracer.opened(),
             redirect_stdout(io.StringIO()) as output,
             _until_stopped(inputs),

@@ -12,7 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autotune.platform import files, procfs, system
+import psutil
+
+from autotune.platform import files, procfs
 from autotune.schema.units import MIB
 
 SMALL = 16 * MIB  # a larger mapping of a file is copied page by page, as a fork writes to it
@@ -34,7 +36,7 @@ def shared_mappings(pid: int | str = "self") -> list[Mapping]:
     """The writable ones, apart from those of devices."""
     found = []
     with suppress(OSError):
-        text = Path(f"/proc/{pid}/maps").read_bytes() if system.HAS_PROCFS else b""
+        text = procfs.memory_map(pid)
         for line in (line for line in text.splitlines() if b" rw-s " in line):
             addresses, _, offset, _, inode, *name = os.fsdecode(line).split(maxsplit=5)
             start, end = (int(address, 16) for address in addresses.split("-"))
@@ -42,6 +44,14 @@ def shared_mappings(pid: int | str = "self") -> list[Mapping]:
             if path.startswith(_MEMORY) or (path.startswith("/") and not path.startswith("/dev/")):
                 found.append(Mapping(start, end - start, int(offset, 16), int(inode), path))
     return found
+
+
+def inodes_mapped_for_writing() -> frozenset[int]:
+    """By this process or, as it may be a worker, by those that started it."""
+    pids = [os.getpid(), os.getppid()]
+    with suppress(psutil.Error):
+        pids.append(psutil.Process(pids[-1]).ppid())
+    return frozenset(mapping.inode for pid in pids for mapping in shared_mappings(pid))
 
 
 def _inherited_mappings() -> list[Mapping]:

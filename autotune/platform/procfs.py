@@ -106,3 +106,13 @@ def bytes_read() -> int:
     count = int(text.split(maxsplit=2)[1]) - counter.own_bytes
     counter.own_bytes += len(text)
     return count
+
+
+def memory_map(pid: int | str) -> bytes:
+    """Reading it does not count in `bytes_read`."""
+    before, text = bytes_read(), b""
+    with suppress(OSError):
+        text = Path(f"/proc/{pid}/maps").read_bytes() if system.HAS_PROCFS else b""
+    moved = bytes_read() - before
+    _thread.counter.own_bytes += moved
+    return text

@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Literal
 
 from autotune.loaders.patches import Patch, Slot, calls_to, library_slot, original_of
@@ -66,7 +66,8 @@ def _audit(name: str, arguments: tuple[Any, ...]) -> None:
     if not _listeners and event not in ("write", "append"):
         return
     global changes
-    changes += event == "write" or name == "os.rename"
+    is_kernels = str(arguments[0]).startswith("/proc/")  # as our own shared files are opened
+    changes += (event == "write" or name == "os.rename") and not is_kernels
     caller = sys._getframe().f_back
     if caller and caller.f_code.co_filename.startswith("<frozen importlib"):
         event = "import"
@@ -153,6 +154,18 @@ def file_patches(aliases: list[Slot], writers_only: bool = False) -> list[Patch]
         for event, paths in kinds.items()
         for patch in patches_for(paths, functools.partial(_opening, event), aliases)
     ]
+
+
+def lock_patches() -> list[Patch]:
+    """For reads that run beside the loop, which HDF5's lock would keep from opening the file."""
+    return patches_for(("h5py._hl.files:make_fid",), _without_a_lock, [])
+
+
+def _without_a_lock(make_fid: Callable[..., object], /, *given: Any, **named: Any) -> object:
+    with suppress(Exception):  # before HDF5 1.12.1, only a variable decides
+        if given[1] == "r":
+            given[3].set_file_locking(False, ignore_when_disabled=True)
+    return make_fid(*given, **named)
 
 
 def before_any_write(stop: Callable[[str], None]) -> None:

@@ -6,6 +6,8 @@ import os
 import time
 from os import stat  # `os.stat` itself is replaced during reads
 
+from autotune.platform.mappings import inodes_mapped_for_writing
+
 TICK_NS = 12_000_000  # within which a second write may leave a file's times as they were
 COARSE_TICK_NS = 2_000_000_000  # on a file system that counts whole seconds
 
@@ -22,7 +24,8 @@ def signature_of(path: str | os.PathLike[str]) -> Signature:
 
 
 def settled_signature_of(path: str | os.PathLike[str], waits: bool) -> Signature:
-    """One that any later write will change. For a file that is too new, that means waiting."""
+    """One that any later write will change, or else `UNTRUSTED`. For a file that is too new, that
+    means waiting."""
     signature = signature_of(path)
     if signature:
         changed = max(signature[1:3]) if signature[1] <= time.time_ns() else signature[2]
@@ -31,4 +34,21 @@ def settled_signature_of(path: str | os.PathLike[str], waits: bool) -> Signature
             if not waits:
                 return UNTRUSTED
             time.sleep(left / 1e9)
+        if _mapped.holds(signature[3], changed + tick):
+            return UNTRUSTED
     return signature
+
+
+class _MappedFiles:
+    """Those that the program writes through memory. Only the first write to a page changes a
+    file's times, so one look serves for all files that were last changed before it."""
+
+    _looked, _inodes = 0, frozenset[int]()
+
+    def holds(self, inode: int, changed: int) -> bool:
+        if self._looked < changed <= time.time_ns() or not self._looked:
+            self._looked, self._inodes = time.time_ns(), inodes_mapped_for_writing()
+        return inode in self._inodes
+
+
+_mapped = _MappedFiles()

@@ -126,3 +126,20 @@ def test_sampling_that_cannot_be_seeded_is_neither_moved_nor_cached(library, tmp
     loader = adaptive(DataLoader(data, 4), space="fast")
     assert not torch.cat(list(loader)).any() and "loader/cache_hits" not in autotune.metrics(loader)
     assert "repeated-augmentation: Reads draw from tokenizer" in capsys.readouterr().err
+
+
+def test_added_workers_hold_no_lock_on_an_hdf5_file(tmp_path):
+    with h5py.File(path := tmp_path / "rows.h5", "w") as file:
+        file["rows"] = np.zeros(400)
+
+    def read(index):
+        with h5py.File(path) as file:
+            return slow(file["rows"][index], 0.01), get_worker_info() is not None
+
+    written = 0
+    for values, in_workers in adaptive(DataLoader(Rows(400, read), 4)):
+        assert values.tolist() == [written] * 4
+        if in_workers[0] or written:
+            with h5py.File(path, "r+") as file:
+                file["rows"][:] = (written := written + 1)
+    assert written

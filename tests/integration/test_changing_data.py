@@ -369,3 +369,29 @@ def test_our_imports_leave_the_generators_alone():
     plain = python("job.py").stdout
     assert cli("run", "--exact", "job.py").stdout == python("job.py", "adaptive").stdout == plain
     assert f"\n{random.Random(0).random()} " in python("job.py", "tune").stdout
+
+
+def byte_of(index):
+    with open("labels", "rb") as file:
+        return slow(file.read()[index])
+
+
+@WORKERS
+def test_a_cache_misses_what_the_script_writes_through_a_map(num_workers):
+    def make():
+        make.labels = np.memmap("labels", "uint8", "w+", shape=48)
+        make.labels[:] = 0
+        settle()
+        return Data(read=byte_of)
+
+    def relabel(epoch, dataset):
+        make.labels[20 + epoch] = 1
+
+    as_stock(make, relabel, num_workers=num_workers)
+
+
+def test_added_workers_do_not_read_ahead_of_writes_through_a_map():
+    labels = np.memmap("labels", "uint8", "w+", shape=400)
+    for number, batch in enumerate(adaptive(DataLoader(Rows(400, byte_of), 4))):
+        assert batch.tolist() == [number] * 4
+        labels[:] = number + 1
