@@ -73,7 +73,7 @@ bench-race: .venv-ecosystem/ready
 	$(ECOSYSTEM)/python benchmarks/race.py --rounds 3
 
 bench-more: .venv/ready
-	for name in same_process simulated during_training watch_cost store_cost idle_cost observe_cost extremes faults plans regressions; do \
+	for name in same_process simulated during_training watch_cost check_cost store_cost idle_cost observe_cost extremes faults plans regressions; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; done
 
 .venv/ready: pyproject.toml

@@ -204,12 +204,15 @@ def test_an_error_from_a_signal_handler_reaches_the_loop_which_may_go_on(kind, c
         return slow(index, 0.008)
 
     usual = signal.signal(signal.SIGUSR1, interrupt)
+    gc.disable()  # Python drops an error that is raised inside a collection or a finaliser
     try:
-        batches, seen = iter(adaptive(DataLoader(Rows(240, read), 4))), []
+        space = {"num_workers": 2, "prefetch_factor": 2}
+        batches, seen = iter(adaptive(DataLoader(Rows(240, read), 4), space=space)), []
         with pytest.raises(kind):
             for batch in batches:
                 seen += batch.tolist()
     finally:
+        gc.enable()
         signal.signal(signal.SIGUSR1, usual)
     assert (seen + train(batches))[-70:] == list(range(170, 240))
     assert "going back" not in capsys.readouterr().err
