@@ -1,5 +1,6 @@
 """Chooses the iterator for a loader's next epoch: a tuned one, a measured one, or its own."""
 
+import logging
 import multiprocessing
 import sys
 from collections.abc import Callable, Iterator
@@ -25,6 +26,8 @@ from autotune.platform import system
 from autotune.process.failures import failure_of
 from autotune.process.interrupts import is_from_a_signal_handler
 from autotune.schema.records import Workload
+
+log = logging.getLogger(__name__)
 
 PlainIter = Callable[[DataLoader], Iterator[object]]
 KEEPS_AN_ITERATOR = "it makes its iterator by itself"
@@ -70,10 +73,15 @@ def own_iterator(loader: DataLoader, tuner: LiveTuner, make: MakeIterator) -> It
     if tuner.has_started and tuner.why_untuned != KEEPS_AN_ITERATOR:
         return tuner.open_untuned(loader, make)
     if not tuner.has_started:
-        with guarded(tuner):
+        try:
             tuner.start(loader, _workload(loader), KEEPS_AN_ITERATOR)
-    asked, batches = tuner.clock.now(), tuner.open_untuned(loader, make)
-    return Measured(batches, tuner, asked) if tuner.has_started else batches
+        except Exception as error:
+            if is_from_a_signal_handler(error):
+                raise
+            log.debug("a loader runs as given: %s", failure_of(error).reason)
+            return make(loader)
+    asked = tuner.clock.now()
+    return Measured(tuner.open_untuned(loader, make), tuner, asked)
 
 
 def why_untunable(loader: DataLoader, is_custom: bool) -> str | None:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from fast_kit import Data, as_stock, decode
+from fast_kit import HALF, Data, as_stock, decode
 from PIL import Image
 from torch.utils.data import Dataset
 
@@ -80,7 +80,7 @@ def test_a_label_in_a_data_frame_changes():
     def relabel(epoch, dataset):
         dataset.frame.loc[40, "label"] = epoch // 2
 
-    assert as_stock(Framed, relabel, count=4, shuffle=False).hit_share == 0.5
+    assert as_stock(Framed, relabel, count=4, shuffle=False).hit_share == HALF
 
 
 def test_a_generator_that_a_library_keeps_on_a_class():

@@ -12,7 +12,7 @@ import pytest
 import sentencepiece
 import soundfile
 import torch
-from fast_kit import Data, as_stock, decode
+from fast_kit import HALF, Data, as_stock, decode
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.data import DataLoader, get_worker_info
 
@@ -69,7 +69,7 @@ def test_a_tokenizer_that_is_told_a_new_length():
     def between(epoch, data):
         data.tokenizer.enable_truncation(8 + epoch // 2)
 
-    assert as_stock(make, between, count=4, shuffle=False).hit_share == 0.5
+    assert as_stock(make, between, count=4, shuffle=False).hit_share == HALF
 
 
 @pytest.mark.parametrize("space", ["default", "fast"])

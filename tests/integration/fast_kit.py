@@ -5,12 +5,15 @@ import random
 import time
 
 import numpy as np
+import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from autotune import LoaderConfig
 
 ALL = {"sample_cache": True, "read_threads": 4, "batched_reads": True}
+# A process's first read may set a library up, with reads of files that keep it from being cached.
+HALF = pytest.approx(0.5, abs=0.05)
 
 
 class Compose:

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from fast_kit import ALL, Data, as_stock, decode, epochs
+from fast_kit import ALL, HALF, Data, as_stock, decode, epochs
 from PIL import Image
 from torch.utils.data import DataLoader, get_worker_info
 
@@ -156,7 +156,7 @@ def test_what_cannot_be_checked_is_cached_only_on_the_users_word(source, server)
     labels(), settle()
     assert "--static-data" in as_stock(lambda: Data(read=read), count=2).why_off
     trusting = {"sample_cache": True, "static_data": True}
-    assert as_stock(lambda: Data(read=read), knobs=trusting, count=2).hit_share == 0.5
+    assert as_stock(lambda: Data(read=read), knobs=trusting, count=2).hit_share == HALF
 
 
 def test_static_data_is_kept_in_the_config():

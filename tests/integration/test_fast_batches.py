@@ -10,7 +10,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from fast_kit import ALL, Compose, Data, Scale, as_stock, decode, fast, noise, reads_of
+from fast_kit import ALL, HALF, Compose, Data, Scale, as_stock, decode, fast, noise, reads_of
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, get_worker_info
 
@@ -181,7 +181,7 @@ def test_a_change_between_epochs_reaches_the_batches(change, num_workers, caplog
         count=4,
         num_workers=num_workers,
     )
-    assert "the sample cache starts anew: dataset." in caplog.text and reads.hit_share == 0.5
+    assert "the sample cache starts anew: dataset." in caplog.text and reads.hit_share == HALF
 
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
@@ -241,7 +241,7 @@ def test_files_that_are_rewritten(tmp_path, num_workers):
             file.write_text(str(epoch))
             time.sleep(0.05)
 
-    assert as_stock(make, rewrite, count=4, num_workers=num_workers).hit_share == 0.5
+    assert as_stock(make, rewrite, count=4, num_workers=num_workers).hit_share == HALF
 
 
 def test_workers_that_are_told_apart():
@@ -376,7 +376,7 @@ def test_a_change_deep_in_a_table_that_one_sample_shows(make, change, look):
             return decode(index) + (float(look(self.table)) if index == 40 else 0)
 
     reads = as_stock(Looking, lambda e, data: e == 2 and change(data.table), count=4, shuffle=False)
-    assert reads.hit_share == 0.5
+    assert reads.hit_share == HALF
 
 
 @pytest.mark.parametrize("knobs", [{"sample_cache": True}, {"read_threads": 4}])
@@ -403,4 +403,4 @@ def test_a_dataset_that_grows_is_cached_anew():
     def grow(epoch, dataset):
         dataset.length = 48 if epoch else 16
 
-    assert as_stock(lambda: Rows(16, decode), grow).hit_share == 0.5
+    assert as_stock(lambda: Rows(16, decode), grow).hit_share == HALF

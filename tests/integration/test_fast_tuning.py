@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from fast_kit import Data, Scale, epochs, fast, noise, reads_of
+from fast_kit import HALF, Data, Scale, epochs, fast, noise, reads_of
 from torch.utils.data import DataLoader
 
 import autotune
@@ -37,7 +37,7 @@ def test_tune_reports_saves_and_gives_the_stock_batches(tmp_path):
     expected = epochs(make_loader(num_workers=config.num_workers), count=2)
     for loader in (result.loader, config.apply(own)):
         torch.testing.assert_close(epochs(loader, count=2), expected, rtol=0, atol=0)
-        assert reads_of(loader).hit_share == 0.5
+        assert reads_of(loader).hit_share == HALF
     assert not list((tmp_path / "samples").iterdir())
 
 
@@ -90,13 +90,13 @@ def test_a_pickled_or_rebuilt_loader_keeps_its_shortcuts():
     loader = fast(DataLoader(Data(), 8))
     for twin in (pickle.loads(pickle.dumps(loader)), type(loader)(Data(Scale(3)), 4)):
         assert [len(list(twin)) for _ in range(2)] == [len(twin)] * 2
-        assert reads_of(twin).hit_share == 0.5
+        assert reads_of(twin).hit_share == HALF
 
 
 @pytest.mark.programs
 def test_spawned_workers_share_the_store():
     loader = fast(DataLoader(Data(), 8, num_workers=1, multiprocessing_context="spawn"))
-    assert [len(list(loader)) for _ in range(2)] == [6, 6] and reads_of(loader).hit_share == 0.5
+    assert [len(list(loader)) for _ in range(2)] == [6, 6] and reads_of(loader).hit_share == HALF
 
 
 @pytest.mark.programs
