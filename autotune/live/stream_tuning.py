@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -155,12 +156,10 @@ def is_disposable(tuner: LiveTuner) -> bool:
 
 def has_asked_for_workers(tuner: LiveTuner) -> bool:
     """A preset's choice is not the user's."""
-    presets = [SearchSpace.of(name).num_workers for name in PRESETS]
-    return (
-        tuner.is_configured
-        or is_disposable(tuner)
-        or tuner.space.num_workers not in ("keep", *presets)
-    )
+    space, queue_of = tuner.space, attrgetter("num_workers", "prefetch_factor")
+    is_a_presets = queue_of(space) in [queue_of(SearchSpace.of(name)) for name in PRESETS]
+    is_asked = space.num_workers not in ("keep", "auto") and not is_a_presets
+    return is_asked or tuner.is_configured or is_disposable(tuner)
 
 
 def why_no_other_count(loader: DataLoader, tuner: LiveTuner) -> str | None:

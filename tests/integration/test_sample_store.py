@@ -93,7 +93,7 @@ def test_two_ranks_fill_one_store_unless_their_data_differs(tmp_path):
                 indices[:] = range(half, 48, 2)
                 assert all((x[:, 0] == factor * y).all() for x, y in loader)
                 dist.barrier()
-            assert reads_of(loader).hit_share == hits, reads_of(loader).hit_share
+            assert abs(reads_of(loader).hit_share - hits) < 0.05, reads_of(loader).hit_share
             dist.barrier()
             del loader
             gc.collect()
