@@ -53,6 +53,8 @@ def thread_count() -> int:
 
 def memory_totals(pid: int) -> dict[str, int]:
     """In KiB, by the kernel's names."""
+    if not system.HAS_PROCFS:
+        return {}
     with suppress(OSError):
         lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()[1:]
         return {line.split(":")[0]: int(line.split()[1]) for line in lines}
@@ -74,18 +76,20 @@ def ticks_if_all_threads_wait(pid: int) -> int | None:
 
 def run_queue_clock() -> Callable[[], float]:
     """Seconds that this thread has waited for a core. Always 0 where the kernel does not say."""
-    try:
-        stats = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-    except OSError:
+    if (stats := _open_for_this_thread("schedstat")) < 0:
         return float
     return lambda: int(os.pread(stats, 96, 0).split()[1]) / 1e9
 
 
+def _open_for_this_thread(name: str) -> int:
+    with suppress(OSError):
+        return os.open(f"/proc/thread-self/{name}", os.O_RDONLY) if system.HAS_PROCFS else -1
+    return -1
+
+
 class _ThreadCounter:
     def __init__(self) -> None:
-        self.pid, self.own_bytes, self.descriptor = os.getpid(), 0, -1
-        with suppress(OSError):
-            self.descriptor = os.open("/proc/thread-self/io", os.O_RDONLY)
+        self.pid, self.own_bytes, self.descriptor = os.getpid(), 0, _open_for_this_thread("io")
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self.descriptor >= 0:
