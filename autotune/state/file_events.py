@@ -66,8 +66,7 @@ def _audit(name: str, arguments: tuple[Any, ...]) -> None:
     if not _listeners and event not in ("write", "append"):
         return
     global changes
-    is_kernels = str(arguments[0]).startswith("/proc/")  # as our own shared files are opened
-    changes += (event == "write" or name == "os.rename") and not is_kernels
+    changes += name == "os.rename" or (event == "write" and is_data(str(arguments[0])))
     caller = sys._getframe().f_back
     if caller and caller.f_code.co_filename.startswith("<frozen importlib"):
         event = "import"
