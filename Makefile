@@ -13,10 +13,12 @@ endif
 # The tests start hundreds of interpreters, which would each compile the same modules.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-unit test-programs test-device test-ecosystem test-pythons test-windows test-gpu lint bench-quick bench bench-gains bench-race bench-more
+.PHONY: demo environments test test-unit test-programs test-device test-ecosystem test-pythons test-windows test-gpu lint bench-quick bench bench-gains bench-race bench-more
 
 demo: .venv/ready
 	$(BIN)/python examples/image_folder.py
+
+environments: $(foreach name,venv venv-ecosystem venv-oldest venv-newest venv-windows,.$(name)/ready)
 
 test: .venv/ready
 	$(BIN)/pytest -q -n 5 --dist worksteal -m "not programs"
@@ -25,14 +27,14 @@ test-unit: .venv/ready
 	$(BIN)/pytest -q tests/unit
 
 test-programs: .venv/ready
-	$(BIN)/pytest -q -n 2 -m programs
+	$(BIN)/pytest -q -n 3 --dist worksteal -m programs
 
 test-device: .venv/ready
 	$(BIN)/pytest -q -n 4 --dist worksteal tests/device -m "not alone"
 	$(BIN)/pytest -q -n 2 tests/device -m alone
 
 test-ecosystem: .venv-ecosystem/ready
-	$(ECOSYSTEM)/pytest -q -n 2 tests/ecosystem
+	$(ECOSYSTEM)/pytest -q -n 2 --dist worksteal tests/ecosystem
 
 test-pythons: .venv-oldest/ready .venv-newest/ready
 	.venv-oldest/bin/python -m pytest -q tests/platforms tests/unit/platform tests/unit/state
@@ -87,25 +89,27 @@ bench-more: .venv/ready
 	touch $@
 
 # Every dependency is at its floor.
-.venv-oldest/ready: pyproject.toml .venv-uv/ready
+.venv-oldest/ready: pyproject.toml | .venv-uv/ready
 	$(CONDA).venv-oldest python=3.10 pytorch-cpu=2.6
 	$(UV) --python .venv-oldest --resolution lowest-direct --reinstall-package numpy --reinstall-package jinja2 -r pyproject.toml
 	$(UV) --python .venv-oldest hypothesis pytest pytest-timeout
 	touch $@
 
-.venv-newest/ready: pyproject.toml .venv-uv/ready
+# One after the other: micromamba locks its cache.
+.venv-newest/ready: pyproject.toml | .venv-oldest/ready
 	$(CONDA).venv-newest python=3.15
 	$(UV) --python .venv-newest -r pyproject.toml torch==2.16.0 hypothesis pytest pytest-timeout
 	touch $@
 
 # The newest pydantic does not load under Wine 8.
-.venv-windows/ready: pyproject.toml .venv-uv/ready
+.venv-windows/ready: pyproject.toml | .venv-newest/ready
 	$(CONDA).venv-windows --platform win-64 python=3.11
 	$(UV) --target .venv-windows/Lib/site-packages --python-platform windows --python-version 3.11 \
 		-r pyproject.toml torch==2.6.0 'numpy<2' pydantic==2.7.0 pytest
 	touch $@
 
-.venv-ecosystem/ready: pyproject.toml
+# After .venv, as both write the package's metadata.
+.venv-ecosystem/ready: pyproject.toml | .venv/ready
 	$(PYTHON) -m venv .venv-ecosystem
 	$(ECOSYSTEM)/pip install -q $(VISION) -e '.[test,ecosystem]'
 	touch $@
