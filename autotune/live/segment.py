@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import pickle
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from autotune.engine.order import END, EpochOrder
 from autotune.engine.passes import MakeIterator
 from autotune.engine.reuse import ReusedPass
 from autotune.engine.seeding import BatchSeeds
+from autotune.engine.sending import Arriving
 from autotune.engine.stages import Stage, with_stages
 from autotune.fast.fast_reads import FastReads
 from autotune.live.audit import Auditor
@@ -167,6 +169,9 @@ class Segment(Iterator[object]):
         if system.FORKS:
             self._quarantine = Quarantine(trains=True)
             loader.multiprocessing_context = QuietContext(self._quarantine)
+        else:  # spawning would move the program's tensors away from the arrays that they view
+            for name in ("dataset", "collate_fn"):
+                vars(loader)[name] = Arriving(pickle.loads, pickle.dumps(getattr(loader, name)))
         return epoch.watch.stage(self._quarantine.files if self._quarantine else ())
 
     def restart(self, epoch: Epoch, position: int = 0) -> None:

@@ -47,6 +47,7 @@ def test_training_on_the_device_is_bit_identical_afterwards():
     assert losses(tuned=True) == losses(tuned=False)
 
 
+@pytest.mark.measured
 def test_queued_work_is_timed_without_its_warm_up_or_a_wait_at_each_step(device):
     def step(batch):
         time.sleep(0.5 if device.launches < 2 else 0)
@@ -190,6 +191,7 @@ def test_a_worker_that_exits_quietly_under_the_real_step_is_a_crash_and_no_hang(
     assert {t.state for t in result.trials} == {"ok", "crashed"} and not result.config.num_workers
 
 
+@pytest.mark.measured
 def test_the_batch_size_keeps_headroom_on_the_device(device):
     def step(batch):
         hold(len(batch[1]) * device.capacity // 66)

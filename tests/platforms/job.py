@@ -44,3 +44,4 @@ if __name__ == "__main__":
     for _ in range(2):
         print(sum(step(batch) or batch.sum().item() for batch in loader))
         SCALE[0] += not loader.num_workers
+    assert workers != "0" or not loader.dataset.table.is_shared()

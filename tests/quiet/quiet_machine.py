@@ -25,13 +25,11 @@ def quiet(timing, seen):
     workers, marks = max(1, timing.active_workers), seen.passes[0].marks
     steps = sorted(mark.step for mark in marks)
     step = timing.step if timing.step_pattern else steps[len(steps) // 4]
-    if not seen.settings.num_workers and timing.device:  # the two overlap
-        return timing
     if not seen.settings.num_workers:
         period, reads = step + median(mark.wait for mark in marks), timing.reads
     elif timing.reads:
         reads = (sorted(timing.reads, key=sum)[len(timing.reads) // 4],) * len(timing.reads)
-        period = max(step, timing.device, sum(reads[0]) / workers) + 2e-4
+        period = max(step, sum(reads[0]) / workers) + 2e-4
     else:
         return timing
     return replace(
