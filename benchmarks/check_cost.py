@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import random
 import statistics
+import time
 import timeit
 from collections.abc import Callable
 from typing import Any
@@ -44,7 +45,7 @@ SHAPES: dict[str, tuple[int, Callable[[int], Dataset]]] = {
 
 
 def milliseconds(call: Callable[[], object]) -> float:
-    return 1e3 * statistics.median(timeit.repeat(call, number=1, repeat=21))
+    return 1e3 * statistics.median(timeit.repeat(call, timer=time.thread_time, number=1, repeat=21))
 
 
 def costs(dataset: Dataset, rows: int) -> tuple[float, float]:
