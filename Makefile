@@ -108,8 +108,7 @@ bench-more: .venv/ready
 		-r pyproject.toml torch==2.6.0 'numpy<2' pydantic==2.7.0 pytest
 	touch $@
 
-# After .venv, as both write the package's metadata.
-.venv-ecosystem/ready: pyproject.toml | .venv/ready
+.venv-ecosystem/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-ecosystem
 	$(ECOSYSTEM)/pip install -q $(VISION) -e '.[test,ecosystem]'
 	touch $@
