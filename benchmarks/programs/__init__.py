@@ -1,0 +1,1 @@
+"""Public training scripts, for `whole_programs.py`."""
