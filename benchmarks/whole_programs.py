@@ -62,7 +62,10 @@ def main() -> None:
     parser.add_argument("-r", "--rounds", type=int, default=1)
     parser.add_argument("--logs", type=Path, help="a folder for each run's output and report")
     options = parser.parse_args()
-    checkouts, logs = options.checkouts.resolve(), Path(options.logs or tempfile.mkdtemp()).resolve()
+    checkouts, logs = (
+        options.checkouts.resolve(),
+        Path(options.logs or tempfile.mkdtemp()).resolve(),
+    )
     logs.mkdir(exist_ok=True)
 
     times: dict[str, list[float]] = {way: [] for way in options.ways if way != "exact"}

@@ -37,6 +37,7 @@ from autotune.schema.records import Growth, Part
 from autotune.state.values import is_shared
 
 COMPARED_SAMPLES = 12
+SMALL_BATCH, BATCH_SHARE = 4, 0.7
 CACHE_GAIN = 2  # a second read this many times faster was cached
 CACHE_SECONDS = 2e-4  # if it also saved this much
 GROWTH_READ_SECONDS = 0.25  # with slower samples, too few are read to see memory grow
@@ -108,7 +109,7 @@ def profile_dataset(
 
     samples = reader.from_start(skip=len(digests) if plan else 0)
     whole = ReadProfile((Part("reading", "read", found.cold_seconds),))
-    size = round(plan.indices_per_entry) if plan and reads_whole_batches(loader.dataset) else 1
+    size = round(plan.indices_per_entry) if plan and reader.gains_by_batches(found) else 1
     chunks = reader.from_start(reader.furthest, size) if size > 1 else samples
     found.reads = profile_reads(loader, chunks, phase) or whole
     if plan and found.cold_seconds < GROWTH_READ_SECONDS:
@@ -153,6 +154,14 @@ class _Reader:
             self.furthest = max(self.furthest, skip + count * size)
             self.messages.expect("batch")
             yield item
+
+    def gains_by_batches(self, found: DatasetProfile) -> bool:
+        """Whether one read of several samples costs clearly less than a read of each."""
+        if not reads_whole_batches(self.loader.dataset):
+            return False
+        began = perf_counter()
+        next(self.from_start(size=SMALL_BATCH))
+        return perf_counter() - began < BATCH_SHARE * SMALL_BATCH * (found.warm_seconds or 0.0)
 
     def seeded(
         self, count: int, slow: float = math.inf, phase: float = math.inf

@@ -20,7 +20,7 @@ def account(timings: Sequence[Timing], profile: Sequence[Part], copy: float) -> 
         parts = _divided(cpu + blocked, blocked, profile)
     if moving := fmean(timing.send_cpu + timing.receive_cpu for timing in timings):
         parts.append(Part("between processes", "transfer", moving))
-    step = fmean(timing.step_pace for timing in timings)
+    step = fmean(max(timing.step, timing.device) for timing in timings)
     if copy:
         parts.append(Part("copy to the device", "copy", min(copy, step)))
     return [*parts, Part("step", "step", max(0.0, step - copy))]

@@ -29,7 +29,7 @@ def on_workers(run: Run) -> Iterator[Finding]:
         )
 
 
-def on_batch_size(run: Run) -> Iterator[Finding]:
+def on_batch_size(run: Run, is_launched: bool) -> Iterator[Finding]:
     best, own = run.recommended, run.given.batch_size
     size, timing = best.settings.batch_size, run.timing(best.settings)
     if not (own and size and timing):
@@ -45,6 +45,8 @@ def on_batch_size(run: Run) -> Iterator[Finding]:
     if "batch_size" in run.tuned:
         return
     how = 'If training allows it, tune with space={"batch_size": "auto"}.'
+    if is_launched:
+        how = "If training allows it, search with --tune-only --set batch_size=auto."
     passing = [t.timing.receive for t in at_own if t.timing and t.settings.num_workers]
     light = all(t.footprint.batch < MIB for t in at_own)
     batches = run.workload.epoch_batches(size)
@@ -110,14 +112,16 @@ def on_loading_costs(run: Run, deterministic: Sequence[str]) -> Iterator[Finding
             yield Finding("slow-collate", f"The collate_fn {cost(part)} {remedy}")
 
 
-def on_start_up(run: Run, epoch_hook: str | None) -> Iterator[Finding]:
+def on_start_up(run: Run, epoch_hook: str | None, is_rebuilt: bool) -> Iterator[Finding]:
     settings = run.recommended.settings
     timing, epoch = run.timing(settings), _epoch_seconds(run)
     if not (timing and epoch and settings.num_workers) or settings.keeps_workers:
         return
     if timing.startup_seconds > 2 * NOTABLE * epoch:
         remedy = "persistent_workers=True would pay that once."
-        if epoch_hook:
+        if is_rebuilt:
+            remedy = "The loader is built anew for each pass, so it cannot keep them."
+        elif epoch_hook:
             remedy = f"Persistent workers would miss {epoch_hook}, so make their start cheaper."
         yield Finding(
             "worker-startup",

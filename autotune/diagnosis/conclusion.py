@@ -62,4 +62,4 @@ def conclude(run: Run, ranking: Ranking, evidence: Evidence) -> Run:
         return replace(run, findings=diagnose(run, evidence, []))
     run = replace(run, curve=verdict.curve(predictor, chosen) if run.verdict else ())
     findings = diagnose(run, evidence, verdict.over_limits(ranking, chosen))
-    return replace(run, findings=(*findings, *on_shortcuts(run, predictor)))
+    return replace(run, findings=(*findings, *on_shortcuts(run, predictor, evidence.is_launched)))

@@ -27,6 +27,8 @@ class Evidence:
     unrestored: tuple[str, ...] = ()  # numbers that the step changed for good
     is_final: bool = True  # False: the search goes on
     warmed: bool = False  # the trials read cached samples
+    is_launched: bool = False  # by `autotune run`, whose user has flags and no arguments
+    is_rebuilt: bool = False  # the program builds the loader anew for each pass
 
 
 def diagnose(run: Run, seen: Evidence, over_limits: list[OverLimit]) -> tuple[Finding, ...]:
@@ -42,9 +44,9 @@ def diagnose(run: Run, seen: Evidence, over_limits: list[OverLimit]) -> tuple[Fi
         *cautions.about_other_load(run),
         *cautions.about_certainty(run),
         *advice.on_workers(run),
-        *advice.on_batch_size(run),
+        *advice.on_batch_size(run, seen.is_launched),
         *advice.on_loading_costs(run, seen.reads.deterministic),
-        *advice.on_start_up(run, seen.epoch_hook),
+        *advice.on_start_up(run, seen.epoch_hook, seen.is_rebuilt),
         *advice.on_closed_knobs(run),
         *advice.on_heap(run, seen.write_cost),
         *advice.on_threads(seen.reads),

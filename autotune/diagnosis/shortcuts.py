@@ -11,14 +11,15 @@ from autotune.schema.units import format_bytes
 from search_spaces.knobs import READ_KNOBS
 
 NOTABLE_GAIN = 1.15
+_EITHER = 'space="fast", or --space fast'
 MOST_COUNTS = 16  # of workers, that the estimate looks at
 
 
-def on_shortcuts(run: Run, predictor: Predictor) -> Iterator[Finding]:
+def on_shortcuts(run: Run, predictor: Predictor, is_launched: bool) -> Iterator[Finding]:
     if not (found := run.workload.shortcuts):
         return
     if not any(knob in run.tuned for knob in READ_KNOBS):
-        yield from _gain_forgone(run, predictor)
+        yield from _gain_forgone(run, predictor, "--space fast" if is_launched else _EITHER)
         return
     if "sample_cache" in run.tuned and not (found.is_cached or found.can_batch):
         yield Finding("not-cached", f"No sample can be cached: {found.why_no_cache}.")
@@ -34,7 +35,7 @@ def on_shortcuts(run: Run, predictor: Predictor) -> Iterator[Finding]:
         yield Finding("not-tunable", f"read_threads is not tunable here: {found.why_no_threads}.")
 
 
-def _gain_forgone(run: Run, predictor: Predictor) -> Iterator[Finding]:
+def _gain_forgone(run: Run, predictor: Predictor, how: str) -> Iterator[Finding]:
     found, best = run.workload.shortcuts, run.recommended.settings
     if not (found and found.offered):
         return
@@ -55,6 +56,5 @@ def _gain_forgone(run: Run, predictor: Predictor) -> Iterator[Finding]:
         yield Finding(
             "closed-knob",
             f"With {', '.join(found.offered)}, {epochs} might be {gain:.1f}x as fast"
-            f' (estimated){cost}. The batches stay the same. To allow it: space="fast", or'
-            " --space fast.",
+            f" (estimated){cost}. The batches stay the same. To allow it: {how}.",
         )

@@ -33,6 +33,7 @@ class _Encoder(pickle.Pickler):
         self.pieces: list[bytes | memoryview] = []
         self.end = _START.size
         self._arrays: list[np.ndarray] = []
+        self._pixels: list[tuple[bytes, int]] = []  # of earlier images, and where they start
 
     def append(self, content: bytes | memoryview) -> int:
         start, spare = self.end, -len(content) % ALIGNMENT
@@ -57,7 +58,9 @@ class _Encoder(pickle.Pickler):
         """Its own pickle keeps little but the pixels."""
         if getattr(image, "is_animated", False) or not (image.width and image.height):
             raise pickle.PicklingError("an image has several frames, or none")
-        start = self.append(content := image.tobytes())
+        content = image.tobytes()  # a sample often holds an image and its converted copy
+        start = next((at for other, at in self._pixels[-_COMPARED:] if other == content), 0)
+        self._pixels.append((content, start := start or self.append(content)))
         own = {k: None if k in _FILES else v for k, v in vars(image).items() if k not in _PIXELS}
         colours = image.palette and (image.getpalette(None), image.im.getpalettemode())
         pixels = _RECORD, start, len(content), image.mode, image.size

@@ -37,6 +37,9 @@ COPY_SECONDS = 1e-9  # for each byte that is written to the store
 Answer = TypeVar("Answer")
 
 
+SPLIT = "Move the costly part that repeats, such as the decoding, into a method of its own"
+
+
 class Unfit(Exception):
     """Says why a way of reading cannot be used."""
 
@@ -110,7 +113,9 @@ class ReadComparison:
         try:
             return self._try_cut(Cut(self.dataset, depth), depth)
         except NeedsTheResult:
-            raise Unfit("the read goes on with the result of its random transforms") from None
+            raise Unfit(
+                f"the read goes on with the result of its random transforms. {SPLIT}"
+            ) from None
         except Stopped as why:
             raise Unfit(str(why)) from None
         except Unfit:
@@ -137,9 +142,9 @@ class ReadComparison:
                     break
                 costs.append(self.timed(lambda: start(index))[1].cpu)  # noqa: B023
         if draws.happened or why_not:
-            raise Unfit(why_not or "the read is random before any transform")
+            raise Unfit(why_not or f"the read is random before any transform. {SPLIT}")
         if depth is not None and not cut.first_deferred:
-            raise Unfit("the read is random, and has no transform pipeline")
+            raise Unfit(f"the read is random, and has no transform pipeline. {SPLIT}")
         hit = self._compare(lambda: list(map(cut.finish, records)))
         if reasons := [why for inputs in traced if (why := _why_not_stored(inputs))][1:]:
             if len(reasons) == len(traced) - 1:

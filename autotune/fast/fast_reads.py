@@ -33,7 +33,8 @@ from autotune.platform import system
 from autotune.process.supervisor import Supervisor
 from autotune.schema.records import Limits, Settings, Shortcuts
 from autotune.schema.wording import printable
-from autotune.state.snapshot import objection
+from autotune.state.snapshot import CHECK_SHARE, FREE_SECONDS, objection
+from autotune.state.values import are_equal
 from search_spaces.knobs import READ_KNOBS
 
 log = logging.getLogger(__name__)
@@ -140,10 +141,13 @@ class FastReads:
             log.warning("autotune: the call cache is off: %s", printable(str(error.strerror)))
 
     def _prepare_samples(self, loader: DataLoader, settings: Settings) -> None:
-        is_stale = loader.dataset is not self._dataset
+        is_new = loader.dataset is not self._dataset
+        is_stale = is_new and not self._equals_the_last(loader.dataset)
         is_stale |= bool(self.found and self.found.rows not in (0, length_of(loader.dataset)))
         if self._state:
             is_stale = self._drop_if_stale(self._state, is_stale)
+        if is_new and not is_stale and self.found:
+            self.adopt(loader.dataset, self.found)
         if is_stale and not (self.why_off and not settings.read_threads):
             # With the knobs that are on, so that it does not prefer a cache which is not.
             self.fast_options = self.fast_options._replace(
@@ -159,6 +163,13 @@ class FastReads:
             and not (self.store or self.why_off)
         ):
             self._open_store(self.found)
+
+    def _equals_the_last(self, dataset: object) -> bool:
+        """A script may build its dataset anew for each pass."""
+        if not (found := self.found) or self._dataset is None:
+            return False
+        saved = found.rows * (found.read_cpu + found.read_blocked - found.hit_cpu)
+        return are_equal(self._dataset, dataset, max(FREE_SECONDS, CHECK_SHARE * saved))
 
     def frozen(self) -> FastReads:
         """For a trial: with what was found, and with no store or workers yet."""

@@ -44,7 +44,7 @@ class ConfiguredTuner(LiveTuner):
 
     def _say_why(self, why: str) -> None:
         if is_lead_rank():
-            say(f"{self._fingerprint.dataset} keeps its own workers after all: {why}")
+            say(f"{self.fingerprint.dataset} keeps its own workers after all: {why}")
 
     def effort_for(self, settings: Settings) -> Effort | None:
         return None

@@ -16,7 +16,8 @@ from autotune.live import dispatch
 from autotune.live.identity import identity_of, note_site, site_of
 from autotune.live.run_directory import VARIABLE, RunOptions
 from autotune.live.tuner import LiveTuner
-from autotune.loaders.rebuild import PLAIN_CLASS
+from autotune.loaders.describe import is_shuffled, length_of
+from autotune.loaders.rebuild import PLAIN_CLASS, settings_of
 from autotune.loaders.torch_internals import hook_all_iterators, is_intercepted
 from autotune.process.failures import failure_of
 from autotune.report.log import log_to_stderr
@@ -24,8 +25,10 @@ from autotune.search.policy import SearchPolicy
 
 log = logging.getLogger(__name__)
 
+MOST_ALIKE = 8  # loaders from one line that run side by side, each with a tuner of its own
 import_seconds = 0.0  # set by sitecustomize: part of what tuning costs the program
 _tuners: dict[str, LiveTuner] = {}
+_first_loaders: dict[str, object] = {}  # what each was made of
 
 
 @functools.cache
@@ -71,7 +74,15 @@ def _tuner_if_any(loader: DataLoader) -> LiveTuner | None:
 
 def _tuner_for(loader: DataLoader) -> LiveTuner:
     """A loader that is built anew each epoch keeps its tuner."""
-    key = identity_of(loader)
+    identity = identity_of(loader)
+    keys = [f"{identity}{number}" for number in range(MOST_ALIKE)]
+    keys.sort(key=lambda k: not (k in _tuners and _tuners[k].rebuilds.is_the_last(loader)))
+    is_free = (
+        k for k in keys if k not in _tuners or not _tuners[k].rebuilds.is_busy_without(loader)
+    )
+    key = next(is_free, keys[0])
+    if key not in _tuners and (twin := _tuner_of_a_twin(loader)):
+        _tuners[key] = twin
     if key not in _tuners:
         log.debug(
             "found a loader of %s, built at %s", type(loader.dataset).__name__, site_of(loader)
@@ -80,8 +91,23 @@ def _tuner_for(loader: DataLoader) -> LiveTuner:
         _tuners[key] = configured.tuner_for(loader) or LiveTuner(
             None, _options().memory_limit, policy, space=_options().space, exact=_options().exact
         )
-        _tuners[key].time.own_seconds = import_seconds
+        _tuners[key].time.own_seconds = import_seconds if len(_tuners) == 1 else 0.0
+        _first_loaders[key] = _makings(loader)
     return _tuners[key]
+
+
+def _makings(loader: DataLoader) -> object:
+    parts = id(loader.dataset), id(loader.collate_fn), id(loader.worker_init_fn)
+    return parts, type(loader), type(loader.dataset), settings_of(loader), length_of(loader)
+
+
+def _tuner_of_a_twin(loader: DataLoader) -> LiveTuner | None:
+    """Another line may build the same loader again, as for a last evaluation."""
+    if _options().configs or is_shuffled(loader):
+        return None
+    own = _makings(loader)
+    twins = (_tuners[key] for key, other in _first_loaders.items() if other == own)
+    return next((twin for twin in twins if not twin.rebuilds.is_busy_without(loader)), None)
 
 
 hook_all_iterators(DataLoader, _make_iterator)

@@ -14,7 +14,7 @@ from autotune.checks.dataset_profile import DatasetProfile
 from autotune.checks.file_writes import StopBeforeWrites, without_writes
 from autotune.checks.preflight import Check, Preflight
 from autotune.engine.stages import with_stages
-from autotune.loaders.index_plan import IndexPlan
+from autotune.loaders.index_plan import IndexPlan, epoch_samples
 from autotune.loaders.rebuild import settings_of, stock_copy
 from autotune.loaders.source import Source
 from autotune.loaders.torch_internals import set_worker_context
@@ -28,6 +28,7 @@ from autotune.process.supervisor import Supervisor
 from autotune.schema.records import Effort, Limits, Trial, Workload
 from autotune.state.walk import ReadWalk
 
+FULL = 0.85  # of the cores' time
 PROBE = Effort(min_seconds=0.0, max_seconds=0.1, precision=1.0, steps=3)
 
 
@@ -56,6 +57,19 @@ class LiveChecks:
             return fmean(map(sum, timing.reads))
         per_sample = per_sample or sum(part.seconds for part in self.profile.reads.parts)
         return per_sample * timing.samples_per_batch if timing else 0.0
+
+    def without_lock_waits(self, trial: Trial, cores: float) -> Trial:
+        """On full cores, a worker that sleeps for longer than the probe's did is waiting for a lock
+        whose holder has no core. That is no storage, and more workers would not hide it."""
+        timing, alone = trial.timing, self.probe.timing if self.probe else None
+        if not (timing and timing.reads and alone and alone.reads and trial.settings.num_workers):
+            return trial
+        own = fmean(cpu for cpu, _ in timing.reads) + timing.step_cpu + timing.receive_cpu
+        if own / timing.period + timing.other_cores < FULL * cores:
+            return trial
+        most = 2 * max(blocked for _, blocked in alone.reads)
+        reads = tuple((cpu, min(blocked, most)) for cpu, blocked in timing.reads)
+        return replace(trial, timing=replace(timing, reads=reads))
 
     def run(
         self,
@@ -89,7 +103,8 @@ class LiveChecks:
 def _probe(setup: TrialSetup, messages: MessageFile) -> Measured:
     loader = setup.source.inner
     loader.worker_init_fn = with_stages(loader.worker_init_fn, StopBeforeWrites(messages))
-    return run_trial(setup, PROBE, None, None, messages)
+    is_even = epoch_samples(loader) is not None  # else its batches may differ in kind
+    return run_trial(setup, replace(PROBE, steps=2) if is_even else PROBE, None, None, messages)
 
 
 def _circumstances(walk: ReadWalk, has_workers: bool) -> set[object]:

@@ -133,12 +133,12 @@ class Measured(Forwarding):
         self._meter: LoopMeter | None = None
         if not tuner.settled:
             effort = tuner.policy.live
-            self._meter = LoopMeter(tuner.given, tuner.workload, None, True, effort, tuner.clock)
+            self._meter = LoopMeter.of(tuner, tuner.given, None, True, effort)
 
     def __len__(self) -> int:
         return len(self._batches)
 
-    def __next__(self) -> object:
+    def _next(self) -> object:
         if self._meter and self._meter.is_done():
             self._report(epoch_ended=False)
         asked = self._tuner.clock.now()

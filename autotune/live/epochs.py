@@ -15,9 +15,11 @@ from autotune.engine.seeding import BatchSeeds, generators_of
 from autotune.live.forwarding import Forwarding, give_up, guarded
 from autotune.live.loop_meter import LoopMeter
 from autotune.live.segment import Epoch, Segment
+from autotune.live.stopwatch import TimedEpoch
 from autotune.live.tuner import LiveTuner
 from autotune.live.watch import Diverged, OrderDiverged, Outdated, Watch, WorkersCopy
 from autotune.loaders.batches import size_of
+from autotune.loaders.describe import length_of
 from autotune.loaders.index_plan import Entry, IndexPlan
 from autotune.loaders.rebuild import stock_copy
 from autotune.loaders.torch_internals import Restartable, index_sampler
@@ -56,8 +58,11 @@ class Epochs(Forwarding, Restartable):
         self._epoch = Epoch(stock_copy(loader), order, self._base_seeds, self._number)
         self._delivered, self._got, self._reloads = 0, 0.0, 0
         self._counted_until = self._tuner.clock.now()
+        self._tuner.rebuilds.note(loader, self._is_open)
+        self._sums, self._samples = self._tuner.time.sums, 0  # before this epoch, and in it
+        self._ran_with: set[tuple[Settings, int]] = set()
         self._meter: LoopMeter | None = None
-        self._begun = False
+        self._begun = self._has_ended = False
         self._is_torn = False  # by Ctrl-C or a signal handler, which the loop may catch
         if loader.num_workers:
             order.ask(-1)
@@ -66,9 +71,12 @@ class Epochs(Forwarding, Restartable):
     def __len__(self) -> int:
         return len(self._epoch.loader)
 
+    def _is_open(self) -> bool:
+        return not self._has_ended and self._delivered != self._tuner.workload.batches
+
     def _begin(self) -> None:
         tuner, epoch, self._begun = self._tuner, self._epoch, True
-        self._is_brief = tuner.begin_epoch()
+        self._is_brief, self._pass = tuner.begin_epoch(), tuner.passes
         epoch.salt, epoch.is_exact = hash((this_rank(), tuner.passes)), tuner.is_exact
         kept = self._segments.pop() if self._segments else None
         while self._segments:
@@ -167,18 +175,17 @@ class Epochs(Forwarding, Restartable):
         tuner, epoch = self._tuner, self._epoch
         self._batches, self._meter, self._got = segment.batches, None, 0.0
         tuner.in_use = segment.settings
+        self._ran_with.add((segment.settings, tuner.retunes))
         if effort := tuner.effort_for(segment.settings):
             whole_epoch = not self._delivered
-            self._meter = LoopMeter(
-                segment.settings, tuner.workload, segment, whole_epoch, effort, tuner.clock
-            )
+            self._meter = LoopMeter.of(tuner, segment.settings, segment, whole_epoch, effort)
         if epoch.seeds and not segment.settings.num_workers:
             # What the loop does while there are no workers says whether there may be some.
             is_open, epoch.watch = tuner.is_measuring and not tuner.why_untuned, None
             with guarded(tuner), suppress(Diverged):  # which is said once workers are wanted
                 epoch.watch = epoch.new_watch() if is_open and epoch.new_watch else None
 
-    def __next__(self) -> object:
+    def _next(self) -> object:
         tuner = self._tuner
         self._epoch.order.ask(self._delivered)
         if not self._begun:
@@ -198,6 +205,8 @@ class Epochs(Forwarding, Restartable):
         drift, before, self._got = tuner.drift, self._got, tuner.clock.now()
         tuner.time.add_batch(self._got - asked, self._got - self._counted_until)
         self._counted_until = self._got
+        if self._delivered == tuner.workload.batches:
+            self._time_the_epoch(0.0)
         if (
             drift
             and before
@@ -276,16 +285,32 @@ class Epochs(Forwarding, Restartable):
         self._meter = None
 
     def _count(self, segment: Segment) -> None:
+        if self._epoch.loader.batch_sampler is not None and segment.feed.pending:
+            self._samples += length_of(segment.feed.pending[0]) or 0
         segment.feed.delivered()
         self._delivered = self._tuner.epoch_lengths[-1] = self._delivered + 1
         self._tuner.reads_are_random |= self._epoch.reads_are_random
 
+    def _time_the_epoch(self, last_step: float) -> None:
+        tuner = self._tuner
+        stretch = tuner.time.sums.since(self._sums)
+        if stretch.batches != self._delivered or self._pass != tuner.passes:
+            return  # another pass of this loader ran meanwhile
+        (settings, tuning), *others = self._ran_with
+        stretch = stretch._replace(seconds=stretch.seconds + last_step)
+        timed = TimedEpoch(stretch, self._samples or None, None if others else settings, tuning)
+        tuner.stopwatch.note(self._pass, timed)
+
     def _end(self) -> None:
+        if self._has_ended:
+            return
+        self._has_ended = True
         self._epoch.watch = None  # it holds on to what the script may now replace
+        self._time_the_epoch(self._tuner.clock.now() - self._counted_until)
         self._learn(epoch_ended=True)
         with guarded(self._tuner):
             self._tuner.estimate_shortcuts(self._epoch.loader)
-            self._tuner.update_report()
+            self._tuner.update_report(afresh=not self._pass & (self._pass - 1))  # ever more rarely
         self._epoch.order.finish()
 
     def _learn(self, epoch_ended: bool) -> None:

@@ -16,6 +16,19 @@ class Forwarding(Iterator[object]):
 
     _batches: Any  # torch's, or whatever the user's loader returns
 
+    _tuner: LiveTuner
+
+    def __next__(self) -> object:
+        tuner = self._tuner
+        began = tuner.clock.now()
+        try:
+            return self._next()
+        finally:
+            tuner.time.add_call(tuner.clock.now() - began)
+
+    def _next(self) -> object:
+        raise NotImplementedError
+
     def __getattr__(self, name: str) -> object:
         if name.startswith("__") or name == "_batches":
             raise AttributeError(name)

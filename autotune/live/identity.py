@@ -1,7 +1,10 @@
 """Tells a program's loaders apart, also where it builds them anew each epoch."""
 
 import sys
+import weakref
+from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -39,3 +42,29 @@ def identity_of(loader: DataLoader) -> str:
 def role_of(loader: DataLoader) -> Role:
     """As a pass over it begins."""
     return Role(torch.is_grad_enabled(), is_shuffled(loader), length_of(loader.dataset) or 0)
+
+
+class Rebuilds:
+    """Whether the program has built the loader, or its dataset, anew for a pass."""
+
+    def __init__(self) -> None:
+        self.loader = self.dataset = False
+        self._last: weakref.ref[DataLoader] | None = None
+        self._dataset = 0
+        self._is_open: Callable[[], Any] = lambda: None
+
+    def note(self, loader: DataLoader, is_open: Callable[[], bool]) -> None:
+        """As a pass begins. `is_open` is a method of its iterator."""
+        if self._last:
+            self.loader |= not self.is_the_last(loader)
+            self.dataset |= self._dataset != id(loader.dataset)
+        self._last, self._dataset = weakref.ref(loader), id(loader.dataset)
+        self._is_open = weakref.WeakMethod(is_open)
+
+    def is_the_last(self, loader: DataLoader) -> bool:
+        return self._last is not None and self._last() is loader
+
+    def is_busy_without(self, loader: DataLoader) -> bool:
+        """Whether a pass over another loader is under way, as with `zip`."""
+        is_open = self._is_open()
+        return bool(is_open and is_open() and not self.is_the_last(loader))

@@ -1,14 +1,17 @@
 """Turns the user's own loop into trials."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
+from statistics import fmean
 
 import psutil
 
 from autotune.live.device_probe import DeviceProbe
 from autotune.live.own_pass import OwnPass
 from autotune.live.segment import Segment
+from autotune.live.tuner import LiveTuner
 from autotune.loaders.batches import BatchSize, size_of
 from autotune.machine.clock import Clock
 from autotune.machine.ranks import ranks_on_node
@@ -23,9 +26,9 @@ from autotune.measure.footprint import footprint_of, samples_per_batch
 from autotune.measure.meter import Meter
 from autotune.measure.other_load import OtherLoad
 from autotune.process.memory import descendants, total_private_bytes
-from autotune.schema.records import Effort, Settings, Trial, Workload
+from autotune.schema.records import Effort, Settings, Timing, Trial, Workload
 
-SIZED_EVERY = 16  # batches
+SIZED_EVERY, MOST_SIZED = 16, 256  # batches; all of the first are sized where they may differ
 COUNTING_SECONDS = 0.02  # for the memory of workers, while the training waits
 
 
@@ -40,15 +43,30 @@ class LoopMeter:
         whole_epoch: bool,
         effort: Effort,
         clock: Clock,
+        in_other_loaders: Callable[[], float] = float,
     ) -> None:
         self._effort, self._clock = effort, clock
         self.settings, self.workload, self._segment = settings, workload, segment
+        self._in_other_loaders = in_other_loaders
+        self._others: list[float] = []  # that clock, as each batch came
         self._load = OtherLoad(clock, descendants(psutil.Process()))
         self._whole_epoch, self._meter = whole_epoch, Meter(clock)
         self._ramp, self._cycle = max(WARM_UP_STEPS, settings.queued), max(1, settings.num_workers)
         self._sizes: list[BatchSize] = []
         self._worker_bytes, self._next_look = 0, 0.0
         self._probe: DeviceProbe | None = None  # follows the measurement
+
+    @classmethod
+    def of(
+        cls,
+        tuner: LiveTuner,
+        settings: Settings,
+        segment: Segment | OwnPass | None,
+        whole_epoch: bool,
+        effort: Effort,
+    ) -> "LoopMeter":
+        others = tuner.time.in_other_loaders
+        return cls(settings, tuner.workload, segment, whole_epoch, effort, tuner.clock, others)
 
     def take(self, batches: Iterator[object]) -> object:
         if self._probe:
@@ -57,7 +75,9 @@ class LoopMeter:
             return batch
         batch = self._meter.take(batches)
         count = len(self._meter.marks)
-        if count < 4 or count % SIZED_EVERY == 0:
+        self._others.append(self._in_other_loaders())
+        may_differ = not (self.settings.batch_size or self.workload.samples)
+        if count < 4 or count % SIZED_EVERY == 0 or (may_differ and count < MOST_SIZED):
             self._sizes.append(size_of(batch))
         if count == self._cycle and self._segment:
             with suppress(psutil.Error):  # two workers stand for all
@@ -102,7 +122,8 @@ class LoopMeter:
             meter.started = meter.marks[0].asked
         per_batch = samples_per_batch(settings, self.workload, self._sizes)
         seen = Observation(settings, self.workload, [meter], self._ramp, reads, per_batch)
-        timing = probe.applied_to(estimate(seen))
+        seen = replace(seen, crowding=self._load.crowding())
+        timing = self._without_other_loaders(probe.applied_to(estimate(seen)))
         if ranks_on_node() == 1:  # ranks cannot tell each other from other programs
             timing = replace(timing, other_cores=self._load.cores(descendants(psutil.Process())))
         batch = self._sizes[0].bytes
@@ -110,3 +131,14 @@ class LoopMeter:
             self._sizes, settings, batch, self._worker_bytes, settings.queued * batch
         )
         return Trial(settings, "live", self._clock.now() - meter.started, "real", timing, footprint)
+
+    def _without_other_loaders(self, timing: Timing) -> Timing:
+        """As with `zip`, the loop may wait for another loader between two batches of this one."""
+        pairs = zip(self._meter.marks, pairwise(self._others), strict=False)
+        steps = [(mark.step, after - before) for mark, (before, after) in pairs]
+        steps = steps[self._ramp :] or steps
+        if not any(others for _, others in steps):
+            return timing
+        step = min(timing.step, fmean(max(0.0, whole - others) for whole, others in steps))
+        cpu = min(step, timing.step_cpu)
+        return replace(timing, step=step, step_cpu=cpu, other_loaders=timing.step - step)

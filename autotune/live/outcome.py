@@ -1,70 +1,103 @@
-"""From the trials of a training loop to its run."""
+"""From what a live tuner knows to its run."""
 
-from typing import NamedTuple
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from autotune.diagnosis.conclusion import conclude
 from autotune.diagnosis.findings import Evidence
-from autotune.live.checks import LiveChecks
+from autotune.live import stopwatch
+from autotune.live.program_time import lost_seconds
+from autotune.live.run_directory import RunDirectory
 from autotune.model.predictor import Predictor
-from autotune.schema.records import (
-    CacheUse,
-    Finding,
-    Fingerprint,
-    PooledResult,
-    Run,
-    Settings,
-    Trial,
-)
+from autotune.schema.records import Finding, PooledResult, Program, Run, Settings, Workload
 from autotune.search.decision import Ranking
-from search_spaces import SearchSpace
+from search_spaces.knobs import READ_KNOBS
+
+if TYPE_CHECKING:
+    from autotune.live.tuner import LiveTuner
 
 SUMMED_ERROR = 0.15  # of a speed that is added up from two measurements
 
 
-class Job(NamedTuple):
-    fingerprint: Fingerprint
-    seconds: float
-    trials: tuple[Trial, ...]  # also those from before its pace shifted
-    is_settled: bool
-    read_knobs: tuple[str, ...] = ()  # that the space opens
-    cache: CacheUse | None = None
-    space: SearchSpace = SearchSpace()
-    also_on: tuple[str, ...] = ()
-
-
-def run_of(
-    ranking: Ranking, best: PooledResult, checks: LiveChecks, found: tuple[Finding, ...], job: Job
-) -> Run:
-    predictor, profile = ranking.predictor, checks.profile
+def run_of(tuner: LiveTuner, ranking: Ranking, best: PooledResult) -> Run:
+    predictor, profile, shortcuts = ranking.predictor, tuner.checks.profile, tuner.shortcuts
+    best = _timed(tuner, predictor, best)
+    if best.settings == tuner.given:  # it needs no proof
+        best = replace(best, confirmed=tuner.is_final)
     pinning = ("pin_memory",) if len({s.pin_memory for s in predictor.candidates}) > 1 else ()
+    opened = tuple(knob for knob in READ_KNOBS if getattr(tuner.space, knob) != "keep")
+    first_speed = tuner.stopwatch.first_speed(_samples_per_batch(tuner))
+    others = (result for result in ranking.standings()[1:] if result.settings != tuner.given)
     run = Run(
-        given=predictor.given,
-        tuned=("num_workers", "prefetch_factor", *pinning, *job.read_knobs),
-        cache=job.cache,
-        static_data=job.space.static_data,
-        keep_dir=job.space.keep_dir,
-        also_on=job.also_on,
+        given=tuner.given,
+        tuned=("num_workers", "prefetch_factor", *pinning, *opened),
+        cache=shortcuts.use(tuner.workload.shortcuts, first_speed)
+        if best.settings.caches
+        else None,
+        static_data=tuner.space.static_data,
+        keep_dir=tuner.space.keep_dir,
+        also_on=shortcuts.untuned_knobs,
         recommended=best,
-        yours=_yours(predictor, best, checks.inline_seconds()),
+        yours=_yours(tuner, predictor, best),
         limits=predictor.limits,
-        workload=predictor.workload,
-        fingerprint=job.fingerprint,
-        seconds=job.seconds,
+        workload=_workload(tuner),
+        fingerprint=tuner.fingerprint,
+        seconds=tuner.clock.now() - tuner.began,
         step="live",
-        trials=job.trials,
-        others=tuple(r for r in ranking.standings()[1:] if r.settings != predictor.given),
+        trials=tuple(tuner.trials),
+        others=tuple(_timed(tuner, predictor, result) for result in others),
     )
     seen = Evidence(
-        found, reads=profile.reads, epoch_hook=profile.epoch_hook, is_final=job.is_settled
+        (*urgent_findings(tuner, best), *_about_the_draws(tuner)),
+        reads=profile.reads,
+        epoch_hook=profile.epoch_hook,
+        is_final=tuner.settled,
+        is_launched=bool(RunDirectory.of_this_program()),
+        is_rebuilt=tuner.rebuilds.loader,
     )
     return conclude(run, ranking, seen)
 
 
-def _yours(predictor: Predictor, best: PooledResult, inline: float) -> PooledResult | None:
+def program_of(tuner: LiveTuner) -> Program:
+    """Its `seconds` are for `autotune run` to fill in."""
+    time = tuner.time
+    cost = time.own_seconds + lost_seconds(tuner.trials)
+    return Program(0.0, time.loop_seconds, time.batches * _samples_per_batch(tuner), cost)
+
+
+def _samples_per_batch(tuner: LiveTuner) -> float:
+    timings = [trial.timing for trial in tuner.trials if trial.timing]
+    return tuner.stopwatch.samples_per_batch() or timings[-1].samples_per_batch
+
+
+def _workload(tuner: LiveTuner) -> Workload:
+    workload, counted = tuner.workload, tuner.stopwatch.samples_per_batch()
+    if counted and workload.batches and not workload.samples:
+        workload = replace(workload, samples=counted * workload.batches)
+    if workload.shortcuts and tuner.rebuilds.dataset and not tuner.shortcuts.are_open:
+        # Nobody has looked whether the datasets are equal, so this must not be promised.
+        workload = replace(workload, shortcuts=replace(workload.shortcuts, cut="", can_reuse=False))
+    return workload
+
+
+def _timed(tuner: LiveTuner, predictor: Predictor, result: PooledResult) -> PooledResult:
+    if result.settings not in predictor.timings:
+        return result
+    trial = predictor.timings[result.settings][-1]
+    epochs = tuner.stopwatch.later_epochs(result.settings, tuner.retunes)
+    never_changed = tuner.why_untuned and all(t.settings == tuner.given for t in tuner.trials)
+    if never_changed and not epochs and (later := tuner.time.later_part()).batches > trial.batches:
+        epochs = [stopwatch.TimedEpoch(later, None, result.settings, 0)]  # it shows no epochs
+    return stopwatch.timed_by(epochs, result, trial)
+
+
+def _yours(tuner: LiveTuner, predictor: Predictor, best: PooledResult) -> PooledResult | None:
     """Measured where the user's settings ran, else estimated from single reads."""
-    given = predictor.given
+    given, inline = predictor.given, tuner.checks.inline_seconds()
     if given in predictor.timings:
-        return best if best.settings == given else predictor.pooled(given)
+        return best if best.settings == given else _timed(tuner, predictor, predictor.pooled(given))
     timing, memory = predictor.timings[best.settings][-1], predictor.forecast.host_bytes(given)
     if given.num_workers and any(best.settings.read_knobs):
         (speed,) = predictor.modelled([given])
@@ -72,17 +105,48 @@ def _yours(predictor: Predictor, best: PooledResult, inline: float) -> PooledRes
         return PooledResult(given, speed, SUMMED_ERROR, waiting, memory, 1, replayed=True)
     if given.num_workers or not inline:
         return None
-    period = max(inline + timing.step, timing.device)  # loading overlaps queued work
+    period = max(inline + timing.on_the_host, timing.device)  # loading overlaps queued work
     speed, waiting = timing.samples_per_batch / period, 1 - timing.step_pace / period
     return PooledResult(given, speed, SUMMED_ERROR, waiting, memory, 1, replayed=True)
 
 
-def not_adapted(why: str, waiting: float, could_gain: bool) -> Finding:
+def urgent_findings(tuner: LiveTuner, best: PooledResult) -> tuple[Finding, ...]:
+    """Those that are worth a line in the log of a training."""
+    found = tuple(tuner.checks.clearance.findings)
+    if tuner.shortcuts.untuned_knobs:
+        found += (_also_on(tuner.shortcuts.untuned_knobs, tuner.shortcuts.hit_share),)
+    if best.waiting > 0.5 and not best.settings.num_workers and tuner.has_ruled_out_workers():
+        found += (NO_LATER_WORKERS,)
+    return (_not_adapted(tuner, best.waiting), *found) if tuner.why_untuned else found
+
+
+def _not_adapted(tuner: LiveTuner, waiting: float) -> Finding:
     message = (
-        f"This loader keeps its settings: {why}. The loop waits for it {waiting:.0%} of the time."
+        f"This loader keeps its settings: {tuner.why_untuned}. The loop waits for it"
+        f" {waiting:.0%} of the time."
     )
-    advice = " Find better settings before training, with autotune.tune." if could_gain else ""
-    return Finding("not-adapted", message + advice)
+    if waiting <= tuner.policy.idle_waiting or tuner.is_held_for_safety:
+        return Finding("not-adapted", message)
+    advice = "Find better settings before training, with autotune.tune."
+    if RunDirectory.of_this_program():
+        advice = f"The script gives it num_workers={tuner.given.num_workers}: try others there."
+        if not tuner.shortcuts.are_open:
+            advice += " --space fast leaves its workers alone, and may speed up what they do."
+    return Finding("not-adapted", f"{message} {advice}")
+
+
+def _about_the_draws(tuner: LiveTuner) -> tuple[Finding, ...]:
+    is_seeded = tuner.is_seeded and not (tuner.is_exact or tuner.workload.stream)
+    if not (is_seeded and tuner.checks.profile.draws) or tuner.given.num_workers:
+        return ()
+    exact = "--exact" if RunDirectory.of_this_program() else "exact=True"
+    message = (
+        "Reads draw from generators that the sampler and the loop may use too. Each batch was"
+        " seeded by itself, so its draws, and the order of a sampler that shares a generator,"
+        f" differ from plain Python's. They repeat from run to run, and {exact} keeps plain"
+        " Python's."
+    )
+    return (Finding("other-draws", message),)
 
 
 def kept_for_exactness(given: Settings) -> Finding:
@@ -94,7 +158,7 @@ def kept_for_exactness(given: Settings) -> Finding:
     return Finding("exact", message)
 
 
-def also_on(knobs: tuple[str, ...], hits: float | None) -> Finding:
+def _also_on(knobs: tuple[str, ...], hits: float | None) -> Finding:
     answered = "" if hits is None else f" The call cache has answered {hits:.0%} of the calls."
     message = (
         f"It ran with {', '.join(knobs)} throughout, so no figure here is that of the plain loader."

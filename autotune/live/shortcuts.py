@@ -30,7 +30,6 @@ class LiveShortcuts:
         self.are_open = opens_shortcuts(space)
         self.reads: FastReads | None = None
         self.knobs: dict[str, int] = {}  # those that are on
-        self.first_speed: float | None = None
         self.untuned: FastReads | None = None  # for passes that no search decides
         self.untuned_knobs: tuple[str, ...] = ()
 
@@ -94,9 +93,9 @@ class LiveShortcuts:
         enough = FILLED * min(known.rows, (samples or known.rows) * known.ranks)
         return replace(known, is_filling=not store.is_full and store.header[Field.HELD] < enough)
 
-    def use(self, found: Shortcuts | None) -> CacheUse | None:
+    def use(self, found: Shortcuts | None, first_speed: float | None) -> CacheUse | None:
         if not (found and found.is_cached and self.on(Settings()).caches):
             return None
         return CacheUse(
-            max(1, found.room), self._space.sample_cache_dir, self.first_speed, self.hit_share
+            max(1, found.room), self._space.sample_cache_dir, first_speed, self.hit_share
         )

@@ -79,12 +79,10 @@ class StreamPass(Forwarding):
             give_up(tuner, error)
             return self._begin(given)
         self._batches, tuner.in_use = self._pass.batches, settings
-        self._meter = effort and LoopMeter(
-            settings, tuner.workload, self._pass, True, effort, tuner.clock
-        )
+        self._meter = effort and LoopMeter.of(tuner, settings, self._pass, True, effort)
         self._finished_meter: LoopMeter | None = None
 
-    def __next__(self) -> object:
+    def _next(self) -> object:
         tuner = self._tuner
         if self._meter and self._meter.is_done():
             self._learn(epoch_ended=False)

@@ -17,16 +17,19 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from autotune.cache import entry_in, read_entry, write_entry
 from autotune.engine.passes import MakeIterator
+from autotune.fast.options import open_knobs
 from autotune.fast.survey import HELD_BACK
 from autotune.live import growth, outcome
 from autotune.live.announce import Publisher, announce
 from autotune.live.audit import Auditor
 from autotune.live.checks import LiveChecks
 from autotune.live.drift import DriftDetector
-from autotune.live.first_workers import first_workers
+from autotune.live.first_workers import first_workers, workers_to_fill
+from autotune.live.identity import Rebuilds
 from autotune.live.program_time import ProgramTime, lost_seconds
 from autotune.live.run_directory import RunDirectory
 from autotune.live.shortcuts import LiveShortcuts
+from autotune.live.stopwatch import Stopwatch
 from autotune.loaders.index_plan import IndexPlan
 from autotune.loaders.rebuild import settings_of
 from autotune.loaders.torch_internals import is_intercepted
@@ -42,7 +45,6 @@ from autotune.schema.records import (
     Effort,
     Finding,
     Limits,
-    PooledResult,
     Run,
     Settings,
     Trial,
@@ -55,10 +57,10 @@ from autotune.search.policy import DEFAULT_POLICY, SearchPolicy
 from autotune.search.proposals import propose
 from autotune.state.walk import ReadWalk
 from search_spaces import SearchSpace
-from search_spaces.knobs import READ_KNOBS
 
 log = logging.getLogger(__name__)
 
+SURPLUS = 2  # times the workers that fill the cores
 BAD_GUESS = 3  # times the expected wait
 BRIEF_EPOCHS = 2  # epochs in a row that were left at once, after which the next is expected to be
 _tuners: weakref.WeakSet[LiveTuner] = weakref.WeakSet()
@@ -88,7 +90,7 @@ class LiveTuner:
         self.in_use: Settings | None = None  # which may lag behind `wanted`
         self.reserved = 0  # of the memory that all loaders of the process share
         self.may_overlap = False  # whether old and new workers fit side by side
-        self.time = ProgramTime(clock)
+        self.time, self.stopwatch, self.rebuilds = ProgramTime(clock), Stopwatch(), Rebuilds()
         self._adds_workers = True  # False once the probe has shown that they would not pay
         self._challenger: Settings | None = None  # in use, but not yet shown to beat `given`
         self._round: list[Settings] = []  # what is still to run of a confirmation round
@@ -100,25 +102,25 @@ class LiveTuner:
         self.epoch_lengths: deque[int] = deque(
             maxlen=BRIEF_EPOCHS + 1
         )  # batches taken; the last is open
-        self._is_held_for_safety = False
+        self.is_held_for_safety = False
         self._entry: Path | None = None
-        self._since = self._retunes = 0
+        self._since = self.retunes = 0
         self._gain = self._cost = 0.0  # of moving to `wanted`: a share of the time, and seconds
 
     def start(self, loader: DataLoader, workload: Workload, why_untuned: str | None) -> None:
         """At the first epoch."""
         self.given = self.wanted = settings_of(loader)
-        self.workload, self.why_untuned, self._began = workload, why_untuned, self.clock.now()
+        self.workload, self.why_untuned, self.began = workload, why_untuned, self.clock.now()
         others = self._sharers()
         self._limits: Limits = others[0]._limits if others else read_limits(self._memory_limit)
-        self._fingerprint = take_fingerprint(loader)
-        self._publisher = Publisher(loader, self._fingerprint.dataset, self.clock)
+        self.fingerprint = take_fingerprint(loader)
+        self._publisher = Publisher(loader, self.fingerprint.dataset, self.clock)
         self.has_started, self.is_seeded = True, not why_untuned
         _tuners.add(self)
         if self.space.num_workers in ("keep", (self.given.num_workers,)) and not workload.stream:
             self.is_exact = True  # seeding batches serves only to make the count not matter
         if self._cache is not None and not why_untuned:
-            identity = ("adaptive", self._fingerprint, self.given, self._memory_limit)
+            identity = ("adaptive", self.fingerprint, self.given, self._memory_limit)
             other_space = [self.space] if self.space != SearchSpace() else []
             self._entry = entry_in(self._cache, *identity, *other_space, *["exact"] * self.is_exact)
             if run := read_entry(self._entry, self.limits):
@@ -180,8 +182,12 @@ class LiveTuner:
                 why = HELD_BACK * self.checks.clearance.limits_workers
                 self.workload = self.shortcuts.look_at(loader, self.workload, self.limits, why)
             self.wanted = self.shortcuts.on(self.wanted)
-            if not given.num_workers and not self.trials and not self.is_configured:
+            if self.trials or self.is_configured:
+                return
+            if not given.num_workers:
                 self._choose_first_workers(probe)
+            elif self.shortcuts.knobs and probe.timing and probe.timing.reads:
+                self._leave_out_surplus(workers_to_fill(self.limits.cores, probe.timing.reads))
 
     def _keep_the_draws(self) -> None:
         """Under `exact`, other workers are for reads that draw nothing."""
@@ -209,10 +215,11 @@ class LiveTuner:
         self.shortcuts.begin_epoch(loader, keeps_workers)
         now = self.shortcuts.phase(before, self.workload.samples)
         if now != before:
-            timings = [trial.timing for trial in self.trials[self._since :] if trial.timing]
-            if before.is_filling and timings:
-                self.shortcuts.first_speed = timings[-1].samples_per_second
             self.workload = replace(self.workload, shortcuts=now)
+            if before.cut and not now.cut and "call_cache" in open_knobs(self.space):
+                why = now.why_no_cache  # the call cache needs nothing of the dataset
+                self.workload = self.shortcuts.look_at(loader, self.workload, self.limits, why)
+                self.shortcuts.begin_epoch(loader, keeps_workers=False)
             self.wanted = self.shortcuts.on(self.wanted)
             self.start_over()
 
@@ -224,16 +231,16 @@ class LiveTuner:
             return
         if report and report.run.recommended.waiting > self.policy.idle_waiting:
             self.workload = self.shortcuts.look_at(loader, self.workload, self.limits)
-            self._publish(self._run(self._ranking(), report.run.recommended))
+            self._publish_again()
 
     def add_finding(self, finding: Finding) -> None:
         """Once for each code."""
         known = self.checks.clearance.findings
         if all(other.code != finding.code for other in known):
             known.append(finding)
-            if self.settled and (report := self._publisher.report):
+            if self.settled:
                 self._announced = None
-                self._publish(self._run(self._ranking(), report.run.recommended))
+                self._publish_again()
 
     def settle_on_what_runs(self) -> None:
         """For workers that can no longer be replaced, so that the search would never end."""
@@ -242,7 +249,7 @@ class LiveTuner:
         if report.run.recommended.settings in self._ranking().predictor.timings:
             self.wanted, self.settled = self.in_use, True
             self._challenger, self._round = None, []
-            self._publish(self._run(self._ranking(), report.run.recommended))
+            self._publish_again()
 
     def may_have_outgrown_memory(self, walk: ReadWalk) -> bool:
         """As an epoch begins: whether the dataset has changed, and larger batches might not fit."""
@@ -293,13 +300,19 @@ class LiveTuner:
         self.reserved = predictor.forecast.host_bytes(self.wanted)
         log.debug("starting with %s", describe_settings(self.wanted))
 
+    def _leave_out_surplus(self, enough: int) -> None:
+        """Far more workers than the cores can feed would each pay for a start and for buffers."""
+        fewer = self.wanted.change(num_workers=enough + 1)
+        if self.given.num_workers > SURPLUS * fewer.num_workers and fewer in self._candidates():
+            self.wanted = fewer
+
     def stop_tuning(self, why: str, for_safety: bool = False) -> None:
         """From now on, the loader as it was given."""
         log.debug("keeping the loader's own settings: %s", why)
         self.why_untuned, self.wanted, self.drift = why, self.given, None
         self._challenger, self._round = None, []
         self._since, self.settled = len(self.trials), False
-        self._is_held_for_safety, self._announced = for_safety, None
+        self.is_held_for_safety, self._announced = for_safety, None
         self.auditor.cancel()
         self.shortcuts.close()
         self._publisher.withdraw()  # it must not go on recommending what has just been ruled out
@@ -365,6 +378,7 @@ class LiveTuner:
     def learn(self, trial: Trial) -> None:
         if self._round[:1] == [trial.settings]:
             trial, self._round = replace(trial, stage="confirm"), self._round[1:]
+        trial = self.checks.without_lock_waits(trial, self.limits.cores)
         log.debug("%s", describe_trial(trial))
         self.trials.append(trial)
         ranking, current = self._ranking(), trial.settings
@@ -378,7 +392,7 @@ class LiveTuner:
         if proposal is None:
             self._settle()
         recommended = next(iter(ranking.standings()), ranking.predictor.pooled(current))
-        run = self._run(ranking, recommended)
+        run = outcome.run_of(self, ranking, recommended)
         self._publish(run)
         is_in_use = recommended.settings == self.wanted
         if self.settled and self._entry and is_in_use and not self.why_untuned:
@@ -442,7 +456,7 @@ class LiveTuner:
 
     def repays_a_switch(self, batches_left: int | None) -> bool:
         """Whether to move to `wanted` now. Unless workers persist, an epoch's start is free."""
-        trained = self.clock.now() - self._began
+        trained = self.clock.now() - self.began
         if not self._cost or self._cost < self.policy.free_switch * trained:
             return True
         ahead = trained if batches_left is None else batches_left * self._period
@@ -460,69 +474,52 @@ class LiveTuner:
             or (process_group() and self._adds_workers)
         )
         if timings and may_change and not self.why_untuned:
-            self.drift = DriftDetector(timings[-1], self.wanted, self._retunes, self.policy)
+            self.drift = DriftDetector(timings[-1], self.wanted, self.retunes, self.policy)
 
     def start_over(self) -> None:
         """The job's pace has shifted for good, so the trials so far no longer describe it."""
         log.debug("the job's pace has shifted: tuning again")
-        self._since, self._retunes = len(self.trials), self._retunes + 1
+        self._since, self.retunes = len(self.trials), self.retunes + 1
         self.settled, self.drift = False, None
         self._challenger, self._round = None, []
 
-    def _run(self, ranking: Ranking, best: PooledResult) -> Run:
-        if best.settings == self.given:  # it needs no proof
-            best = replace(best, confirmed=self.settled and self._challenger is None)
-        seconds, trials = self.clock.now() - self._began, tuple(self.trials)
-        opened = tuple(knob for knob in READ_KNOBS if getattr(self.space, knob) != "keep")
-        cache = self.shortcuts.use(self.workload.shortcuts) if best.settings.caches else None
-        job = outcome.Job(
-            self._fingerprint,
-            seconds,
-            trials,
-            self.settled,
-            opened,
-            cache,
-            self.space,
-            self.shortcuts.untuned_knobs,
-        )
-        return outcome.run_of(ranking, best, self.checks, self._urgent_findings(best), job)
+    def has_ruled_out_workers(self) -> bool:
+        """By a guess, where reads in this process now keep them out."""
+        may_come = self.checks.profile.leaves_no_trace or self.workload.stream
+        return not (self.why_untuned or may_come) and bool(self._candidates())
 
-    def _urgent_findings(self, best: PooledResult) -> tuple[Finding, ...]:
-        found = tuple(self.checks.clearance.findings)
-        if self.shortcuts.untuned_knobs:
-            found += (outcome.also_on(self.shortcuts.untuned_knobs, self.shortcuts.hit_share),)
-        if self._ruled_out_workers(best):
-            found += (outcome.NO_LATER_WORKERS,)
-        if not self.why_untuned:
-            return found
-        could_gain = best.waiting > self.policy.idle_waiting and not self._is_held_for_safety
-        return outcome.not_adapted(self.why_untuned, best.waiting, could_gain), *found
+    @property
+    def is_final(self) -> bool:
+        return self.settled and self._challenger is None
 
-    def _ruled_out_workers(self, best: PooledResult) -> bool:
-        is_waiting = not best.settings.num_workers and best.waiting > 0.5 and not self.why_untuned
-        return is_waiting and not (
-            self.checks.profile.leaves_no_trace or self.workload.stream or not self._candidates()
-        )
+    def _publish_again(self) -> None:
+        """The same recommendation, with all that is known by now."""
+        report = self._publisher.report
+        timed = [trial.settings for trial in self.trials[self._since :] if trial.timing]
+        if report and report.run.recommended.settings in timed:
+            self._publish(outcome.run_of(self, self._ranking(), report.run.recommended))
 
     def _publish(self, run: Run) -> None:
-        is_final = self.settled and self._challenger is None
-        self._publisher.publish(run, is_final, self.checks, self.why_untuned)
+        self._publisher.publish(run, self.is_final, self.checks, self.why_untuned)
         self.update_report()
         if self.settled and self._announced != self.wanted:
             self._announced = self.wanted
             results = (run.recommended, *run.others)
             in_use = next((r for r in results if r.settings == self.wanted), run.recommended)
-            urgent = {finding.code for finding in self._urgent_findings(run.recommended)}
+            urgent = {finding.code for finding in outcome.urgent_findings(self, run.recommended)}
             announce(in_use, [finding for finding in run.findings if finding.code in urgent])
 
-    def update_report(self, is_last: bool = False) -> None:
+    def update_report(self, afresh: bool = False, is_last: bool = False) -> None:
         """For `autotune run`, with the time that the loop has taken by now."""
+        if afresh and RunDirectory.of_this_program():
+            self._publish_again()
         if self._publisher.report:
-            self._publisher.update(self.time.so_far(self.trials), self.time.waiting, is_last)
+            self._publisher.update(outcome.program_of(self), self.time.waiting, is_last)
 
 
 @atexit.register
 def _update_reports() -> None:
     for tuner in list(_tuners):
         if tuner.pid == os.getpid():
-            tuner.update_report(is_last=True)
+            with suppress(Exception):  # the last report stands, and the program ends as it would
+                tuner.update_report(afresh=True, is_last=True)

@@ -68,6 +68,7 @@ class Observation:
     reads: Sequence[Read]
     samples_per_batch: float
     stop_seconds: float = 0.0  # shutting the workers down
+    crowding: float = 0.0  # the loop's wait for a core, for each second of its CPU time
 
 
 def estimate(seen: Observation) -> Timing:
@@ -105,7 +106,8 @@ def estimate(seen: Observation) -> Timing:
         receive = _receive_seconds(marks, reads, ramp)
     else:
         usual = marks[1:] or marks
-        costs = [(min(m.wait_cpu, m.wait), max(0.0, m.wait - m.wait_cpu)) for m in usual]
+        pace = 1 + seen.crowding
+        costs = [(min(m.wait_cpu, m.wait), max(0.0, m.wait - pace * m.wait_cpu)) for m in usual]
         read_seconds, receive = median(mark.wait for mark in usual), 0.0
 
     timing = Timing(

@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from time import thread_time
 
 import psutil
 
 from autotune.machine.clock import Clock
-from autotune.platform import system
+from autotune.platform import procfs, system
 
 MIN_SECONDS = 0.25  # CPU times come in ticks
 
@@ -18,8 +19,14 @@ class OtherLoad:
         self._now = clock.now
         cores = system.allowed_cores() or range(os.cpu_count() or 1)
         self._cores = list(cores)
+        self._queued, self._thread_cpu = procfs.run_queue_seconds(), thread_time()
         self._started, self._own = self._now(), _cpu(running)
         self._idle, self._stolen = self._seconds_in("idle", "iowait"), self._seconds_in("steal")
+
+    def crowding(self) -> float:
+        """The seconds that this thread has waited for a core, for each that it has had one."""
+        queued, cpu = procfs.run_queue_seconds() - self._queued, thread_time() - self._thread_cpu
+        return max(0.0, queued / cpu) if cpu > 0 else 0.0
 
     def _seconds_in(self, *states: str) -> float:
         times = psutil.cpu_times(percpu=True)

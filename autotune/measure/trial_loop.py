@@ -136,6 +136,7 @@ class TrialLoop:
         try:
             batches = self._run_passes()
             others, stolen = load.cores(self._memory.new_processes()), load.stolen_share()
+            crowding = load.crowding()
             self._sample_memory()
             reads = self._read_log.reads()
             if not all(map(is_loaders_thread, set(threading.enumerate()) - threads)):
@@ -149,7 +150,14 @@ class TrialLoop:
         per_batch = samples_per_batch(self.settings, self.workload, self._sizes)
         ramp = len(self._passes[0].marks) // 2 if self._ramp is None else self._ramp
         seen = Observation(
-            self.settings, self.workload, self._passes, ramp, reads, per_batch, stop_seconds
+            self.settings,
+            self.workload,
+            self._passes,
+            ramp,
+            reads,
+            per_batch,
+            stop_seconds,
+            crowding,
         )
         return replace(estimate(seen), other_cores=others, stolen_share=stolen), self._footprint()
 

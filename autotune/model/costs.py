@@ -113,7 +113,7 @@ def _step_cost(target: Settings, runs: list[Timed]) -> tuple[float, float, float
     factor = _size_factor(size, known, runs)
     if known.pin_memory != target.pin_memory and target.pin_memory:
         factor *= _OPTIMISTIC_GAIN
-    step, cpu = best.step * factor, best.step_cpu * factor
+    step, cpu = best.on_the_host * factor, best.step_cpu * factor
     if known.threads and target.threads and known.threads != target.threads:
         if could_use_threads(best, known.threads, target.threads):
             if target.threads < known.threads:

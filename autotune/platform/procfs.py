@@ -81,6 +81,13 @@ def run_queue_clock() -> Callable[[], float]:
     return lambda: int(os.pread(stats, 96, 0).split()[1]) / 1e9
 
 
+def run_queue_seconds() -> float:
+    """One reading of that clock."""
+    with suppress(OSError), open("/proc/thread-self/schedstat", "rb") as stats:
+        return int(stats.read().split()[1]) / 1e9
+    return 0.0
+
+
 def _open_for_this_thread(name: str) -> int:
     with suppress(OSError):
         return os.open(f"/proc/thread-self/{name}", os.O_RDONLY) if system.HAS_PROCFS else -1

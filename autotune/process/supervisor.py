@@ -118,7 +118,8 @@ class Supervisor:
 
     def _watch(self, watched: list[_Watched], patience: float) -> Failure | None:
         free_before, began = free_memory()[0], self.clock.now()
-        next_look, next_count = 0.0, began + 0.5
+        forking = sum(one.fork_seconds for one in watched)  # a count takes about as long
+        next_look, next_count = 0.0, began + max(0.5, 20 * forking)
         while True:
             for one in watched:
                 if failure := self._poll(one, patience):

@@ -13,7 +13,8 @@ def headline(run: Run) -> str:
     best, yours = run.recommended, run.yours
     speed = f"{format_rate(best.samples_per_second)} samples/s"
     if any(finding.code == "not-adapted" for finding in run.findings):
-        return f"Not tuned: the loop waits for this loader {best.waiting:.0%} of the time"
+        done = "Workers not tuned" if run.also_on else "Not tuned"
+        return f"{done}: the loop waits for this loader {best.waiting:.0%} of the time"
     if run.settings != best.settings:
         rank = next(one.rank for one in run.ranks if one.settings == run.settings)
         workers = plural(run.settings.num_workers, "worker")
@@ -24,6 +25,9 @@ def headline(run: Run) -> str:
         text = f"{speed}{_work(run)} (no figure for your settings)"
     elif yours.settings == best.settings:
         text = f"Keep your settings: no gain{_work(run)} could be shown"
+    elif gain := run.clear_gain:
+        basis = "unconfirmed" if run.basis["speedup"] == "measured" else "estimated"
+        text = f"About {_times(gain)}x as fast as your loader{_work(run)} ({basis})"
     elif run.basis["speedup"] != "measured":
         text = f"{speed}{_work(run)} (no gain is stated: the comparison rests on an estimate)"
     elif not run.comparison:
@@ -71,7 +75,7 @@ def _times(ratio: float) -> str:
 def about_the_comparison(run: Run) -> str:
     """What the figures suggest, where the headline may not state it."""
     best, yours = run.recommended, run.yours
-    if yours is None or run.comparison:
+    if yours is None or run.comparison or run.clear_gain:
         return ""
     if yours.settings == best.settings:
         ratio = max((other.samples_per_second for other in run.others), default=0.0)
@@ -99,4 +103,7 @@ def about_the_program(run: Run) -> str:
         text += (
             f" The loop over this loader was {program.loop_seconds / program.seconds:.0%} of it."
         )
-    return f"{text} Tuning it cost about {format_seconds(program.tuning_seconds)}."
+    text += f" Tuning it cost about {format_seconds(program.tuning_seconds)}"
+    if (saved := run.saved_seconds or 0.0) > 0:
+        return f"{text}, and even so saved about {format_seconds(saved)}."
+    return f"{text}."

@@ -159,6 +159,10 @@ def _verdict(run: Run) -> str:
     bound, before = run.verdict.bound, run.verdict.bound_before
     was = f" (yours was bound by {BOUNDS[before]})" if before and before != bound else ""
     text = f"The job is bound by {BOUNDS[bound]}{was}. {_NEXT[bound]}"
+    timing = run.timing(run.recommended.settings)
+    if bound == "step" and timing and timing.other_loaders > timing.step:
+        waits = format_seconds(timing.other_loaders)
+        text = f"The job is bound by another loader, for which each step waits {waits}."
     if bound == "transfer" and not run.recommended.settings.num_workers:
         text = f"Workers would lose more by {BOUNDS[bound]} than they gain. {_NEXT[bound]}"
     if samples := run.workload.samples:
@@ -221,7 +225,7 @@ def _ranks(run: Run) -> list[str]:
 
 def _code(run: Run) -> list[str]:
     config = config_of(run)
-    if any(run.settings.read_knobs):
+    if any(run.settings.read_knobs) or run.also_on or run.keep_dir:
         if run.program and run.program.seconds:
             return ["# Save it with -o loader.json, then: autotune run --config loader.json"]
         return ["# Save the config, then:", 'loader = autotune.load("loader.json").apply(loader)']
@@ -239,7 +243,7 @@ def _footer(run: Run, replayed: bool) -> str:
     notes = {
         "none": " No step was given: training may need fewer workers, and gain less.",
         "live": " Measured during training."
-        + (" Your settings did not run: a child timed their reading." if replayed else ""),
+        + (" The speed of your settings is worked out from timed reads." if replayed else ""),
         "here": " Settings with no workers ran against a replay of the step." if replayed else "",
     }
     return f"{text}{notes.get(run.step, '')} ~ marks an estimate; other figures are measured."

@@ -37,6 +37,7 @@ Cause = Literal[
     "writes",  # a check was stopped before it wrote to a file
 ]
 Basis = Literal["measured", "estimated", "absent"]
+CLEAR_GAIN = 1.5
 STORE_BYTES = 40  # that a cache takes for each sample, beside the sample
 NO_WAITS = "reads hardly wait"  # as the reason for no threads
 WHOLE_MACHINE = "the machine"  # as the source of a limit
@@ -81,11 +82,17 @@ class Timing:
     other_cores: float = 0.0  # cores that other programs kept busy meanwhile
     stolen_share: float = 0.0  # of the cores' time, what a virtual machine's host withheld
     step_pattern: tuple[float, ...] = ()  # of a periodic step: each call, over the mean one
+    other_loaders: float = 0.0  # the loop's wait for those, beside its step
+
+    @property
+    def on_the_host(self) -> float:
+        """From getting a batch to asking for the next."""
+        return self.step + self.other_loaders
 
     @property
     def step_pace(self) -> float:
         """The time of a step, whether the host or the device sets it."""
-        return max(self.step, self.device)
+        return max(self.on_the_host, self.device)
 
     @property
     def waiting(self) -> float:
@@ -421,12 +428,35 @@ class Run:
 
     @property
     def program_speedup(self) -> float | None:
-        """Of this run of the whole program, tuning included, where the loop's gain is confirmed."""
-        program, shown = self.program, self.comparison
-        if not (program and program.seconds and program.samples and shown and shown.low > 1):
+        """Of this run of the whole program, tuning included."""
+        saved = self.saved_seconds
+        return None if saved is None or not self.program else 1 + saved / self.program.seconds
+
+    @property
+    def saved_seconds(self) -> float | None:
+        """In loops over this loader, less what tuning cost. Only where a gain is stated."""
+        program, shown, yours = self.program, self.comparison, self.yours
+        if not (program and program.seconds and program.samples and yours):
             return None
-        saved = program.samples / self.recommended.samples_per_second * (shown.ratio - 1)
-        return 1 + (saved - program.tuning_seconds) / program.seconds
+        if shown and shown.low > 1:
+            saved = program.samples / self.recommended.samples_per_second * (shown.ratio - 1)
+            return saved - program.tuning_seconds
+        if not (self.clear_gain and program.loop_seconds):
+            return None
+        before = program.samples * self.clear_gain / self.recommended.samples_per_second
+        return before - program.loop_seconds
+
+    @property
+    def clear_gain(self) -> float | None:
+        """Of a training loop, where no rounds have confirmed it, but errors cannot explain it."""
+        best, yours, ratio = self.recommended, self.yours, self.speedup
+        if self.step != "live" or self.comparison or not (yours and ratio):
+            return None
+        is_crowded = self.verdict and self.verdict.bound == "cores" and best.settings.num_workers
+        if yours.replayed and is_crowded and not yours.settings.num_workers:
+            ratio *= yours.waiting  # workers slow the step, so only the loading is certain
+        least = ratio / (1 + 2 * math.hypot(best.error, yours.error))
+        return ratio if ratio >= CLEAR_GAIN and least > 1 else None
 
     @property
     def speedup(self) -> float | None:

@@ -164,7 +164,7 @@ class Ranking:
             return winner
         alone = min(without, key=lambda r: (not r.confirmed, r.settings != given))
         timing = predictor.timings[alone.settings][-1]
-        later = max(cached * timing.samples_per_batch + timing.step, timing.device)
+        later = max(cached * timing.samples_per_batch + timing.on_the_host, timing.device)
         fits = predictor.forecast.kept_bytes(alone.settings) <= predictor.limits.memory
         is_faster = timing.samples_per_batch / later > winner.samples_per_second
         return alone if fits and is_faster else winner

@@ -5,8 +5,10 @@ from __future__ import annotations
 import itertools
 import mmap
 import pickle
+from collections import OrderedDict
+from functools import partial
 from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -274,6 +276,42 @@ class _Digester(pickle.Pickler):
             if (found := self.addresses(whole)) is not None:
                 return found, array.shape
         return array.tolist()
+
+
+class _ExactDigester(_Digester):
+    """Only data counts by its content. Code, handles and the like count by their address."""
+
+    def _content(self, value: Any) -> object:
+        kind, self.kept[id(value)] = type(value), value
+        layout: object = None
+        if issubclass(kind, torch.Tensor) and is_ordinary(value) and not value.is_shared():
+            layout = value.dtype, value.stride()
+        elif kind is np.ndarray and not is_shared(value):
+            layout = value.dtype, value.strides, value.flags.writeable
+        elif not _is_all_content(value):
+            return id(value)
+        return id(kind), repr(layout), super()._content(value)
+
+
+def _is_all_content(value: Any) -> bool:
+    kind = type(value)
+    if issubclass(kind, np.generic | PurePath) or kind in (partial, MethodType):
+        return True
+    if kind is OrderedDict:  # as every module has, for its hooks
+        return not value
+    is_special = libraries.view_of(kind) or libraries.is_stateless(kind) or rng.is_generator(value)
+    return not (is_special or has_hidden_state(kind) or issubclass(kind, type | FunctionType))
+
+
+def are_equal(one: object, other: object, most_seconds: float) -> bool:
+    """False also where that cannot be shown in about that time."""
+    try:
+        if 2 * seconds_to_digest(one) > most_seconds:
+            return False
+        first, second = _ExactDigester(), _ExactDigester()
+        return first.of(one) == second.of(other)
+    except Exception:
+        return False
 
 
 def has_hidden_state(kind: type) -> bool:

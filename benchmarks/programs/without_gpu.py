@@ -31,7 +31,7 @@ def on_the_gpu(inputs: torch.Tensor, seconds: float) -> None:
 
 
 def images(seconds: float = 0.0006) -> None:
-    """The first convolution cuts patches. It looks at one pixel of each, to leave the cores free."""
+    """The first convolution cuts patches. It takes one pixel of each, to spare the cores."""
     usual = nn.Conv2d.forward
 
     def forward(self: Any, input: torch.Tensor) -> torch.Tensor:

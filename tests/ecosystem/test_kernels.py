@@ -11,7 +11,7 @@ from timm.data import create_transform
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
-from autotune.fast.kernels import build, pipelines, resizing
+from autotune.fast.kernels import build, colours, pipelines, resizing
 from autotune.fast.library_stage import LibraryStage
 
 NO_READS = SimpleNamespace(dataset=None, collate_fn=None)
@@ -26,7 +26,9 @@ def compiled_and_unchecked(monkeypatch):
 
 def picture(draw, mode):
     size = draw.randint(1, 150), draw.randint(1, 150)
-    return Image.frombytes(mode, size, draw.randbytes(4 * size[0] * size[1]))
+    image = Image.frombytes(mode, size, draw.randbytes(4 * size[0] * size[1]))
+    image.info = draw.choice([{}, {"dpi": (72, 72), "icc_profile": b"profile"}])
+    return image
 
 
 def outcome(pipeline, image, seed):
@@ -63,7 +65,10 @@ def random_pipeline(draw, library, bands):
         lambda: library.RandomCrop(size(), draw.choice([None, 0, 4, (1, 2)]), draw.random() < 0.2),
         lambda: library.RandomHorizontalFlip(),
         lambda: library.RandomVerticalFlip(0.7),
-        lambda: library.ColorJitter(0.3),
+        lambda: library.ColorJitter(
+            *(draw.choice([0, 0.4, 2]) for _ in "bcs"), draw.choice([0, 0.2])
+        ),
+        lambda: library.RandomInvert(),
     ]
     normalize = library.Normalize([draw.random() for _ in range(bands)], [0.3] * bands)
     endings = [[], [library.PILToTensor()], [v1.ToTensor()], [v1.ToTensor(), normalize]]
@@ -97,6 +102,10 @@ def test_timm(is_training, interpolation):
 @pytest.mark.parametrize("name", resizing.FILTERS)
 def test_the_resize_is_proven_against_this_pillow(name):
     assert resizing.can_resize(name, 100, 100)
+
+
+def test_the_blends_are_proven_against_this_pillow():
+    assert colours.are_proven()
 
 
 def test_a_hooked_stage_runs_as_written():

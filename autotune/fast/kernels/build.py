@@ -91,5 +91,7 @@ def kernels() -> ctypes.CDLL | None:
                 _ADDRESS,
                 _INT,
             ]
+            library.sum_of_grays.argtypes, library.sum_of_grays.restype = [_ADDRESS, _LONG], _LONG
+            library.blend.argtypes = [_ADDRESS, _ADDRESS, _LONG, _INT, ctypes.c_float]
             _loaded.append(library)
     return _loaded[0] if _loaded else None

@@ -20,6 +20,9 @@ class Picture:
     """An image on its way through a run of stages."""
 
     def __init__(self, image: Any) -> None:
+        self.become(image)
+
+    def become(self, image: Any) -> None:
         image.load()
         self.source, self.array, self.has_info = image, pixels.array_of(image), True
         self._first = self.array
@@ -75,7 +78,7 @@ def _is_pair(size: Any) -> bool:
     return type(size) in (tuple, list) and list(map(type, size)) == [int, int] and min(size) > 0
 
 
-def _drawn_by_v2(stage: Any, picture: Picture) -> dict[str, Any]:
+def drawn_by_v2(stage: Any, picture: Picture) -> dict[str, Any]:
     draw = getattr(stage, "make_params", None) or stage._get_params
     return draw([picture.outline()])
 
@@ -113,7 +116,7 @@ def _resized_crop(is_v2: bool, stage: Any, picture: Picture) -> bool:
     ):
         return False
     if is_v2:
-        box = _drawn_by_v2(stage, picture)
+        box = drawn_by_v2(stage, picture)
         picture.crop(box["top"], box["left"], box["height"], box["width"])
     else:
         picture.crop(*stage.get_params(picture.outline(), stage.scale, stage.ratio))
@@ -147,7 +150,7 @@ def _random_crop(is_v2: bool, stage: Any, picture: Picture) -> bool:
     if stage.pad_if_needed or not is_simple or not _is_pair(stage.size):
         return False
     if is_v2:
-        box = _drawn_by_v2(stage, picture)
+        box = drawn_by_v2(stage, picture)
     if padding:
         picture.pad(*[padding] * 4)
     if not is_v2:

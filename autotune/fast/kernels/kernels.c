@@ -1,4 +1,5 @@
-// Resizing with the bits of Pillow's two fixed-point passes, and a lookup that ends a pipeline.
+// Resizing with the bits of Pillow's two fixed-point passes, a lookup that ends a pipeline, and
+// the blends of colour jitter.
 // Pixels have one byte, or four. Build it without contracting floating-point operations.
 #include <math.h>
 #include <stdint.h>
@@ -192,5 +193,30 @@ void look_up(const uint8_t *from, int64_t row_step, int64_t pixel_step, int widt
         LOOK_UP(uint16_t)
     } else {
         LOOK_UP(uint8_t)
+    }
+}
+
+static inline int32_t gray_of(uint32_t pixel) {
+    return ((pixel & 255) * 19595 + (pixel >> 8 & 255) * 38470 + (pixel >> 16 & 255) * 7471 + 0x8000) >> 16;
+}
+
+int64_t sum_of_grays(const uint32_t *pixels, int64_t count) {
+    int64_t sum = 0;
+    for (int64_t at = 0; at < count; at++) sum += gray_of(pixels[at]);
+    return sum;
+}
+
+static inline uint32_t blended(int32_t base, int32_t value, float factor) {
+    int32_t whole = (int32_t)((float)base + factor * (float)(value - base));
+    return whole < 0 ? 0 : whole > 255 ? 255 : whole;
+}
+
+// Moves each colour away from `level` by that factor, or from its own gray if `level` is negative.
+void blend(const uint32_t *restrict from, uint32_t *restrict to, int64_t count, int level, float factor) {
+    for (int64_t at = 0; at < count; at++) {
+        uint32_t pixel = from[at];
+        int32_t gray = gray_of(pixel), base = level < 0 ? gray : level;
+        to[at] = blended(base, pixel & 255, factor) | blended(base, pixel >> 8 & 255, factor) << 8 |
+                 blended(base, pixel >> 16 & 255, factor) << 16 | 0xff000000u;
     }
 }

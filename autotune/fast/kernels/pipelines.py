@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autotune.fast import pixels
-from autotune.fast.kernels import endings, geometry
+from autotune.fast.kernels import colours, endings, geometry
 from autotune.fast.kernels.build import kernels
 from autotune.loaders.describe import name_of
 from autotune.loaders.patches import Patch, calls_to, library_slot
@@ -28,6 +28,7 @@ COMPOSES = (
     "torchvision.transforms.v2._container:Compose.forward",
 )
 FIRST_CHECKS, CHECK_EVERY = 2, 256  # results of each run that are compared with the library's
+_MOVES = geometry.STAGES | colours.STAGES
 _LIBRARIES = ("torchvision.", "timm.")
 _METHODS = ("forward", "__call__", "transform", "_transform", "get_params", "make_params")
 ResizeIsCached = Callable[[Any, tuple[int, int]], bool]
@@ -64,13 +65,13 @@ def plan_of(stages: Sequence[Any]) -> list[Any]:
         name, run = _name_if_stock(stage), plan[-1] if plan and type(plan[-1]) is _Run else None
         if name and name in endings.LATER and run and run.ending:
             run.ending.append((stage, endings.LATER[name]))
-        elif name and (name in geometry.STAGES or name in endings.FIRST):
+        elif name and (name in _MOVES or name in endings.FIRST):
             if not run or run.ending:
                 plan.append(run := _Run([], []))
             if name in endings.FIRST:
                 run.ending.append((stage, endings.FIRST[name]))
             else:
-                run.moves.append((stage, geometry.STAGES[name]))
+                run.moves.append((stage, _MOVES[name]))
         else:
             plan.append(stage)
     # Pillow crops and flips as fast as we do.
@@ -82,7 +83,8 @@ def plan_of(stages: Sequence[Any]) -> list[Any]:
 
 
 def _gains(run: _Run) -> bool:
-    return bool(run.ending) or any("Resize" in type(stage).__name__ for stage, _ in run.moves)
+    names = (type(stage).__name__ for stage, _ in run.moves)
+    return bool(run.ending) or any("Resize" in name or name == "ColorJitter" for name in names)
 
 
 class Pipelines:
@@ -184,7 +186,7 @@ def _fused(run: _Run, image: Any) -> Any:
     picture = geometry.Picture(image)
     for stage, move in run.moves:
         if not move(stage, picture):
-            picture = geometry.Picture(stage(picture.image()))
+            picture.become(stage(picture.image()))
     # The strides of a tensor with a side of one could be any.
     table = run.ending and min(picture.size) > 1 and endings.table_for(run.ending, image.mode)
     if table:

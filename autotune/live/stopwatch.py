@@ -1,0 +1,65 @@
+"""Whole epochs of the training, which say more than a trial of a few batches does."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median
+from typing import NamedTuple
+
+from autotune.live.program_time import Stretch
+from autotune.model.statistics import relative_error
+from autotune.schema.records import PooledResult, Settings, Timing
+
+KEPT_EPOCHS = 16  # the latest, beside the first
+
+
+class TimedEpoch(NamedTuple):
+    stretch: Stretch
+    samples: int | None  # None where the dataset makes the batches
+    settings: Settings | None  # None where they changed, or the job's pace did
+    tuning: int  # how often the tuning had started over
+
+    def speed(self, samples_per_batch: float) -> float:
+        samples = self.samples or self.stretch.batches * samples_per_batch
+        return samples / self.stretch.seconds
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self._epochs: dict[int, TimedEpoch] = {}  # by number, from 1
+
+    def note(self, number: int, epoch: TimedEpoch) -> None:
+        if epoch.stretch.seconds:
+            self._epochs[number] = epoch
+        if len(self._epochs) > KEPT_EPOCHS + 1:
+            del self._epochs[min(self._epochs.keys() - {1})]
+
+    def first_speed(self, samples_per_batch: float) -> float | None:
+        """With the checks that ran in it."""
+        return self._epochs[1].speed(samples_per_batch) if 1 in self._epochs else None
+
+    def samples_per_batch(self) -> float | None:
+        counted = [epoch for epoch in self._epochs.values() if epoch.samples]
+        batches = sum(epoch.stretch.batches for epoch in counted)
+        return sum(epoch.samples or 0 for epoch in counted) / batches if batches else None
+
+    def later_epochs(self, settings: Settings, tuning: int) -> list[TimedEpoch]:
+        """The first pays for what happens once."""
+        return [
+            epoch
+            for number, epoch in self._epochs.items()
+            if number > 1 and (epoch.settings, epoch.tuning) == (settings, tuning)
+        ]
+
+
+def timed_by(epochs: Sequence[TimedEpoch], result: PooledResult, trial: Timing) -> PooledResult:
+    """`result` is from trials, of which `trial` is the last."""
+    if not epochs:
+        return result
+    speeds = [epoch.speed(trial.samples_per_batch) for epoch in epochs]
+    waiting = median(epoch.stretch.waited / epoch.stretch.seconds for epoch in epochs)
+    return replace(
+        result,
+        samples_per_second=median(speeds),
+        error=relative_error(speeds) if len(speeds) > 2 else result.error,
+        waiting=result.waiting if trial.device else waiting,  # a device may work meanwhile
+    )
