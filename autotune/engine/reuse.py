@@ -20,7 +20,8 @@ from autotune.engine.stages import Layer, Stage, WorkerStart, with_stages
 from autotune.loaders import rng, torch_internals
 from autotune.loaders.native_rng import NATIVE_GENERATORS
 from autotune.loaders.rebuild import stock_copy
-from autotune.state.snapshot import Snapshot, objection
+from autotune.state.snapshot import CHECK_SHARE, Snapshot, objection
+from autotune.state.values import are_equal
 from autotune.state.walk import ReadWalk
 
 SAVED_SECONDS = 0.3  # by not starting workers, of which a look at the dataset may take its share
@@ -155,6 +156,7 @@ class _Crew:
         self.loader = twin = stock_copy(loader)
         init = with_stages(loader.worker_init_fn, restarting)
         vars(twin).update(persistent_workers=True, worker_init_fn=init)
+        self._parts = _parts_of(loader)
         self.iterator, self._stages = start(twin), stages
 
     def __del__(self) -> None:
@@ -166,7 +168,12 @@ class _Crew:
 
     def can_serve(self, loader: DataLoader, stages: Sequence[Stage]) -> bool:
         is_there = self.is_running() and self.has_same_settings(loader, stages)
-        return is_there and not self._point.has_moved()
+        return is_there and self._reads_the_same(loader) and not self._point.has_moved()
+
+    def _reads_the_same(self, loader: DataLoader) -> bool:
+        """A script may build an equal dataset for each pass."""
+        pairs = zip(self._parts, _parts_of(loader), strict=True)
+        return all(a is b or are_equal(a, b, CHECK_SHARE * SAVED_SECONDS) for a, b in pairs)
 
     def is_running(self) -> bool:
         return os.getpid() == self._pid and torch_internals.has_workers(
@@ -194,11 +201,14 @@ class _Crew:
             torch_internals.shut_down_workers(self.iterator)
 
 
+def _parts_of(loader: DataLoader) -> tuple[object, ...]:
+    return loader.dataset, loader.collate_fn, _users_init(loader)
+
+
 def _settings_of(loader: DataLoader, stages: Sequence[Stage]) -> object:
-    parts = map(id, (loader.dataset, loader.collate_fn, _users_init(loader)))
     knobs = loader.num_workers, loader.prefetch_factor, loader.pin_memory, loader.timeout
     batching = loader.batch_sampler is None, loader.drop_last, loader.in_order
-    return (*parts, knobs, batching, [stage.signature for stage in stages])
+    return knobs, batching, [stage.signature for stage in stages]
 
 
 class ReusedPass(torch_internals.AroundIterator):

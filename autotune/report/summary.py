@@ -147,9 +147,11 @@ def _other_shortcuts(run: Run) -> str:
         if found.slowest_stage:
             sentences.append(f"The costliest stage that has none is {found.slowest_stage}.")
     sentences += ["Rows in memory are indexed once a batch."] * settings.batched_reads
-    reused = ["Buffers"] * settings.shared_slots + ["workers"] * settings.reuse_workers
-    if reused and settings.num_workers:
-        sentences.append(f"{' and '.join(reused).capitalize()} are used again.")
+    if settings.num_workers:
+        sentences += ["Buffers are used again."] * settings.shared_slots
+        sentences += [
+            "Workers are kept for as long as the dataset is unchanged."
+        ] * settings.reuse_workers
     return " ".join(sentences)
 
 
