@@ -47,6 +47,8 @@ def conclude(run: Run, ranking: Ranking, evidence: Evidence) -> Run:
     is_profiled = not (chosen.caches or chosen.batched_reads or chosen.fast_transforms)
     profile = evidence.reads.parts if is_profiled else ()
     parts = account(predictor.timings[chosen], profile, evidence.copy_seconds)
+    if chosen.num_workers and not timing.reads and run.step == "live":
+        parts = []  # nobody has timed what its workers do
     run = replace(run, breakdown=tuple(p for p in parts if p.kind != "step" or run.step != "none"))
     if run.yours and chosen != run.given and run.recommended.confirmed:
         shown = compare(chosen, run.given, predictor.trials, ranking.policy.student_t)

@@ -110,7 +110,7 @@ class FastReads:
             return self.note_epoch()
         if settings.fast_transforms and not self._has_prepared:
             self._has_prepared = True
-            prepare_kernels(loader.dataset, self._waits)
+            prepare_kernels(self._waits)
         if settings.call_cache and not self._has_tried_calls:
             self._open_calls()
         if settings.changes_samples:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -18,7 +19,7 @@ from autotune.fast.library_stage import LibraryStage
 from autotune.fast.options import FastOptions
 from autotune.fast.sample_survey import AS_GOOD, WORTH_CACHING, none_because, survey_samples
 from autotune.loaders import torch_internals
-from autotune.loaders.describe import all_transforms_of, length_of
+from autotune.loaders.describe import length_of
 from autotune.loaders.rebuild import stock_copy
 from autotune.platform import system
 from autotune.process.messages import MessageFile
@@ -31,13 +32,11 @@ from search_spaces.knobs import SAMPLE_KNOBS
 log = logging.getLogger(__name__)
 
 HELD_BACK = "the checks of this loader hold workers back, and the same causes apply"
-_HAVE_KERNELS = ("torchvision.", "timm.")
 
 
-def prepare_kernels(dataset: object, waits: bool) -> str:
-    """Says why there are none, for a dataset that could use them."""
-    modules = (str(type(transform).__module__) for transform, _ in all_transforms_of(dataset))
-    return build.prepare(waits) if any(name.startswith(_HAVE_KERNELS) for name in modules) else ""
+def prepare_kernels(waits: bool) -> str:
+    """Says why there are none, for a program that could use them."""
+    return build.prepare(waits) if "torchvision.transforms" in sys.modules else ""
 
 
 def survey(
@@ -49,9 +48,7 @@ def survey(
     waits: bool = True,
 ) -> Shortcuts:
     """With `why_no_samples`, only the knobs that are right for any dataset are looked at."""
-    why_no_kernels = (
-        prepare_kernels(loader.dataset, waits) if "fast_transforms" in fast_options.knobs else ""
-    )
+    why_no_kernels = prepare_kernels(waits) if "fast_transforms" in fast_options.knobs else ""
     task = partial(_survey, stock_copy(loader), supervisor.limits, fast_options, why_no_samples)
     found = supervisor.run(task, patience)
     if supervisor.used:

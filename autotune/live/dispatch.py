@@ -126,14 +126,16 @@ def _workload(loader: DataLoader) -> Workload:
 
 
 class Measured(Forwarding):
-    """For a loader that cannot be switched: measures it once, and then only adds up waits."""
+    """For a loader that cannot be switched: measures it, and then only adds up waits."""
 
     def __init__(self, batches: Iterator[object], tuner: LiveTuner, began: float) -> None:
         self._batches, self._tuner, self._counted_until = batches, tuner, began
         self._meter: LoopMeter | None = None
-        if not tuner.settled:
-            effort = tuner.policy.live
-            self._meter = LoopMeter.of(tuner, tuner.given, None, True, effort)
+        self._measure(whole_epoch=True)
+
+    def _measure(self, whole_epoch: bool) -> None:
+        if not (tuner := self._tuner).settled:
+            self._meter = LoopMeter.of(tuner, tuner.given, None, whole_epoch, tuner.policy.live)
 
     def __len__(self) -> int:
         return len(self._batches)
@@ -141,6 +143,9 @@ class Measured(Forwarding):
     def _next(self) -> object:
         if self._meter and self._meter.is_done():
             self._report(epoch_ended=False)
+        elif not self._meter and self._tuner.has_outrun_its_trials():
+            self._tuner.start_over()
+            self._measure(whole_epoch=False)
         asked = self._tuner.clock.now()
         try:
             batch = self._meter.take(self._batches) if self._meter else next(self._batches)

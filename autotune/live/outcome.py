@@ -129,7 +129,7 @@ def _not_adapted(tuner: LiveTuner, waiting: float) -> Finding:
         return Finding("not-adapted", message)
     advice = "Find better settings before training, with autotune.tune."
     if RunDirectory.of_this_program():
-        advice = f"The script gives it num_workers={tuner.given.num_workers}: try others there."
+        advice = f"It has num_workers={tuner.given.num_workers}: try others where it is built."
         if not tuner.shortcuts.are_open:
             advice += " --space fast leaves its workers alone, and may speed up what they do."
     return Finding("not-adapted", f"{message} {advice}")
@@ -143,8 +143,7 @@ def _about_the_draws(tuner: LiveTuner) -> tuple[Finding, ...]:
     message = (
         "Reads draw from generators that the sampler and the loop may use too. Each batch was"
         " seeded by itself, so its draws, and the order of a sampler that shares a generator,"
-        f" differ from plain Python's. They repeat from run to run, and {exact} keeps plain"
-        " Python's."
+        f" differ from plain Python's. {exact} keeps those."
     )
     return (Finding("other-draws", message),)
 

@@ -61,6 +61,7 @@ from search_spaces import SearchSpace
 log = logging.getLogger(__name__)
 
 SURPLUS = 2  # times the workers that fill the cores
+OUTRUN = 3  # times the batches
 BAD_GUESS = 3  # times the expected wait
 BRIEF_EPOCHS = 2  # epochs in a row that were left at once, after which the next is expected to be
 _tuners: weakref.WeakSet[LiveTuner] = weakref.WeakSet()
@@ -104,7 +105,7 @@ class LiveTuner:
         )  # batches taken; the last is open
         self.is_held_for_safety = False
         self._entry: Path | None = None
-        self._since = self.retunes = 0
+        self._since = self.retunes = self._batches_when_settled = 0
         self._gain = self._cost = 0.0  # of moving to `wanted`: a share of the time, and seconds
 
     def start(self, loader: DataLoader, workload: Workload, why_untuned: str | None) -> None:
@@ -465,7 +466,7 @@ class LiveTuner:
         return self._gain * ahead > self._cost
 
     def _settle(self) -> None:
-        self.settled = True
+        self.settled, self._batches_when_settled = True, self.time.batches
         timings = [t.timing for t in self.trials if t.timing and t.settings == self.wanted]
         # A rank that needs no workers may, once the rank that it waits for has some.
         may_change = (
@@ -475,6 +476,12 @@ class LiveTuner:
         )
         if timings and may_change and not self.why_untuned:
             self.drift = DriftDetector(timings[-1], self.wanted, self.retunes, self.policy)
+
+    def has_outrun_its_trials(self) -> bool:
+        """For a loader that keeps its settings: a cache may have filled since, ever more rarely."""
+        if not (self.settled and "call_cache" in self.shortcuts.untuned_knobs and self.trials):
+            return False
+        return self.time.batches > OUTRUN * self._batches_when_settled
 
     def start_over(self) -> None:
         """The job's pace has shifted for good, so the trials so far no longer describe it."""

@@ -100,9 +100,13 @@ def speech() -> None:
         wave, rate = soundfile.read(path, dtype="float32", always_2d=True)
         return torch.from_numpy(wave).t(), rate
 
-    def trainer(usual: Any, accelerator: str, strategy: object, **options: Any) -> Any:
+    def trainer(usual: Any, accelerator: str, **options: Any) -> Any:
         return usual(accelerator="cpu", **options)
 
+    def scheduler(self: Any, optimizer: Any, last_epoch: int, verbose: bool) -> None:
+        torch.optim.lr_scheduler.LRScheduler.__init__(self, optimizer, last_epoch)
+
+    torch.optim.lr_scheduler._LRScheduler.__init__ = scheduler  # torch has dropped `verbose`
     torchaudio.load = load
     models: Any = SimpleNamespace(conformer_rnnt_base=lambda: Tiny(80, 1))
     sys.modules["torchaudio.prototype.models"] = models

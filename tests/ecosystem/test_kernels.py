@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from timm.data import create_transform
 from torchvision import transforms as v1
-from torchvision.transforms import InterpolationMode, v2
+from torchvision.transforms import InterpolationMode, functional, v2
 
 from autotune.fast.kernels import build, colours, pipelines, resizing
 from autotune.fast.library_stage import LibraryStage
@@ -102,6 +102,19 @@ def test_timm(is_training, interpolation):
 @pytest.mark.parametrize("name", resizing.FILTERS)
 def test_the_resize_is_proven_against_this_pillow(name):
     assert resizing.can_resize(name, 100, 100)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "RGBA"])
+def test_a_stage_of_the_users_that_calls_the_functions(mode):
+    def stage(image):
+        size, filters = [random.randint(1, 40), random.randint(1, 40)], list(InterpolationMode)
+        image = functional.resized_crop(image, 0, 0, 30, 30, size, random.choice(filters))
+        image = functional.resize(image, random.randint(1, 40))
+        return functional.to_tensor(image) if random.random() < 0.5 else image
+
+    draw = random.Random(0)
+    fused = assert_as_written(stage, [picture(draw, mode) for _ in range(100)])
+    assert (fused > 200) == (mode != "RGBA")
 
 
 def test_the_blends_are_proven_against_this_pillow():

@@ -149,4 +149,56 @@ def test_run_confirms_in_rounds_and_accounts_for_the_program(tmp_path):
 def test_a_stream_under_run_is_called_untuned(tmp_path):
     write(tmp_path / "job.py", SCRIPT.format(epochs=1, loader="kit.DataLoader(kit.Stream(), 8)"))
     report = " ".join(cli("run", "job.py", cwd=tmp_path).stderr.split())
-    assert "Not tuned" in report and "Keep your" not in report and "autotune.tune" in report
+    assert "Not tuned" in report and "Keep your" not in report
+    assert "--space fast" in report and "autotune.tune" not in report
+
+
+def recorded(tmp_path, script, *flags):
+    write(tmp_path / "job.py", script)
+    done = cli("run", "--record", "run.json", *flags, "job.py", cwd=tmp_path)
+    return load_run(tmp_path / "run.json"), done
+
+
+@pytest.mark.programs
+@pytest.mark.measured
+def test_another_loaders_wait_is_not_the_step(tmp_path):
+    script = """
+        import kit
+        pair = [kit.DataLoader(kit.Slow(160, seconds), 8) for seconds in (0.001, 0.03)]
+        for batches in zip(*pair):
+            pass
+    """
+    run, done = recorded(tmp_path, script, "--set", "num_workers=keep")
+    assert done.stderr.count("\n== ") == 2  # one line has built both
+    timing = run.trials[0].timing
+    assert timing.other_loaders > 0.007 and timing.step < timing.other_loaders
+
+
+@pytest.mark.programs
+@pytest.mark.measured
+def test_batches_of_many_sizes_give_the_epochs_speed(tmp_path):
+    script = """
+        import time, kit
+        buckets = [range(1)] * 30 + [range(90)]
+        loader = kit.DataLoader(kit.Rows(100, int), batch_sampler=buckets)
+        for _ in range(2):
+            start = time.perf_counter()
+            for batch in loader:
+                time.sleep(0.1)
+        print(120 / (time.perf_counter() - start))
+    """
+    run, done = recorded(tmp_path, script, "--set", "num_workers=keep")
+    assert run.workload.samples == pytest.approx(120)
+    assert run.recommended.samples_per_second == pytest.approx(float(done.stdout), rel=0.5)
+
+
+@pytest.mark.programs
+def test_a_loader_that_keeps_its_iterator_gets_a_report_under_fast(tmp_path):
+    script = """
+        import itertools, kit
+        loader = kit.DataLoader(kit.Slow(400, 0.002), 8)
+        for batch in loader._get_iterator():
+            pass
+    """
+    run, done = recorded(tmp_path, script, "--space", "fast")
+    assert "call_cache" in run.also_on and "Workers not tuned" in done.stderr

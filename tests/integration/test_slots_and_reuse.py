@@ -95,3 +95,23 @@ def test_workers_serve_until_the_dataset_changes():
 def test_what_reads_wrote_is_gone_by_the_next_epoch():
     loader = BOTH.apply(DataLoader(Counting(4), 4, num_workers=1))
     assert [batch[0].tolist() for _ in range(4) for batch in loader] == [[1, 2, 3, 4]] * 4
+
+
+class Shifted:
+    def __init__(self, shift):
+        self.shift = shift
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return index + self.shift, os.getpid()
+
+
+def test_an_equal_dataset_keeps_the_workers_and_another_does_not():
+    kind, workers = type(BOTH.apply(DataLoader(Shifted(0), 8, num_workers=1))), []
+    for shift in (0, 0, 5):
+        ((values, pids),) = kind(Shifted(shift), 8, num_workers=1)
+        assert values.tolist() == list(range(shift, shift + 8))
+        workers.append(int(pids[0]))
+    assert workers[0] == workers[1] != workers[2]

@@ -74,7 +74,7 @@ def _filter(mode: Any) -> str | None:
     return name if name in resizing.FILTERS else None
 
 
-def _is_pair(size: Any) -> bool:
+def is_pair(size: Any) -> bool:
     return type(size) in (tuple, list) and list(map(type, size)) == [int, int] and min(size) > 0
 
 
@@ -91,7 +91,7 @@ def resized_size(stage: Any, width: int, height: int) -> tuple[int, int] | None:
     if len(size) == 1 and type(short := size[0]) is int:
         long = int(short * max(width, height) / min(width, height))
         size = (long, short) if width <= height else (short, long)
-    return (size[0], size[1]) if _is_pair(size) else None
+    return (size[0], size[1]) if is_pair(size) else None
 
 
 def _resize(stage: Any, picture: Picture) -> bool:
@@ -102,9 +102,19 @@ def _resize(stage: Any, picture: Picture) -> bool:
     return True
 
 
+def resize_call(call: Any, picture: Picture) -> bool:
+    """`call` is a partial of the function that resizes a Pillow image."""
+    size, number = call.keywords["size"], call.keywords["interpolation"]
+    name = next((name for name, own in resizing.FILTERS.items() if own == number), None)
+    if not (name and type(size) is list and is_pair(size)) or (size[1], size[0]) == picture.size:
+        return False
+    picture.resize(size[0], size[1], name)
+    return True
+
+
 def _center_crop(stage: Any, picture: Picture) -> bool:
     width, height = picture.size
-    if not _is_pair(size := stage.size) or size[0] > height or size[1] > width:
+    if not is_pair(size := stage.size) or size[0] > height or size[1] > width:
         return False
     picture.crop(round((height - size[0]) / 2), round((width - size[1]) / 2), *size)
     return True
@@ -112,7 +122,7 @@ def _center_crop(stage: Any, picture: Picture) -> bool:
 
 def _resized_crop(is_v2: bool, stage: Any, picture: Picture) -> bool:
     if not (
-        (name := _filter(stage.interpolation)) and _is_pair(stage.size) and stage.antialias is True
+        (name := _filter(stage.interpolation)) and is_pair(stage.size) and stage.antialias is True
     ):
         return False
     if is_v2:
@@ -128,7 +138,7 @@ def _timms_crop(stage: Any, picture: Picture) -> bool:
     is_drawn = isinstance(stage.interpolation, tuple | list)
     if not (
         all(map(_filter, stage.interpolation if is_drawn else [stage.interpolation]))
-        and _is_pair(stage.size)
+        and is_pair(stage.size)
     ):
         return False
     picture.crop(*stage.get_params(picture.outline(), stage.scale, stage.ratio))
@@ -147,7 +157,7 @@ def _random_crop(is_v2: bool, stage: Any, picture: Picture) -> bool:
         and stage.padding_mode == "constant"
         and stage.fill == 0
     )
-    if stage.pad_if_needed or not is_simple or not _is_pair(stage.size):
+    if stage.pad_if_needed or not is_simple or not is_pair(stage.size):
         return False
     if is_v2:
         box = drawn_by_v2(stage, picture)

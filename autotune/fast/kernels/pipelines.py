@@ -1,4 +1,7 @@
-"""Runs a `Compose`: each run of known stages through the kernels, any other as it is written."""
+"""Runs a `Compose`: each run of known stages through the kernels, any other as it is written.
+
+Stages of the user's own still gain where they call torchvision's `resize` or `to_tensor`.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import thread_time
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -27,6 +31,8 @@ COMPOSES = (
     f"{geometry.V1}:Compose.__call__",
     "torchvision.transforms.v2._container:Compose.forward",
 )
+TO_TENSOR = "torchvision.transforms.functional:to_tensor"
+RESIZE = "torchvision.transforms._functional_pil:resize"
 FIRST_CHECKS, CHECK_EVERY = 2, 256  # results of each run that are compared with the library's
 _MOVES = geometry.STAGES | colours.STAGES
 _LIBRARIES = ("torchvision.", "timm.")
@@ -95,11 +101,16 @@ class Pipelines:
         self._plans: dict[tuple[int, ...], tuple[list[Any], list[Any]]] = {}
         self._calls: Counter[object] = Counter()
         self._failed: set[object] = set()
+        self._is_in_a_run = False
         self.known: dict[str, None] = {}  # the names of the stages that have kernels
         self.seconds: Counter[str] | None = None  # of each other stage, if they are to be timed
 
     def patches(self) -> list[Patch]:
-        return [calls_to(slot, self._compose) for slot in filter(None, map(library_slot, COMPOSES))]
+        calls: dict[str, Callable[..., Any]] = dict.fromkeys(COMPOSES, self._compose)
+        calls |= {TO_TENSOR: self._to_tensor, RESIZE: self._resize}
+        return [
+            calls_to(slot, call) for path, call in calls.items() if (slot := library_slot(path))
+        ]
 
     def begin_batch(self) -> None:
         """The script may have hooked or patched a stage since the last."""
@@ -109,13 +120,11 @@ class Pipelines:
         self, usual: Callable[..., Any], pipeline: Any, /, *given: Any, **named: Any
     ) -> Any:
         stages = pipeline.transforms
-        # The checks put generators back, which only the main thread may do.
-        is_main = threading.current_thread() is threading.main_thread()
         if (
             len(given) != 1
             or named
             or type(stages) not in (list, tuple)
-            or not (is_main and stages)
+            or not (stages and _is_main())
         ):
             return usual(pipeline, *given, **named)
         if (key := tuple(map(id, stages))) not in self._plans:
@@ -131,7 +140,31 @@ class Pipelines:
                 self.seconds[name_of(step)] += thread_time() - began  # type: ignore[assignment]
         return value
 
+    def _to_tensor(self, usual: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+        if len(given) != 1 or named or self._is_in_a_run or not _is_main():
+            return usual(*given, **named)
+        return self._run(_Run([], [(usual, ())]), given[0])
+
+    def _resize(self, usual: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+        """As torchvision's own `resize` calls it."""
+        is_usual = len(given) == 1 and named.keys() == {"size", "interpolation"}
+        if not is_usual or self._is_in_a_run or not _is_main():
+            return usual(*given, **named)
+        if self._resize_is_cached and geometry.is_pair(size := named["size"]):
+            given[0].load()
+            if self._resize_is_cached(given[0], size):
+                return usual(*given, **named)
+        return self._run(_Run([(partial(usual, **named), geometry.resize_call)], []), given[0])
+
     def _run(self, run: _Run, image: Any) -> Any:
+        """Inside, the library's functions are its own, so that they can check the kernels."""
+        was, self._is_in_a_run = self._is_in_a_run, True
+        try:
+            return self._run_if_known(run, image)
+        finally:
+            self._is_in_a_run = was
+
+    def _run_if_known(self, run: _Run, image: Any) -> Any:
         library = sys.modules.get("PIL.Image")
         is_image = (
             library
@@ -174,6 +207,11 @@ class Pipelines:
             log.debug("the kernels differ from %s, which now run as written", kind)
             self._failed.add(kind)
         return expected
+
+
+def _is_main() -> bool:
+    """The checks put generators back, which only the main thread may do."""
+    return threading.current_thread() is threading.main_thread()
 
 
 def _as_written(stages: Sequence[Any], value: Any) -> Any:

@@ -59,7 +59,7 @@ def test_batch_sizes_are_not_compared_by_a_lucky_trial(quoted, speed):
         others=(replace(run.recommended, samples_per_second=550),) if quoted else (),
         recommended=replace(run.recommended, settings=smaller),
     )
-    finding = next(advice.on_batch_size(run))
+    finding = next(advice.on_batch_size(run, is_launched=False))
     assert finding.code == "large-batch" and f"reached {speed} samples/s" in finding.message
 
 

@@ -16,6 +16,23 @@ ESTIMATED = load_run(FIXTURES / "release-0.1.0" / "run-live.json")
 TWICE = replace(TUNED, comparison=Comparison(2.0, 1.9, 2.1, 3))
 
 
+def with_yours(ratio, error):
+    speed = ESTIMATED.recommended.samples_per_second / ratio
+    return replace(ESTIMATED, yours=replace(ESTIMATED.yours, samples_per_second=speed, error=error))
+
+
+def test_what_a_program_saved_counts_its_whole_loop():
+    run = with_yours(3, 0.01)
+    samples = 10 * run.recommended.samples_per_second  # 30 s with the user's settings
+    run = replace(run, program=Program(20, loop_seconds=14, samples=samples, tuning_seconds=3))
+    assert run.saved_seconds == pytest.approx(16) and run.program_speedup == pytest.approx(1.8)
+
+
+@pytest.mark.parametrize("left", [{"also_on": ("call_cache",)}, {"keep_dir": "kept"}])
+def test_knobs_that_no_trial_names_are_not_offered_as_arguments(left):
+    assert "DataLoader(..." not in text.plain_text(replace(ESTIMATED, **left))
+
+
 @pytest.mark.parametrize(
     ("run", "claim"),
     [
@@ -24,7 +41,9 @@ TWICE = replace(TUNED, comparison=Comparison(2.0, 1.9, 2.1, 3))
         (replace(TUNED, comparison=Comparison(6, 2, 18, 3)), "At least 2.0x faster"),
         (replace(TUNED, comparison=Comparison(1, 0.9, 1.1, 3)), "No difference in speed"),
         (TUNED, "no gain is stated: the comparison was not confirmed"),
-        (ESTIMATED, "no gain is stated: the comparison rests on an estimate"),
+        (ESTIMATED, "About 2.8x as fast as your loader in the training loop (estimated)"),
+        (with_yours(1.3, 0.01), "no gain is stated: the comparison rests on an estimate"),
+        (with_yours(1.6, 0.5), "no gain is stated: the comparison rests on an estimate"),
         (replace(TUNED, recommended=TUNED.yours), "Keep your settings: no gain could be shown"),
         (
             replace(TUNED, recommended=TUNED.yours, findings=(Finding("not-adapted", ""),)),
