@@ -59,13 +59,13 @@ class LiveChecks:
         return per_sample * timing.samples_per_batch if timing else 0.0
 
     def without_lock_waits(self, trial: Trial, cores: float) -> Trial:
-        """On full cores, a worker that sleeps for longer than the probe's did is waiting for a lock
-        whose holder has no core. That is no storage, and more workers would not hide it."""
+        """Where the job fills its cores, a worker that sleeps for longer than the probe's did waits
+        for a lock whose holder has no core. More workers would not hide that."""
         timing, alone = trial.timing, self.probe.timing if self.probe else None
         if not (timing and timing.reads and alone and alone.reads and trial.settings.num_workers):
             return trial
         own = fmean(cpu for cpu, _ in timing.reads) + timing.step_cpu + timing.receive_cpu
-        if own / timing.period + timing.other_cores < FULL * cores:
+        if own / timing.period < FULL * cores:
             return trial
         most = 2 * max(blocked for _, blocked in alone.reads)
         reads = tuple((cpu, min(blocked, most)) for cpu, blocked in timing.reads)
