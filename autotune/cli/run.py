@@ -146,9 +146,12 @@ def _exit_with(code: int) -> NoReturn:
 
 
 def _load_configs(path: Path) -> dict[str, "LoaderConfig"]:
-    from autotune.config import load_configs
+    from autotune.config import load_configs, space_of
 
-    return load_configs(path)
+    configs = load_configs(path)
+    for config in configs.values():
+        space_of(config)  # its folders must suit this machine
+    return configs
 
 
 def _import_the_report() -> None:

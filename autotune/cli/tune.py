@@ -62,7 +62,11 @@ def tune(
 ) -> None:
     """Time a loader under several settings, and recommend the best."""
     check_outputs(output, html, record)
+    from autotune.schema.arguments import parse_memory_limit, parse_seconds
+
     searched = read_space(space, knobs, static_data, keep)
+    parse_memory_limit(memory_limit)  # before the target is imported, which may take long
+    parse_seconds(time_budget, "time_budget")
     try:
         with users_output_on_stderr():
             source, step_function = resolve(target), resolve(step)

@@ -86,7 +86,9 @@ class KeptWorkers:
     """Of one loader."""
 
     def __init__(self) -> None:
-        self._idle: _Crew | None = None
+        self._idle: list[_Crew] = []  # at most one
+        # The collector would close their queues first, and then wait for workers that hear nothing.
+        weakref.finalize(self, _stop_all, self._idle).atexit = False
         self._lock, self._strikes = threading.RLock(), 0
 
     def open(
@@ -97,7 +99,7 @@ class KeptWorkers:
     ) -> Iterator[Any]:
         """`loader` has `stages` in its `worker_init_fn`. `start` starts new workers for a copy."""
         with self._lock:
-            crew, self._idle = self._idle, None
+            crew = self._idle.pop() if self._idle else None
         if crew and crew.can_serve(loader, stages):
             self._strikes = 0
             crew.restart(loader)
@@ -119,9 +121,8 @@ class KeptWorkers:
             self._strikes += 1
             return crew.stop()
         with self._lock:
-            other, self._idle = self._idle, crew
-        if other:
-            other.stop()
+            _stop_all(self._idle)
+            self._idle.append(crew)
         crew.timer = threading.Timer(IDLE_SECONDS, _end_if_idle, [weakref.ref(self), id(crew)])
         crew.timer.daemon = True
         with suppress(RuntimeError):  # the interpreter is ending
@@ -131,9 +132,13 @@ class KeptWorkers:
 def _end_if_idle(reference: weakref.ref[KeptWorkers], crew: int) -> None:
     if kept := reference():
         with kept._lock:
-            if kept._idle and id(kept._idle) == crew:
-                kept._idle.stop()
-                kept._idle = None
+            if kept._idle and id(kept._idle[0]) == crew:
+                _stop_all(kept._idle)
+
+
+def _stop_all(crews: list[_Crew]) -> None:
+    while crews:
+        crews.pop().stop()
 
 
 def _users_init(loader: DataLoader) -> object:

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+import weakref
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from autotune.config import LoaderConfig, apply_shortcuts, space_of, stock_arguments
+from autotune.fast.fast_reads import FastReads
 from autotune.launcher.configured_tuner import ConfiguredTuner
 from autotune.live.announce import say
 from autotune.live.batch_size import batch_size_of, resized
 from autotune.live.dispatch import why_untunable
+from autotune.live.identity import identity_of
 from autotune.live.run_directory import RunOptions
 from autotune.live.stream_tuning import UNTIL_AN_EPOCH_ENDS
 from autotune.loaders.describe import describe, is_shuffled
@@ -20,10 +23,11 @@ from autotune.machine.fingerprint import differences, take_fingerprint
 from autotune.machine.ranks import is_lead_rank
 from autotune.schema.records import Settings
 from autotune.schema.wording import describe_settings
-from search_spaces.knobs import READ_KNOBS
+from search_spaces.knobs import READ_KNOBS, SAMPLE_KNOBS
 
 _PLAN = "_autotune_config"  # on a loader whose reads the config moves: its tuner's arguments
 _configured: list[str] = []
+_shortcuts: dict[object, list[tuple[weakref.ref[DataLoader], FastReads]]] = {}
 
 
 @functools.cache
@@ -71,7 +75,8 @@ def configure(loader: DataLoader, options: RunOptions) -> None:
     )
     if config.threads and not options.exact:
         torch.set_num_threads(config.threads)
-    in_use = in_use.change(**config.model_dump(include=set(READ_KNOBS), exclude_none=True))
+    fit = set(READ_KNOBS) - set(SAMPLE_KNOBS if isinstance(loader.dataset, IterableDataset) else ())
+    in_use = in_use.change(**config.model_dump(include=fit, exclude_none=True))
     say_once(f"{facts.dataset} gets {describe_settings(in_use)}")
     if config.batch_size:
         _say_what_became_of(config.batch_size, own_size, loader, str(facts.dataset))
@@ -106,7 +111,7 @@ def _apply(loader: DataLoader, config: LoaderConfig, wanted: Settings, exact: bo
     can_watch = why_untunable(loader, is_custom) in (None, UNTIL_AN_EPOCH_ENDS)
     if not moves or (given.num_workers and not (can_watch or exact)):
         _set(loader, wanted)
-        apply_shortcuts(config, loader)
+        _apply_shortcuts(config, loader)
         return wanted
     wanted = wanted.change(in_order=given.in_order)
     own = {"num_workers": given.num_workers, "prefetch_factor": given.prefetch_factor}
@@ -114,6 +119,17 @@ def _apply(loader: DataLoader, config: LoaderConfig, wanted: Settings, exact: bo
     space = space_of(config)
     vars(loader)[_PLAN] = (space, wanted, exact, adds_persistence and given.num_workers > 0)
     return wanted.change(persistent_workers=loader.persistent_workers)
+
+
+def _apply_shortcuts(config: LoaderConfig, loader: DataLoader) -> None:
+    """One that is built for each pass takes over the cache and the workers of one that is gone."""
+    earlier = _shortcuts.setdefault((identity_of(loader), id(config.tuned_for)), [])
+    gone = next((one for one in earlier if one[0]() is None), None)
+    if gone:
+        earlier.remove(gone)
+    apply_shortcuts(config, loader, gone[1] if gone else None)
+    if reads := getattr(type(loader), "_autotune_reads", None):
+        earlier.append((weakref.ref(loader), reads))
 
 
 def _set(loader: DataLoader, settings: Settings) -> None:

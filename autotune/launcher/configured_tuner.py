@@ -7,8 +7,10 @@ from torch.utils.data import DataLoader
 from autotune.live.announce import say
 from autotune.live.stream_tuning import UNTIL_AN_EPOCH_ENDS
 from autotune.live.tuner import LiveTuner
+from autotune.loaders.index_plan import IndexPlan
 from autotune.machine.ranks import is_lead_rank
 from autotune.schema.records import Effort, Settings, Trial, Workload
+from autotune.state.walk import ReadWalk
 from search_spaces import SearchSpace
 
 
@@ -32,6 +34,14 @@ class ConfiguredTuner(LiveTuner):
             self.wanted = self.configured
         elif why_untuned != UNTIL_AN_EPOCH_ENDS:
             self._say_why(why_untuned)
+
+    def run_preflight(self, loader: DataLoader, plan: IndexPlan, walk: ReadWalk) -> None:
+        is_first = self.checks.probe is None
+        super().run_preflight(loader, plan, walk)
+        found, is_asked = self.workload.shortcuts, self.space.sample_cache == (True,)
+        if is_first and is_asked and found and not found.cut and is_lead_rank():
+            why = found.why_no_cache or "its reads are now cached in another way, or need none"
+            say(f"the sample cache is off: {why}")
 
     def stop_tuning(self, why: str, for_safety: bool = False) -> None:
         is_said = self.in_use not in (None, self.given)  # as it goes back

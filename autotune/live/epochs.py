@@ -60,6 +60,7 @@ class Epochs(Forwarding, Restartable):
         self._counted_until = self._tuner.clock.now()
         self._tuner.rebuilds.note(loader, self._is_open)
         self._sums, self._samples = self._tuner.time.sums, 0  # before this epoch, and in it
+        self._in_steps = 0.0
         self._ran_with: set[tuple[Settings, int]] = set()
         self._meter: LoopMeter | None = None
         self._begun = self._has_ended = False
@@ -187,6 +188,8 @@ class Epochs(Forwarding, Restartable):
 
     def _next(self) -> object:
         tuner = self._tuner
+        if self._delivered:
+            self._in_steps += tuner.clock.now() - self._counted_until
         self._epoch.order.ask(self._delivered)
         if not self._begun:
             self._begin()
@@ -297,7 +300,8 @@ class Epochs(Forwarding, Restartable):
         if stretch.batches != self._delivered or self._pass != tuner.passes:
             return  # another pass of this loader ran meanwhile
         (settings, tuning), *others = self._ran_with
-        stretch = stretch._replace(seconds=stretch.seconds + last_step)
+        seconds = stretch.seconds + last_step
+        stretch = stretch._replace(seconds=seconds, waited=max(0.0, seconds - self._in_steps))
         timed = TimedEpoch(stretch, self._samples or None, None if others else settings, tuning)
         tuner.stopwatch.note(self._pass, timed)
 

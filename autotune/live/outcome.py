@@ -159,9 +159,7 @@ def kept_for_exactness(given: Settings) -> Finding:
 
 def _also_on(knobs: tuple[str, ...], hits: float | None) -> Finding:
     answered = "" if hits is None else f" The call cache has answered {hits:.0%} of the calls."
-    message = (
-        f"It ran with {', '.join(knobs)} throughout, so no figure here is that of the plain loader."
-    )
+    message = f"It had {', '.join(knobs)} turned on, so no figure here is that of the plain loader."
     return Finding("shortcuts", message + answered)
 
 

@@ -88,6 +88,8 @@ def about_the_comparison(run: Run) -> str:
         is_crowded = run.verdict and run.verdict.bound == "cores" and best.settings.num_workers
         if run.step == "live" and is_crowded and not yours.settings.num_workers:
             return "The workers slow the step down, so yours may be much faster than estimated."
+        if run.step == "live" and ratio < 1:
+            return "By that estimate yours are faster. Time both before you rely on these."
         return f"By that estimate, these settings are {_times(ratio)}x as fast as yours."
     if math.hypot(best.error, yours.error) > VAGUE:
         return "The runs varied too much to say how these settings compare with yours."

@@ -7,7 +7,7 @@ from autotune.model.statistics import ratio_interval
 from autotune.report.export import statements
 from autotune.report.headline import about_the_comparison, about_the_program, headline
 from autotune.schema.records import Finding, PooledResult, RankResult, Run
-from autotune.schema.units import format_bytes, format_rate, format_seconds, plural
+from autotune.schema.units import MIB, format_bytes, format_rate, format_seconds, plural
 from autotune.schema.wording import printable
 from search_spaces.knobs import KNOBS
 
@@ -133,7 +133,7 @@ def _cache(run: Run) -> str:
         else f". It has answered {run.cache.hits:.0%} of the time so far."
     )
     if found.is_filling:
-        return f"{text} The figures are for the first epoch, which fills it."
+        return f"{text} The figures are for an epoch that fills it."
     first = run.cache.first_samples_per_second
     speed = f"runs at {format_rate(first)} samples/s" if first else "was not timed"
     later = format_rate(best.samples_per_second)
@@ -160,13 +160,16 @@ def _verdict(run: Run) -> str:
         return ""
     bound, before = run.verdict.bound, run.verdict.bound_before
     was = f" (yours was bound by {BOUNDS[before]})" if before and before != bound else ""
-    text = f"The job is bound by {BOUNDS[bound]}{was}. {_NEXT[bound]}"
+    remedy = _NEXT[bound]
+    if bound == "transfer" and all(trial.footprint.batch < MIB for trial in run.trials):
+        remedy = "Larger batches would pay for that less often."
+    text = f"The job is bound by {BOUNDS[bound]}{was}. {remedy}"
     timing = run.timing(run.recommended.settings)
     if bound == "step" and timing and timing.other_loaders > timing.step:
         waits = format_seconds(timing.other_loaders)
         text = f"The job is bound by another loader, for which each step waits {waits}."
     if bound == "transfer" and not run.recommended.settings.num_workers:
-        text = f"Workers would lose more by {BOUNDS[bound]} than they gain. {_NEXT[bound]}"
+        text = f"Workers would lose more by {BOUNDS[bound]} than they gain. {remedy}"
     if samples := run.workload.samples:
         epoch = samples / run.recommended.samples_per_second
         saved = (
@@ -229,7 +232,7 @@ def _code(run: Run) -> list[str]:
     config = config_of(run)
     if any(run.settings.read_knobs) or run.also_on or run.keep_dir:
         if run.program and run.program.seconds:
-            return ["# Save it with -o loader.json, then: autotune run --config loader.json"]
+            return ["# Once saved with -o loader.json: autotune run --config loader.json"]
         return ["# Save the config, then:", 'loader = autotune.load("loader.json").apply(loader)']
     arguments = [f"{k}={v}" for k, v in config.kwargs().items() if v is not None]
     lines = [f"DataLoader(..., {', '.join(arguments)})"] if arguments else []

@@ -42,3 +42,32 @@ def test_a_stock_batch_sampler_is_resized_and_any_other_is_said_not_to_be(tmp_pa
     done = run(tmp_path, f"{stock}, DataLoader(data, batch_sampler=[[0], [1, 2]])")
     assert done.stdout == "3 None [32, 32, 32]\n2 None [1, 2]\n"
     assert "learning rate" in done.stderr and "batch_size=32 is not applied" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ("run", "--config", "loader.json", "job.py"),
+        ("tune", "job.py:loader", "--memory-limit", "8"),
+    ],
+)
+def test_a_bad_argument_is_refused_before_the_script_starts(tmp_path, command):
+    write(tmp_path / "job.py", "open('started', 'w')")
+    LoaderConfig(sample_cache=True, sample_cache_dir="job.py").save(tmp_path / "loader.json")
+    cli(*command, cwd=tmp_path, code=2)
+    assert not (tmp_path / "started").exists()
+
+
+def test_a_loader_that_is_built_for_each_pass_keeps_its_workers(tmp_path):
+    script = """
+        import os, kit
+
+        def pid(index):
+            return os.getpid()
+
+        passes = [list(kit.DataLoader(kit.Rows(4, pid), 4, num_workers=1)) for _ in range(3)]
+        print(len({int(batch[0]) for (batch,) in passes}))
+    """
+    write(tmp_path / "job.py", script)
+    LoaderConfig(reuse_workers=True).save(tmp_path / "loader.json")
+    assert cli("run", "--config", "loader.json", "job.py", cwd=tmp_path).stdout == "1\n"

@@ -1,5 +1,6 @@
 """A program cannot tell that its buffers and its workers are used again."""
 
+import gc
 import os
 import random
 
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from autotune import LoaderConfig
 from autotune.engine import slots
+from autotune.loaders import torch_internals
 from kit import Rows, Stream
 
 BOTH = LoaderConfig(shared_slots=True, reuse_workers=True)
@@ -115,3 +117,17 @@ def test_an_equal_dataset_keeps_the_workers_and_another_does_not():
         assert values.tolist() == list(range(shift, shift + 8))
         workers.append(int(pids[0]))
     assert workers[0] == workers[1] != workers[2]
+
+
+def test_the_collector_leaves_idle_workers_their_queues_until_they_are_told_to_end(monkeypatch):
+    gc.collect()
+    usual, were_open = torch_internals.shut_down_workers, []
+
+    def shut_down(iterator):
+        were_open.extend(queue._close.still_active() for queue in iterator._index_queues)
+        usual(iterator)
+
+    assert len(list(BOTH.apply(DataLoader(Shifted(0), 4, num_workers=2)))) == 2
+    monkeypatch.setattr(torch_internals, "shut_down_workers", shut_down)
+    gc.collect()
+    assert were_open == [True, True]
