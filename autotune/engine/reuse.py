@@ -50,11 +50,13 @@ class _StartingPoint:
 
 class Restarting(Stage):
     """torch's workers are told thrice to resume: to look at themselves, to say that they have,
-    and to start anew. `shared` holds the next seed, and a flag for each worker."""
+    and to start anew. `shared` holds the next seed, and a flag for each worker. `rewinds` counts
+    the other times that they are told so, within a pass."""
 
     layer = Layer.RESTARTS
 
-    def __init__(self, shared: Any, reads: Any, init: object) -> None:
+    def __init__(self, shared: Any, rewinds: Any, reads: Any, init: object) -> None:
+        self._rewinds, self._rewound = rewinds, 0
         self._shared, self._reads, self._init, self._resumes = shared, reads, init, 0
 
     def start(self, worker: int, init: Callable[[], None]) -> None:
@@ -65,6 +67,9 @@ class Restarting(Stage):
         init()
 
     def resume(self, start: Callable[[], None]) -> bool:
+        if self._rewound < self._rewinds.value:
+            self._rewound += 1
+            return True
         self._resumes += 1
         if self._resumes % 3 == 1:
             memory = self._first.memory
@@ -157,7 +162,8 @@ class _Crew:
         self._point, self._pid = point, os.getpid()
         self._settings = _settings_of(loader, stages)
         self._shared = multiprocessing.RawArray("q", 1 + loader.num_workers)
-        restarting = Restarting(self._shared, _Reads(loader), _users_init(loader))
+        self._rewinds = multiprocessing.RawValue("q", 0)
+        restarting = Restarting(self._shared, self._rewinds, _Reads(loader), _users_init(loader))
         self.loader = twin = stock_copy(loader)
         init = with_stages(loader.worker_init_fn, restarting)
         vars(twin).update(persistent_workers=True, worker_init_fn=init)
@@ -201,6 +207,11 @@ class _Crew:
         self._shared[0] = torch_internals.begin_as_a_new_iterator(self.iterator, loader)
         torch_internals.restart_iterator(self.iterator, loader)
 
+    def rewind(self, loader: DataLoader) -> None:
+        """They drop what they have queued, and go on as they are."""
+        self._rewinds.value += 1
+        torch_internals.restart_iterator(self.iterator, loader)
+
     def stop(self) -> None:
         if os.getpid() == self._pid:
             torch_internals.shut_down_workers(self.iterator)
@@ -216,13 +227,17 @@ def _settings_of(loader: DataLoader, stages: Sequence[Stage]) -> object:
     return knobs, batching, [stage.signature for stage in stages]
 
 
-class ReusedPass(torch_internals.AroundIterator):
+class ReusedPass(torch_internals.AroundIterator, torch_internals.Restartable):
     """The iterator of one pass. As it ends or is dropped, its workers are free for the next."""
 
     def __init__(self, crew: _Crew, put_back: Callable[[_Crew], None]) -> None:
         self.inner, self.first_loader = crew.iterator, crew.loader
-        self._end = weakref.finalize(self, put_back, crew)
+        self._crew, self._end = weakref.ref(crew), weakref.finalize(self, put_back, crew)
         self._end.atexit = False
+
+    def restart(self, loader: DataLoader) -> None:
+        if crew := self._crew():
+            crew.rewind(loader)
 
     def __next__(self) -> object:
         if not self._end.alive:

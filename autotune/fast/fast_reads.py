@@ -53,6 +53,7 @@ _WHY_DROPPED = {
     Dropped.CHANGED: "the dataset changed in mid-epoch",
     Dropped.DIFFERED: "a cached sample differed from a fresh read",
     Dropped.BY_BATCH: "a sample depends on the others of its batch, as with padding",
+    Dropped.BY_READ: "a read changed what other reads use",
     Dropped.BY_WORKER: "worker_init_fn changes what reads use",
 }
 

@@ -42,6 +42,7 @@ class Dropped(IntEnum):
     DIFFERED = 2
     BY_WORKER = 3
     BY_BATCH = 4
+    BY_READ = 5
 
 
 def is_position(index: Any) -> bool:
@@ -85,6 +86,13 @@ class Reader:
 
     def fetch(self, indices: Any, plain: Callable[[], object]) -> object:
         """`plain` reads and collates them in the stock way."""
+        try:
+            return self._fetch(indices, plain)
+        finally:
+            if self._state.was_outdated:
+                self._end(Dropped.BY_READ)
+
+    def _fetch(self, indices: Any, plain: Callable[[], object]) -> object:
         store, state = self._store, self._state
         # Putting generators back from another thread would undo the loop's own draws.
         if threading.current_thread() is not threading.main_thread():
@@ -181,11 +189,14 @@ class Reader:
         """None: the batch is still to be read."""
         store, state, cut = self._store, self._state, self._cut
         records: list[Any] = [None] * len(indices)
-        wanted, checked = list(range(len(indices))), []
+        wanted, checked, missing = list(range(len(indices))), [], set[int]()
         if store:
             self._plan_checks(store)
             assert self._checked
             records = list(map(self._checked.get, map(int, indices)))
+            missing = {place for place, record in enumerate(records) if record is None}
+            if missing and not state.is_quick:  # nobody would see a read outdate the next hit
+                records = [None] * len(indices)
             wanted = [place for place, record in enumerate(records) if record is None]
             store.add(HITS=len(indices) - len(wanted), MISSES=len(wanted))
             if self._checks_due:
@@ -199,16 +210,20 @@ class Reader:
 
         draws = Draws(state.generators)
         if wanted or checked:
-            fresh = self._start([indices[place] for place in (*wanted, *checked)], draws)
+            is_mixed = 0 < len(wanted) < len(indices)
+            fresh = self._start([indices[place] for place in (*wanted, *checked)], draws, is_mixed)
             if fresh is None:
                 return None
-            pairs = zip(checked, fresh[len(wanted) :], strict=True)
+            if is_mixed and state.was_outdated:  # by the last of those reads
+                after = wanted[min(len(fresh), len(wanted)) - 1] + 1
+                records[after:], checked = [None] * (len(indices) - after), []
+            pairs = zip(checked, fresh[len(wanted) :], strict=False)
             if not all(new is None or are_alike(records[place], new) for place, new in pairs):
                 self._end(Dropped.DIFFERED)
                 return None
             new = [(p, record) for p, record in zip(wanted, fresh, strict=False) if record]
             if store and self._checked and new and self._is_clean and not store.is_full:
-                keyed = [(int(indices[place]), record) for place, record in new]
+                keyed = [(int(indices[place]), record) for place, record in new if place in missing]
                 self._checked.put([(key, 0, record, self._traced[key]) for key, record in keyed])
             for place, record in new:
                 records[place] = record
@@ -231,9 +246,14 @@ class Reader:
         samples, reads_afresh = [], None in records and self._store
         with self._noting_what_stays_open() if reads_afresh else nullcontext():
             try:
-                for index, record in zip(indices, records, strict=True):
-                    if record is None:
+                # If it was outdated before, the records that are left come from before that read.
+                is_watched = reads_afresh and any(records) and not self._state.was_outdated
+                is_outdated = self._state.watch_reads() if is_watched else bool
+                for place, index in enumerate(indices):
+                    if (record := records[place]) is None:
                         samples.append(read_one(self._dataset, index))
+                        if any(records[place + 1 : place + 2]) and is_outdated():
+                            records = [None] * len(indices)
                         continue
                     try:
                         samples.append(self._cut.finish(record))
@@ -248,9 +268,13 @@ class Reader:
                     self._state.reads_left_no_trace()
         return samples
 
-    def _start(self, indices: list[int], draws: Draws) -> Sequence[bytes | None] | None:
-        """The record of each read that is repeatable. None if threads have made a mess."""
-        self._traced, self._is_clean, first = {}, True, []
+    def _start(
+        self, indices: list[int], draws: Draws, is_mixed: bool
+    ) -> Sequence[bytes | None] | None:
+        """The record of each read that is repeatable. None if threads have made a mess. In a batch
+        that `is_mixed` with hits, it stops after a read that outdates them."""
+        first: list[bytes | None] = []
+        self._traced, self._is_clean = {}, True
         if not self._has_read:  # a first read opens handles, so it has no company
             with self._opened(draws):
                 self._has_read, first = True, [self._record(indices[0])]
@@ -260,8 +284,14 @@ class Reader:
         if side_by_side and not self._pool:
             self._pool = ThreadPoolExecutor(self._threads, READ_THREAD)
         with self._opened(draws):
-            each = self._pool.map if side_by_side and self._pool else map
-            records = [*first, *each(self._record, rest)]
+            if side_by_side and self._pool:
+                records = [*first, *self._pool.map(self._record, rest)]
+            else:
+                records, is_outdated = first, self._state.watch_reads() if is_mixed else bool
+                for index in rest:
+                    if records and is_outdated():
+                        break
+                    records.append(self._record(index))
         traced = [*self._traced.values()]
         self._is_clean &= self._state.reads_left_no_trace(traced, side_by_side)
         for inputs in traced if side_by_side else ():

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from autotune.schema.records import Shortcuts
 from autotune.state.probes import is_within
-from autotune.state.snapshot import FREE_SECONDS, Snapshot
+from autotune.state.snapshot import CHECK_SHARE, FREE_SECONDS, Snapshot
 from autotune.state.trace import Inputs, Tracer
 from autotune.state.walk import ReadWalk
+
+QUICK_SECONDS = 1e-4
 
 
 @dataclass
@@ -23,8 +26,8 @@ class DatasetAlone:
 
 
 class DatasetState:
-    """In a worker it leaves out large values that are the worker's own copy. Nothing but reads
-    can change those, and the training process has looked at them as the epoch began."""
+    """In a worker, nothing but reads can change the large values that are its own copy. They are
+    looked at only after reads that may be stored, and only where that costs a small share."""
 
     def __init__(
         self, dataset: object, found: Shortcuts, static_data: bool, in_worker: bool = False
@@ -32,6 +35,8 @@ class DatasetState:
         self._dataset, self._found, self._in_worker = dataset, found, in_worker
         self._most_seconds = FREE_SECONDS if in_worker else math.inf
         self._written: set[str] = set()
+        self._harmless = [_in_any_member(path) for path in found.harmless]
+        self.was_outdated = False  # by a read, whose write a cached sample may depend on
         self._look()
         self.tracer = Tracer(self.walk, static_data)
 
@@ -42,10 +47,38 @@ class DatasetState:
         most = max([self._most_seconds, *(p.seconds for p in walk.probes if p.is_shared)])
         self._now = Snapshot(walk, with_shared=True, most_seconds=most)
         self.generators = walk.generators
+        read = self._found.read_cpu + self._found.read_blocked
+        affordable = CHECK_SHARE * read * self._found.batch_size
+        has_more = any(most < probe.seconds <= affordable for probe in walk.probes)
+        self._with_large = Snapshot(walk, most_seconds=affordable) if has_more else None
+        look = sum(probe.seconds for probe in walk.probes if probe.seconds <= most)
+        self.is_quick = look <= max(QUICK_SECONDS, CHECK_SHARE * read)  # to look after each read
 
     def changes(self) -> list[str]:
         """Since the last look."""
-        return [path for path in self._now.changes() if not is_within(path, self._found.scratch)]
+        return self._counted(self._now.changes())
+
+    def _counted(self, paths: list[str]) -> list[str]:
+        return [path for path in paths if not is_within(path, self._found.scratch)]
+
+    def watch_reads(self) -> Callable[[], bool]:
+        """For use between the reads of one batch, with the same stand-ins in place as now. The
+        function says whether a read has written what other samples may use."""
+        since = self._now.from_now()
+
+        def is_outdated() -> bool:
+            self._note(self._counted(since.changes()))
+            return self.was_outdated
+
+        return is_outdated
+
+    def _note(self, written: list[str]) -> None:
+        if paths := {p for p in written if not is_within(_in_any_member(p), self._harmless)}:
+            own = (probe.place for probe in self.walk.probes if probe.place.is_users)
+            self.was_outdated |= any(
+                place.path in paths or any(p.rpartition(".")[0] == place.path for p in paths)
+                for place in own
+            )
 
     def reads_left_no_trace(
         self, traced: Sequence[Inputs] = (), side_by_side: bool = False
@@ -53,6 +86,9 @@ class DatasetState:
         """Call it after reads. False if skipping them would lose a write, or if they made a
         generator, whose draws nobody has watched."""
         written, known = self.changes(), len(self.generators)
+        if traced and self._with_large:
+            written += self._counted(self._with_large.changes())
+        self._note(written)
         self.tracer.hold(traced, kept_content=bool(written))
         if not self._written.issuperset(written):
             self._written.update(written)
@@ -75,3 +111,8 @@ class DatasetState:
             if value is not None and not isinstance(value, type)
             if not is_within(path, self._found.harmless)
         }
+
+
+def _in_any_member(path: str) -> str:
+    """What one part of a concatenation opens on its first read, the others will too."""
+    return re.sub(r"\[\d+\](?=\.)", "[]", path)

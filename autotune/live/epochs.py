@@ -257,7 +257,9 @@ class Epochs(Forwarding, Restartable):
                     if not segment.settings.num_workers:
                         self._count(segment)
                     raise
-                if isinstance(error, OrderDiverged) and self._dataset_has_moved_on():
+                if isinstance(error, OrderDiverged) and (
+                    self._dataset_has_moved_on() or self._keeps_its_workers
+                ):
                     self._ask_the_same_workers_again(error)
                     continue
                 if isinstance(error, Outdated) and self._may_reload():

@@ -30,6 +30,7 @@ class LiveShortcuts:
         self.are_open = opens_shortcuts(space)
         self.reads: FastReads | None = None
         self.knobs: dict[str, int] = {}  # those that are on
+        self.keeps_writes = False  # of the user's own workers, as plain Python would
         self.untuned: FastReads | None = None  # for passes that no search decides
         self.untuned_knobs: tuple[str, ...] = ()
 
@@ -44,8 +45,10 @@ class LiveShortcuts:
         return replace(workload, shortcuts=replace(found, is_filling=is_filling))
 
     def on(self, settings: Settings) -> Settings:
+        """A read that writes on a thread is done again, which only an added worker's copy hides."""
         off = {knob: getattr(Settings, knob) for knob in READ_KNOBS}
-        return settings.change(**off | self.knobs)
+        threads = {} if settings.num_workers and not self.keeps_writes else {"read_threads": 0}
+        return settings.change(**off | self.knobs | threads)
 
     def open_untuned(
         self, loader: DataLoader, make: MakeIterator, limits: Limits | None
@@ -74,7 +77,7 @@ class LiveShortcuts:
         if self.reads and self.knobs and keeps_workers:
             self.reads.note_epoch()
         elif self.reads and self.knobs:
-            self.reads.begin_epoch(loader, self.on(Settings()))
+            self.reads.begin_epoch(loader, Settings().change(**self.knobs))
 
     def phase(self, known: Shortcuts, samples: float | None) -> Shortcuts:
         """`known`, for the epoch that begins."""

@@ -120,6 +120,7 @@ class LiveTuner:
         _tuners.add(self)
         if self.space.num_workers in ("keep", (self.given.num_workers,)) and not workload.stream:
             self.is_exact = True  # seeding batches serves only to make the count not matter
+        self.shortcuts.keeps_writes = self.is_exact and self.given.num_workers > 0
         if self._cache is not None and not why_untuned:
             identity = ("adaptive", self.fingerprint, self.given, self._memory_limit)
             other_space = [self.space] if self.space != SearchSpace() else []

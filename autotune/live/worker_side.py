@@ -216,7 +216,8 @@ class Added(_Answering):
         lasting = [
             path for path in inputs.written_tables() if not is_within(path, self._known_writes)
         ]
-        lasting += self._lasting_writes(reads, partial(self._read, request, inner))
+        stock = reads.fetch  # type: ignore[attr-defined]  # a cache would hide that a write repeats
+        lasting += self._lasting_writes(reads, partial(self._read, request, stock))
         files, rows = self._tracer.manifest_of(inputs)
         return Delivery(
             batch,

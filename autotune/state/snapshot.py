@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 from collections.abc import Callable, Collection
@@ -72,6 +73,13 @@ class Snapshot:
             return [read() for read in self._reads]
         except Exception:  # a list has shrunk, or a buffer was closed
             return list(map(_or_nothing, self._reads))
+
+    def from_now(self) -> Snapshot:
+        """Another of the same values. This one will still report what has changed so far."""
+        twin = copy.copy(self)
+        twin._named = dict(self._named)
+        twin.changes()
+        return twin
 
     def changes(self, only_users: bool = False) -> list[str]:
         """The paths that were written since the last call."""

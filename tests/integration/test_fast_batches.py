@@ -14,6 +14,7 @@ from fast_kit import ALL, HALF, Compose, Data, Scale, as_stock, decode, fast, no
 from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, get_worker_info
 
+from autotune import LoaderConfig
 from kit import Rows
 
 WORKERS = pytest.mark.parametrize("num_workers", [0, 2])
@@ -404,3 +405,31 @@ def test_a_dataset_that_grows_is_cached_anew():
         dataset.length = 48 if epoch else 16
 
     assert as_stock(lambda: Rows(16, decode), grow).hit_share == HALF
+
+
+class Bumping:
+    """One read changes what all others return."""
+
+    def __init__(self):
+        self.level, self.rare = 0, 33
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        time.sleep(0.001)
+        if index == self.rare:
+            self.level += 1
+        return index + 100 * self.level
+
+
+@pytest.mark.parametrize("room", [None, 3000], ids=["all fits", "some fits"])
+@pytest.mark.parametrize("batch", [[33, 1, 2], [1, 33, 2], [1, 30, 33, 31, 2], [1, 2, 33]])
+def test_hits_after_a_read_that_writes_are_read_again(batch, room):
+    def train(wrap):
+        order = [list(range(start, start + 4)) for start in range(0, 28, 4)] + [batch, [3, 4]]
+        loader = wrap(DataLoader(Bumping(), batch_sampler=order))
+        return [values.tolist() for _ in range(2) for values in loader]
+
+    config = LoaderConfig(sample_cache=True, sample_cache_bytes=room)
+    assert train(config.apply) == train(lambda loader: loader)

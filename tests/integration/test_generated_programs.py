@@ -15,6 +15,8 @@ from autotune.live.run_directory import RunOptions
 from kit import adaptive
 
 FAST = LoaderConfig(num_workers=3, prefetch_factor=2, sample_cache=True)
+# One read writes, with a cache; a sampler is steered while the user's workers must stay.
+RARE = (173, 202, 255, 301, 695, 713)
 
 
 def under_config(loader):
@@ -41,7 +43,7 @@ def in_an_empty_folder_and_the_same_start_method_afterwards(tmp_path, monkeypatc
     multiprocessing.set_start_method("fork", force=True)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PROGRAMS", 24))))
+@pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("PROGRAMS", 24))), *RARE}))
 def test_it_prints_the_same(seed, capsys):
     program = Program.from_seed(seed)
     assert program.run(WAYS[seed % 4], seconds=0.003) == program.run(), program
