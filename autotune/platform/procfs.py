@@ -124,6 +124,11 @@ def memory_map(pid: int | str) -> bytes:
     before, text = bytes_read(), b""
     with suppress(OSError):
         text = Path(f"/proc/{pid}/maps").read_bytes() if system.HAS_PROCFS else b""
-    moved = bytes_read() - before
-    _thread.counter.own_bytes += moved
+    leave_out(bytes_read() - before)
     return text
+
+
+def leave_out(count: int) -> None:
+    """Bytes that this thread has read for this package, from `bytes_read`."""
+    if counter := getattr(_thread, "counter", None):
+        counter.own_bytes += count

@@ -30,6 +30,7 @@ _EVENTS: dict[str, Event] = {
 _NOT_DATA = (".py", ".pyc", ".lock", "-lock", "lock.mdb", "-shm")
 _CACHES = tuple(f"{os.sep}{name}{os.sep}" for name in ("__pycache__", ".cache"))  # of libraries
 
+_OUR_FOLDERS = tuple(filter(None, [os.environ.get("AUTOTUNE_RUN")]))  # for the reports
 _listeners: list[Listener] = []
 _temporary: dict[str, None] = {}  # what `tempfile` has made while somebody listened
 changes = 0  # of files, by this process, since `count_changes`
@@ -66,7 +67,8 @@ def _audit(name: str, arguments: tuple[Any, ...]) -> None:
     if not _listeners and event not in ("write", "append"):
         return
     global changes
-    changes += name == "os.rename" or (event == "write" and is_data(str(arguments[0])))
+    is_change = name == "os.rename" or (event == "write" and is_data(str(arguments[0])))
+    changes += is_change and not str(arguments[0]).startswith(_OUR_FOLDERS)
     caller = sys._getframe().f_back
     if caller and caller.f_code.co_filename.startswith("<frozen importlib"):
         event = "import"

@@ -18,7 +18,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from autotune.machine.limits import free_memory
-from autotune.platform import files
+from autotune.platform import files, procfs
 from autotune.schema.units import MIB
 
 MAGIC, VERSION = b"loader-autotune/store\n\0\0", 1
@@ -83,8 +83,13 @@ class CallStore:
         """For a worker that is spawned."""
         return _reopen, (os.getpid(), self._descriptor, self.is_kept, self._least_free)
 
+    def _read(self, length: int, offset: int) -> bytes:
+        content = os.pread(self._descriptor, length, offset)
+        procfs.leave_out(len(content))  # or the read would seem to use a file that nobody knows
+        return content
+
     def header(self) -> Header:
-        if (header := header_in(os.pread(self._descriptor, _HEADER.size, 0))) is None:
+        if (header := header_in(self._read(_HEADER.size, 0))) is None:
             raise OSError(0, "its header is damaged")
         return header
 
@@ -99,7 +104,7 @@ class CallStore:
     def _find(self, key: int) -> tuple[int, int]:
         """Where its slot is, or an empty one, or 0; and where its entry is, or 0."""
         mark, first = key % _HALF, _HEADER_BYTES + _SLOT.size * (key % self._slots)
-        window = os.pread(self._descriptor, _SLOT.size * _PROBES, first)
+        window = self._read(_SLOT.size * _PROBES, first)
         for number, (own, offset) in enumerate(_SLOT.iter_unpack(window)):
             if own == mark or not offset:
                 return first + number * _SLOT.size, offset
@@ -110,13 +115,14 @@ class CallStore:
         try:
             if not (offset := self._find(key)[1]):
                 return None
-            start = os.pread(self._descriptor, _ENTRY.size + _NOTE_BYTES, offset)
+            start = self._read(_ENTRY.size + _NOTE_BYTES, offset)
             rest, checksum, note_bytes, length = _ENTRY.unpack_from(start)
             text = start[_ENTRY.size :][:note_bytes]
             kind, shape, note = json.loads(text)
             if rest == key // _HALF and np.dtype(kind).kind in "biufc":
                 array = np.empty(shape, kind)
                 read = os.preadv(self._descriptor, [array], offset + _ENTRY.size + note_bytes)  # type: ignore[list-item]
+                procfs.leave_out(read)
                 if read == length == array.nbytes and checksum == self._sum(text, array):
                     return array, note
         except (OSError, ValueError, TypeError, OverflowError, MemoryError, struct.error):
