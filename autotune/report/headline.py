@@ -6,7 +6,6 @@ from autotune.schema.records import Run
 from autotune.schema.units import format_rate, format_seconds, plural
 
 VAGUE = 0.15  # the standard error beyond which an unconfirmed ratio is not worth giving
-WIDE = 1.5  # an interval whose ends differ by more is given by its lower end
 
 
 def headline(run: Run) -> str:
@@ -35,7 +34,8 @@ def headline(run: Run) -> str:
     else:
         text = _gain(run)
     if run.program and (whole := run.program_speedup):
-        return f"{text}; about {_times(whole)}x for the whole program, tuning included (estimated)"
+        how = "at least" if run.comparison and run.comparison.is_wide else "about"
+        return f"{text}; {how} {_times(whole)}x for the whole program, tuning included (estimated)"
     if run.verdict and run.verdict.ceiling:
         text += f", ~{best.samples_per_second / run.verdict.ceiling:.0%} of what the step allows"
     return text
@@ -44,7 +44,7 @@ def headline(run: Run) -> str:
 def _gain(run: Run) -> str:
     assert run.comparison
     ratio, low, high = run.comparison.ratio, run.comparison.low, run.comparison.high
-    if low > 1 and high > WIDE * low:
+    if low > 1 and run.comparison.is_wide:
         claim = f"At least {_times(low)}x faster than"
     elif low > 1:
         claim = f"{_times(ratio)}x faster than"
@@ -107,5 +107,6 @@ def about_the_program(run: Run) -> str:
         )
     text += f" Tuning it cost about {format_seconds(program.tuning_seconds)}"
     if (saved := run.saved_seconds or 0.0) > 0:
-        return f"{text}, and even so saved about {format_seconds(saved)}."
+        how = "at least" if run.comparison and run.comparison.is_wide else "about"
+        return f"{text}, and even so saved {how} {format_seconds(saved)}."
     return f"{text}."

@@ -316,6 +316,11 @@ class Comparison:
     high: float
     rounds: int
 
+    @property
+    def is_wide(self) -> bool:
+        """Then only its lower end is claimed."""
+        return self.high > 1.5 * self.low
+
 
 @dataclass(frozen=True)
 class Program:
@@ -439,7 +444,8 @@ class Run:
         if not (program and program.seconds and program.samples and yours):
             return None
         if shown and shown.low > 1:
-            saved = program.samples / self.recommended.samples_per_second * (shown.ratio - 1)
+            ratio = shown.low if shown.is_wide else shown.ratio
+            saved = program.samples / self.recommended.samples_per_second * (ratio - 1)
             return saved - program.tuning_seconds
         if not (self.clear_gain and program.loop_seconds):
             return None

@@ -21,6 +21,12 @@ def with_yours(ratio, error):
     return replace(ESTIMATED, yours=replace(ESTIMATED.yours, samples_per_second=speed, error=error))
 
 
+def test_a_wide_interval_counts_by_its_lower_end_for_the_program_too():
+    samples = 10 * TUNED.recommended.samples_per_second
+    run = replace(TUNED, comparison=Comparison(6, 2, 18, 3), program=Program(20, 12, samples, 2))
+    assert "at least 1.40x for the whole program" in headline(run)
+
+
 def test_what_a_program_saved_counts_its_whole_loop():
     run = with_yours(3, 0.01)
     samples = 10 * run.recommended.samples_per_second  # 30 s with the user's settings
