@@ -46,12 +46,15 @@ def timed(program: str, way: str, checkouts: Path, log: Path) -> float:
     return runs[-1]
 
 
-def is_exact(program: str, checkouts: Path, log: Path) -> bool:
-    with tempfile.TemporaryDirectory() as folder:
-        plain, exact = Path(folder, "plain"), Path(folder, "exact")
-        seconds(program, [], checkouts, log, INPUTS=str(plain))
-        seconds(program, [*FAST, "--exact", "--"], checkouts, log, INPUTS=str(exact))
-        return plain.read_text() == exact.read_text()
+def exactness(program: str, checkouts: Path, log: Path) -> str:
+    """Some inputs differ between two plain runs too."""
+    runs = []
+    for before in ([], [], [*FAST, "--exact", "--"]):
+        with tempfile.NamedTemporaryFile("r") as inputs:
+            seconds(program, before, checkouts, log, INPUTS=inputs.name)
+            runs.append(inputs.readlines())
+    repeated = [one == exact for one, two, exact in zip(*runs, strict=True) if one == two]
+    return f"exact in {sum(repeated)} of the {len(repeated)} batches that repeat"
 
 
 def main() -> None:
@@ -78,8 +81,7 @@ def main() -> None:
             times[way].append(statistics.median(column))
         cells = [f"{way} {own[-1]:5.1f} s" for way, own in times.items()]
         if "exact" in options.ways:
-            is_same = is_exact(program, checkouts, logs / f"{program}-exact.log")
-            cells.append("exact: the same inputs" if is_same else "exact: OTHER INPUTS")
+            cells.append(exactness(program, checkouts, logs / f"{program}-exact.log"))
         print(f"{program:13}", "   ".join(cells), flush=True)
     means = {way: statistics.geometric_mean(own) for way, own in times.items()}
     for way in sorted(means.keys() - {"plain"}) if "plain" in means else ():
