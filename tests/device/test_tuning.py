@@ -212,6 +212,7 @@ def test_a_batch_that_does_not_fit_is_not_held_against_its_workers(device):
     assert result.config.num_workers == 2 and "out-of-memory" in codes(result)
 
 
+@pytest.mark.measured
 def test_running_out_of_memory_in_a_backward_pass(device):
     training = Training("sim")
 
@@ -231,6 +232,7 @@ def test_running_out_of_memory_in_a_backward_pass(device):
     assert training.model[3].weight.grad is None
 
 
+@pytest.mark.measured
 def test_the_workspace_of_a_first_step_is_not_part_of_the_peak(device):
     shapes = set()
 

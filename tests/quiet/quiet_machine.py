@@ -3,7 +3,8 @@
 Tests run side by side, so how long a trial takes says little. Here a trial's speed follows from
 what its reads and its step took by themselves, as in a pipeline that loses no time. Which setting
 wins then depends on the test's own sleeps. `@pytest.mark.measured` keeps the real timings, for a
-test whose outcome a busy machine cannot turn.
+test whose outcome a busy machine cannot turn. A test that depends on a device's queued work needs
+it, since the step here is the host's alone.
 """
 
 import os
