@@ -67,13 +67,13 @@ def photo_folder(count: int, size: tuple[int, int]) -> Path:
     return written(f"photos-{count}-{size[0]}", write)
 
 
-def mnist() -> Job:
-    """The classic recipe. Nothing in it is random."""
+def digit_folder(training: int, test: int) -> Path:
+    """Noise in the files of MNIST."""
 
     def write(folder: Path) -> None:
         raw, draw = folder / "MNIST" / "raw", np.random.default_rng(0)
         raw.mkdir(parents=True, exist_ok=True)
-        for part, count in (("train", 20_000), ("t10k", 10)):
+        for part, count in (("train", training), ("t10k", test)):
             images = draw.integers(0, 256, count * 784, dtype=np.uint8).tobytes()
             labels = draw.integers(0, 10, count, dtype=np.uint8).tobytes()
             header = struct.pack(">4i", 2051, count, 28, 28)
@@ -82,8 +82,13 @@ def mnist() -> Job:
                 struct.pack(">2i", 2049, count) + labels
             )
 
+    return written(f"digits-{training}-{test}", write)
+
+
+def mnist() -> Job:
+    """The classic recipe. Nothing in it is random."""
     steps = transforms.Compose([transforms.ToTensor(), transforms.Normalize((0.5,), (0.5,))])
-    data = datasets.MNIST(written("mnist", write), transform=steps)
+    data = datasets.MNIST(digit_folder(20_000, 10), transform=steps)
     return DataLoader(data, 32, shuffle=True, num_workers=4), accelerator(0.0007)
 
 

@@ -46,9 +46,8 @@ def conclude(run: Run, ranking: Ranking, evidence: Evidence) -> Run:
     # The profile is of stock reads, and does not divide these.
     is_profiled = not (chosen.caches or chosen.batched_reads or chosen.fast_transforms)
     profile = evidence.reads.parts if is_profiled else ()
-    parts = account(predictor.timings[chosen], profile, evidence.copy_seconds)
-    if chosen.num_workers and not timing.reads and run.step == "live":
-        parts = []  # nobody has timed what its workers do
+    is_watched = timing.reads or run.step != "live"  # else nobody has timed the loader's workers
+    parts = account(predictor.timings[chosen], profile, evidence.copy_seconds) if is_watched else []
     run = replace(run, breakdown=tuple(p for p in parts if p.kind != "step" or run.step != "none"))
     if run.yours and chosen != run.given and run.recommended.confirmed:
         shown = compare(chosen, run.given, predictor.trials, ranking.policy.student_t)
@@ -56,7 +55,7 @@ def conclude(run: Run, ranking: Ranking, evidence: Evidence) -> Run:
         run = replace(
             run, comparison=shown if enough and run.basis["speedup"] == "measured" else None
         )
-    if timing.reads or run.step != "live":  # else the loader's own workers could not be watched
+    if is_watched:
         timed = run.yours if run.given in predictor.timings else None
         run = replace(run, verdict=verdict.judge(ranking, run.recommended, timed))
     evidence = replace(evidence, data=_with_gain_forgone(evidence.data, ranking, chosen))

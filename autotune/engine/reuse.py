@@ -167,7 +167,6 @@ class _Crew:
         self.loader = twin = stock_copy(loader)
         init = with_stages(loader.worker_init_fn, restarting)
         vars(twin).update(persistent_workers=True, worker_init_fn=init)
-        self._parts = _parts_of(loader)
         self.iterator, self._stages = start(twin), stages
 
     def __del__(self) -> None:
@@ -183,7 +182,7 @@ class _Crew:
 
     def _reads_the_same(self, loader: DataLoader) -> bool:
         """A script may build an equal dataset for each pass."""
-        pairs = zip(self._parts, _parts_of(loader), strict=True)
+        pairs = zip(_parts_of(self.loader), _parts_of(loader), strict=True)
         return all(a is b or are_equal(a, b, CHECK_SHARE * SAVED_SECONDS) for a, b in pairs)
 
     def is_running(self) -> bool:

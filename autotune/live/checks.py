@@ -13,6 +13,7 @@ from autotune.checks.clearance import Clearance
 from autotune.checks.dataset_profile import DatasetProfile
 from autotune.checks.file_writes import StopBeforeWrites, without_writes
 from autotune.checks.preflight import Check, Preflight
+from autotune.diagnosis.observed import FULL
 from autotune.engine.stages import with_stages
 from autotune.loaders.index_plan import IndexPlan, epoch_samples
 from autotune.loaders.rebuild import settings_of, stock_copy
@@ -28,7 +29,6 @@ from autotune.process.supervisor import Supervisor
 from autotune.schema.records import Effort, Limits, Trial, Workload
 from autotune.state.walk import ReadWalk
 
-FULL = 0.85  # of the cores' time
 PROBE = Effort(min_seconds=0.0, max_seconds=0.1, precision=1.0, steps=3)
 
 

@@ -34,11 +34,15 @@ def headline(run: Run) -> str:
     else:
         text = _gain(run)
     if run.program and (whole := run.program_speedup):
-        how = "at least" if run.comparison and run.comparison.is_wide else "about"
-        return f"{text}; {how} {_times(whole)}x for the whole program, tuning included (estimated)"
+        times = f"{_hedge(run)} {_times(whole)}x"
+        return f"{text}; {times} for the whole program, tuning included (estimated)"
     if run.verdict and run.verdict.ceiling:
         text += f", ~{best.samples_per_second / run.verdict.ceiling:.0%} of what the step allows"
     return text
+
+
+def _hedge(run: Run) -> str:
+    return "at least" if run.comparison and run.comparison.is_wide else "about"
 
 
 def _gain(run: Run) -> str:
@@ -107,6 +111,5 @@ def about_the_program(run: Run) -> str:
         )
     text += f" Tuning it cost about {format_seconds(program.tuning_seconds)}"
     if (saved := run.saved_seconds or 0.0) > 0:
-        how = "at least" if run.comparison and run.comparison.is_wide else "about"
-        return f"{text}, and even so saved {how} {format_seconds(saved)}."
+        return f"{text}, and even so saved {_hedge(run)} {format_seconds(saved)}."
     return f"{text}."

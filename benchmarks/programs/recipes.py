@@ -9,14 +9,13 @@ from __future__ import annotations
 import json
 import random
 import shutil
-import struct
 import tarfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from jobs import photo_folder, written
+from jobs import digit_folder, photo_folder, written
 
 EPOCHS, SIZE = 10, (500, 375)
 TRAINING, VALIDATION = 1280, 256
@@ -123,20 +122,9 @@ def ultralytics(checkouts: Path) -> Command:
 
 
 def lightning(checkouts: Path) -> Command:
-    def write(folder: Path) -> None:
-        raw, draw = folder / "MNIST" / "raw", np.random.default_rng(0)
-        raw.mkdir(parents=True, exist_ok=True)
-        for part, count in (("train", 24_000), ("t10k", 4000)):
-            images = struct.pack(">4i", 2051, count, 28, 28) + draw.bytes(count * 784)
-            labels = draw.integers(0, 10, count, dtype=np.uint8).tobytes()
-            (raw / f"{part}-images-idx3-ubyte").write_bytes(images)
-            (raw / f"{part}-labels-idx1-ubyte").write_bytes(
-                struct.pack(">2i", 2049, count) + labels
-            )
-
     return Command(
         f"{checkouts}/lightning-hydra-template/src/train.py seed=0 trainer.max_epochs={EPOCHS}"
-        f" paths.data_dir={written('digits', write)} paths.log_dir={Path.cwd()}"
+        f" paths.data_dir={digit_folder(24_000, 4000)} paths.log_dir={Path.cwd()}"
         " data.train_val_test_split=[24000,2000,2000] test=False"
         " model.net.lin1_size=8 model.net.lin2_size=8 model.net.lin3_size=8"
     )
