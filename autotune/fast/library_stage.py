@@ -45,7 +45,9 @@ class LibraryStage(Stage):
             )
             if self.answers:
                 if self._aliases is None:
-                    self._aliases = ReadWalk(reads, in_a_fork=True).functions
+                    walk = ReadWalk(reads, in_a_fork=True)
+                    self._aliases = walk.functions
+                    self.answers.looks_inside_images = "im" in walk.code.users_names
                 self._patches += call_patches(self.answers, self._aliases)
         if self.pipelines:
             self.pipelines.begin_batch()

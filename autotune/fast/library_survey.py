@@ -9,11 +9,13 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from time import perf_counter, process_time
 from typing import NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from autotune.fast.calls import pillow
 from autotune.fast.calls.store_files import private_store
 from autotune.fast.library_stage import LibraryStage
 from autotune.loaders import torch_internals
@@ -22,7 +24,7 @@ from autotune.schema.records import Shortcuts
 from autotune.schema.units import GIB
 
 MOST_SAMPLES, PASS_SECONDS = 12, 0.02
-HIT_SECONDS, COPY_SECONDS = 2e-5, 2e-10  # for each call, and each byte
+HIT_SECONDS, COPY_SECONDS = 2e-5, 1e-10  # for each call, and each byte
 NOTABLE = 0.1  # of a read, that a stage must take to be named
 
 
@@ -76,16 +78,19 @@ def measure(loader: DataLoader, knobs: frozenset[str], on_read: Callable[[], Non
         )
     if "call_cache" in knobs:
         stage = LibraryStage(private_store(GIB), False)
-        answers, count = stage.answers, cost(stage)[2]
+        answers, stage.pipelines = stage.answers, pipelines
         assert answers
+        if pipelines:
+            pipelines.resize_is_cached = partial(pillow.is_worth_keeping, answers)
+        fill_cpu, _, count = cost(stage)
         stored, counts = sum(answers.stored.values()) // count, answers.store.header().counts
-        saved = sum(answers.seconds.values()) / count
+        left = max(0.0, fill_cpu - answers.saved_seconds / count)
         copying = HIT_SECONDS * counts["entries"] / count + COPY_SECONDS * stored
         found = replace(
             found,
             calls=tuple(answers.stored),
-            hit_cpu=max(found.kernel_cpu - saved, 0.1 * (cpu - saved), 0.0) + copying,
-            fill_cpu=found.kernel_cpu + 4 * copying,
+            hit_cpu=left + copying,
+            fill_cpu=fill_cpu,
             sample_bytes=stored,
             source_bytes=counts["source_bytes"] // count,
         )

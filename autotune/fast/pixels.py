@@ -4,11 +4,62 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import Any
+import weakref
+from typing import Any, Protocol
 
 import numpy as np
 
 PIXEL_BYTES = {"L": 1, "RGB": 4, "RGBA": 4, "CMYK": 4}
+
+
+class Pixels(Protocol):
+    """Those of an image that nothing has looked at yet."""
+
+    def view(self) -> np.ndarray:
+        """By row, column and byte, with three or four bytes for RGB. It is not to be written."""
+
+    def core(self) -> Any:
+        """A new one."""
+
+
+class Unread:
+    """Stands for an image's core. Pillow loads an image before it hands the core to C, and that
+    look puts the real one in its place."""
+
+    def __init__(self, image: Any, pixels: Pixels) -> None:
+        self.pixels, self.mode, self.size = pixels, image.mode, image.size
+        self._image, self._core = weakref.ref(image), None
+
+    def __getattr__(self, name: str) -> object:
+        if self._core is None:
+            self._core = self.pixels.core()
+            if (image := self._image()) is not None and _core_in(image) is self:
+                image.im = self._core
+        return getattr(self._core, name)
+
+
+def _core_in(image: Any) -> Any:
+    return vars(image).get("_im", vars(image).get("im"))  # the second before Pillow 11
+
+
+def unread_pixels(image: Any) -> Pixels | None:
+    return core.pixels if type(core := _core_in(image)) is Unread else None
+
+
+def load(image: Any) -> None:
+    """Without looking at pixels that are unread."""
+    if not unread_pixels(image):
+        image.load()
+
+
+def view_of(image: Any) -> np.ndarray:
+    """As `Pixels.view`. The image must be loaded."""
+    return pixels.view() if (pixels := unread_pixels(image)) else array_of(image)
+
+
+def is_size(size: Any) -> bool:
+    is_pair = type(size) in (tuple, list) and len(size) == 2
+    return is_pair and type(size[0]) is type(size[1]) is int and min(size) > 0
 
 
 def _mapped(array: np.ndarray, mode: str) -> Any:
@@ -19,14 +70,15 @@ def _mapped(array: np.ndarray, mode: str) -> Any:
 def array_of(image: Any) -> np.ndarray:
     """A copy, by row, column and byte. The image must be loaded."""
     width, height = image.size
+    image.im.bands  # noqa: B018  # reads an `Unread`
     array = np.empty((height, width, PIXEL_BYTES[image.mode]), np.uint8)
     _mapped(array, image.mode).paste(image.im, (0, 0, width, height))
     return array
 
 
 def core_of(array: np.ndarray, mode: str) -> Any:
-    """What an image holds as `im`. It takes the array over, and may write to it."""
-    return _mapped(np.ascontiguousarray(array), mode)
+    """What an image holds as `im`. It takes a writable array over."""
+    return _mapped(np.require(array, requirements=("C", "W")), mode)
 
 
 def image_like(source: Any, array: np.ndarray) -> Any:

@@ -1,8 +1,7 @@
 """Records by index, in one file that any number of processes read and append to. Linux only.
 
 The file is a header, then the offset of each index's record, then the records. Nothing is ever
-overwritten or evicted. It is read through a mapping, and written with system calls, for which a
-full disk is an error and not a signal.
+overwritten or evicted. It is read through a mapping.
 """
 
 from __future__ import annotations
@@ -26,7 +25,6 @@ KEPT_FREE = 0.3  # of the memory that was free as the store was made
 LOOK_EVERY = 32 * MIB  # written, at the memory that is free
 _ENTRY = struct.Struct("qqq8x")  # before each record: its index, its stamp and its length
 _HEADER_BYTES = 128
-_PIECES = 512  # that one system call takes
 
 Pieces = Sequence[bytes | memoryview]  # of a record, whose length is a multiple of the alignment
 
@@ -34,7 +32,7 @@ Pieces = Sequence[bytes | memoryview]  # of a record, whose length is a multiple
 class Field(IntEnum):
     END = 0
     CAPACITY = 1
-    LEAST_FREE = 2  # bytes of memory, below which it stops growing
+    LEAST_FREE = 2  # bytes of memory, below which it stops growing; 0 on a disk
     IS_FULL = 3
     HELD = 4
     HITS = 5
@@ -114,7 +112,7 @@ class SampleStore:
             pieces: list[bytes | memoryview] = []
             for (index, stamp, own), length in zip(records[:count], lengths, strict=False):
                 pieces += (_ENTRY.pack(index, stamp, length), *own)
-            self._write(pieces, offset)
+            files.write_at(self._descriptor, pieces, offset, bool(self.header[Field.LEAST_FREE]))
             new = 0
             for (index, *_), length in zip(records[:count], lengths, strict=False):
                 new += not self._offsets[index]
@@ -137,14 +135,6 @@ class SampleStore:
                 self._set(Field.IS_FULL, 1)
             self._set(Field.END, end)
         return start, count
-
-    def _write(self, pieces: Pieces, offset: int) -> None:
-        for first in range(0, len(pieces), _PIECES):
-            some = pieces[first : first + _PIECES]
-            length = sum(map(len, some))
-            if os.pwritev(self._descriptor, some, offset) != length:
-                raise OSError("no space is left")
-            offset += length
 
     def _point(self, index: int, offset: int) -> None:
         os.pwrite(self._descriptor, struct.pack("q", offset), _HEADER_BYTES + 8 * int(index))

@@ -36,7 +36,7 @@ HELD_BACK = "the checks of this loader hold workers back, and the same causes ap
 
 def prepare_kernels(waits: bool) -> str:
     """Says why there are none, for a program that could use them."""
-    return build.prepare(waits) if "torchvision.transforms" in sys.modules else ""
+    return build.prepare(waits) if "PIL.Image" in sys.modules else ""
 
 
 def survey(

@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
 ANY_DEPTH = 99  # of subscripts, for a use that sees no member at all, such as `len`
@@ -150,3 +150,15 @@ def attributes_of_others(code: CodeType) -> Iterator[str]:
     for before, step in itertools.pairwise(steps):
         if step.op == "LOAD_ATTR" and before.name != "self":
             yield str(step.name)
+
+
+def drops_the_result(frame: FrameType) -> bool:
+    """Whether the call that it is making is a statement of its own."""
+    return _is_followed_by_a_pop(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_followed_by_a_pop(code: CodeType, offset: int) -> bool:
+    pairs = itertools.pairwise(dis.get_instructions(code))
+    call, after = next((pair for pair in pairs if pair[1].offset > offset), (None, None))
+    return bool(call and after and call.opname.startswith("CALL") and after.opname == "POP_TOP")

@@ -2,6 +2,7 @@
 
 import io
 import os
+import pickle
 import random
 import time
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ import pytest
 import soundfile
 import torch
 import torchvision.io
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFile
 from scipy import signal
 
 from autotune.fast.calls import answers
@@ -63,6 +64,20 @@ def drafted(name):
     return image.copy()
 
 
+def scribbled(name):
+    """A write to one copy shows in its resize, and not in the other's."""
+    image = loaded(name)
+    twin = image.convert(image.mode)
+    ImageDraw.Draw(image).line((0, 0, 50, 30), width=9)
+    return np.hstack([image.resize((12, 8)), twin.resize((12, 8))])
+
+
+def pasted(name):
+    canvas = Image.new("RGB", (70, 50))
+    canvas.paste(Image.open(name).convert("RGB"), (3, 3))
+    return canvas
+
+
 def row(name):
     with h5py.File(name) as file:
         return file["rows"][3]
@@ -74,6 +89,14 @@ IMAGES = [
     lambda name: loaded(io.BytesIO(content(name))),
     lambda name: Image.open(name).convert("RGB").resize((12, 8)),
     lambda name: Image.open(name).convert("RGB").resize((12, 9), Image.NEAREST),
+    lambda name: loaded(name).resize((12, 8)),
+    lambda name: loaded(name).convert("RGB").resize(size=[30, 20], resample=Image.BILINEAR),
+    lambda name: Image.open(name).convert("L").convert("L").convert("RGB").resize((12, 8)),
+    lambda name: np.array(Image.open(name).load()[3, 4], ndmin=1),
+    scribbled,
+    pasted,
+    lambda name: pickle.loads(pickle.dumps(Image.open(name).convert("RGB"))),
+    lambda name: cv2.resize(cv2.imread(name), (12, 8), interpolation=cv2.INTER_AREA),
     lambda name: cv2.imread(name),
     lambda name: cv2.imread(name, cv2.IMREAD_GRAYSCALE),
     lambda name: cv2.imdecode(np.frombuffer(content(name), np.uint8), cv2.IMREAD_UNCHANGED),
@@ -138,6 +161,52 @@ def test_each_call_is_answered_the_second_time(name):
         stage = LibraryStage(store := private_store(2**22), False)
         for _ in range(2):
             with stage.opened(NO_READS):
-                call(name)
+                seen_and_spoilt(call, name)
         counts = store.header().counts
-        assert counts["hits"] == counts["new"] > 0, CALLS[name].index(call)
+        assert counts["hits"] >= counts["new"] > 0, CALLS[name].index(call)
+
+
+@pytest.fixture(params=["a.jpg", "b.png"])
+def kept_small(request):
+    """A file, a stage that has kept only a resize of it, and its pixels."""
+    write(name := request.param, 0)
+    time.sleep(0.03)
+    stage = LibraryStage(private_store(2**22), False)
+    with stage.opened(NO_READS):
+        loaded(name).convert("RGB").resize((12, 8))
+    assert sum(stage.answers.stored.values()) == 12 * 8 * 3 + 1
+    return name, stage, loaded(name).tobytes()
+
+
+def test_pixels_that_are_looked_at_late_are_those_of_the_load(kept_small):
+    name, stage, before = kept_small
+    with stage.opened(NO_READS):
+        image = Image.open(name).convert("RGB")
+    write(name, 3)
+    assert image.tobytes() == before
+
+
+def test_a_late_decode_has_the_switch_of_the_load(monkeypatch):
+    Image.frombytes("RGB", (90, 90), random.Random(0).randbytes(24300)).save("a.jpg")
+    cut, stage = content("a.jpg")[:3000], LibraryStage(private_store(2**22), False)
+    with monkeypatch.context() as allowing, stage.opened(NO_READS):
+        allowing.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+        loaded(io.BytesIO(cut)).resize((9, 9))
+        image = loaded(io.BytesIO(cut))
+    with monkeypatch.context() as allowing:
+        allowing.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+        expected = loaded(io.BytesIO(cut)).tobytes()
+    assert image.tobytes() == expected and not ImageFile.LOAD_TRUNCATED_IMAGES
+
+
+def test_code_that_hands_a_core_to_c_gets_a_real_one(kept_small):
+    name, stage, before = kept_small
+
+    def read(_):
+        canvas = Image.new("RGB", (60, 40))
+        canvas.im.paste(loaded(name).im, (0, 0, 60, 40))
+        return canvas.tobytes()
+
+    reads = SimpleNamespace(dataset=None, collate_fn=read)
+    with LibraryStage(stage.answers.store, False).opened(reads):
+        assert read(0) == before

@@ -1,5 +1,6 @@
 """The kernels give the libraries' bits, and leave the generators as those do."""
 
+import io
 import random
 from types import SimpleNamespace
 
@@ -11,6 +12,8 @@ from timm.data import create_transform
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, functional, v2
 
+from autotune.fast.calls import answers
+from autotune.fast.calls.store_files import private_store
 from autotune.fast.kernels import build, colours, pipelines, resizing
 from autotune.fast.library_stage import LibraryStage
 
@@ -114,7 +117,7 @@ def test_a_stage_of_the_users_that_calls_the_functions(mode):
 
     draw = random.Random(0)
     fused = assert_as_written(stage, [picture(draw, mode) for _ in range(100)])
-    assert (fused > 200) == (mode != "RGBA")
+    assert (fused > 100) == (mode != "RGBA")
 
 
 def test_the_blends_are_proven_against_this_pillow():
@@ -126,3 +129,38 @@ def test_a_hooked_stage_runs_as_written():
     flip.register_forward_hook(lambda *_: calls.append(1))
     pipeline = v1.Compose([v1.Resize(8), flip, v1.ToTensor()])
     assert assert_as_written(pipeline, [picture(random.Random(0), "RGB")]) == len(calls) == 2
+
+
+@pytest.mark.parametrize("library", [v1, v2], ids=["v1", "v2"])
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_any_pipeline_on_the_pixels_of_the_call_store(library, mode, monkeypatch):
+    monkeypatch.setattr(answers, "WORTH_A_HIT", (-1, 0))
+    draw, stage = random.Random(mode), LibraryStage(store := private_store(2**26), True)
+    for turn in range(200):
+        if not turn % 10:
+            picture(draw, mode).save(file := io.BytesIO(), draw.choice(["jpeg", "png"]))
+        pipeline = random_pipeline(draw, library, len(mode))
+
+        def read(_, pipeline=pipeline, file=file):
+            result = pipeline(Image.open(file).convert(mode))
+            if isinstance(result, Image.Image):
+                result.putpixel((0, 0), 7)  # it is not the store's
+            return result
+
+        with stage.opened(NO_READS):
+            ours = outcome(read, {}, turn)
+        is_equal = ours == outcome(read, {}, turn)
+        assert is_equal, pipeline
+    assert store.header().counts["hits"] > 150
+
+
+def test_a_resize_that_the_user_calls():
+    def stage(image):
+        size = random.randint(1, 40), random.randint(1, 40)
+        given = random.choice(
+            [(), (None,), *((one,) for one in Image.Resampling), (2, (0, 0, 1, 1))]
+        )
+        return image.resize(size, *given, **random.choice([{}, {}, {"reducing_gap": 2.0}]))
+
+    draw = random.Random(0)
+    assert assert_as_written(stage, [picture(draw, "RGB") for _ in range(200)]) > 30

@@ -57,14 +57,23 @@ def packed_array(array: Any) -> Packed | None:
     return (array, None) if is_numeric(array) and array.flags.writeable else None
 
 
+def key_of(name: str, source: Source, arguments: object) -> int:
+    return xxh3_128_intdigest(ascii((name, source.identity, arguments)).encode())
+
+
+def is_worth_a_hit(seconds: float, size: int) -> bool:
+    return seconds > WORTH_A_HIT[0] + WORTH_A_HIT[1] * size
+
+
 class Answers:
-    """Of one process. `seconds` and `stored` say what the calls of each name have cost so far."""
+    """Of one process."""
 
     def __init__(self, store: CallStore) -> None:
         self.store = store
         self.decoded: set[object] = set()  # the shapes of what this batch has decoded
-        self.seconds: Counter[str] = Counter()
-        self.stored: Counter[str] = Counter()
+        self.looks_inside_images = False  # the user's code does, and may hand their cores to C
+        self.saved_seconds = 0.0  # spent on what it has stored, and on storing it
+        self.stored: Counter[str] = Counter()  # bytes, by the name of the call
 
     def file(self, file: str | os.PathLike[str] | int) -> Source | None:
         """None for one that is missing, or too new to be told from its next version."""
@@ -91,27 +100,50 @@ class Answers:
         calls that differ only in their `variant`, the first is kept: it may be random."""
         if source is None or not is_simple((arguments, variant)):
             return call()
-        store, variant = self.store, repr(variant)
-        key = xxh3_128_intdigest(ascii((name, source.identity, arguments)).encode())
-        if found := store.get(key):
+        key, variant = key_of(name, source, arguments), repr(variant)
+        if found := self.store.get(key):
             if found[1][0] != variant:
                 return call()
-            store.counts["hits"] += 1
-            return unpack(found[0], found[1][1])
+            self.store.counts["hits"] += 1
+            return unpack(np.require(found[0], requirements=("A", "W")), found[1][1])
+        result, seconds = self.timed(source, call)
+        if seconds is not None and (packed := pack(result)):
+            array, note = packed
+            if is_worth_a_hit(seconds, array.nbytes):
+                size = source.bytes * (variant == "None")
+                self.keep(name, key, array, (variant, note), seconds, size)
+        return result
+
+    def timed(self, source: Source, call: Callable[[], Any]) -> tuple[Any, float | None]:
+        """Runs a call that has missed. No time comes with a result that cannot be kept."""
+        if self.store.is_full:
+            self.store.counts["full"] += 1
+            return call(), None
         with _held_open(source.file) as file:
             began = thread_time()
             result = call()
             seconds = thread_time() - began
-            is_same = file is None or signature_of(file)[:4] == source.identity
-        if store.is_full:
-            store.counts["full"] += 1
-        elif is_same and (packed := pack(result)):
-            array, note = packed
-            if seconds > WORTH_A_HIT[0] + WORTH_A_HIT[1] * array.nbytes:
-                store.put(key, array, (variant, note), source.bytes * (variant == "None"))
-                self.seconds[name] += seconds  # type: ignore[assignment]
-                self.stored[name] += array.nbytes
-        return result
+            return result, seconds if is_unchanged(source._replace(file=file)) else None
+
+    def keep(
+        self,
+        name: str,
+        key: int,
+        array: np.ndarray,
+        note: object,
+        seconds: float,
+        source_bytes: int,
+    ) -> bool:
+        """`seconds` are what a hit will save."""
+        began = thread_time()
+        if is_kept := self.store.put(key, array, note, source_bytes):
+            self.saved_seconds += seconds + thread_time() - began
+            self.stored[name] += array.nbytes
+        return is_kept
+
+
+def is_unchanged(source: Source) -> bool:
+    return source.file is None or signature_of(source.file)[:4] == source.identity  # type: ignore[arg-type]
 
 
 @contextmanager

@@ -5,60 +5,80 @@
 
 from __future__ import annotations
 
+import enum
 import io
 import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from autotune.fast import pixels
-from autotune.fast.calls.answers import Answers, Packed, Source, content
-from autotune.loaders.patches import original_of
+from autotune.fast.calls.answers import Answers, Source, content, is_simple
+from autotune.fast.calls.decoded_image import RESIZE, DecodedImage
+from autotune.platform.bytecode import drops_the_result
 
 SHRUNK = 4  # times fewer pixels, from which a resize is worth the digest of its input
 _DECODED = ("JpegImageFile", "PngImageFile")
 
 
 def load(answers: Answers, usual: Callable[[Any], Any], image: Any) -> Any:
-    kind, library = type(image), sys.modules["PIL.Image"]
+    """Outside Pillow, a call whose result is dropped only asks whether the file decodes."""
+    caller = sys._getframe(2)
+    is_pillows = caller.f_globals.get("__name__", "").startswith("PIL.")
+    if image.tile:
+        _load_unread(answers, usual, image)
+    is_idle = pixels.unread_pixels(image) and not is_pillows and drops_the_result(caller)
+    return None if is_idle else usual(image)
+
+
+def _load_unread(answers: Answers, usual: Callable[[Any], Any], image: Any) -> None:
+    kind = type(image)
     is_known = kind.__name__ in _DECODED and kind.__module__.startswith("PIL.")
-    if not (is_known and image.tile and image.mode in pixels.PIXEL_BYTES and pixels.work_here()):
-        return usual(image)
+    if not (is_known and image.mode in pixels.PIXEL_BYTES and pixels.work_here()):
+        return
     if getattr(image, "is_animated", False) or image.palette or image.fp is None:
-        return usual(image)
+        return
     info, is_png = dict(image.info), kind.__name__ == "PngImageFile"
-    if is_png and image.png.im_text:
-        return usual(image)
-
-    def pack(_: object) -> Packed | None:
-        """A PNG may have more to say after its pixels."""
-        is_all = image.info == info and not (is_png and (image.text or image.private_chunks))
-        return (pixels.array_of(image), None) if is_all else None
-
-    def unpack(array: np.ndarray, _: object) -> Any:
-        image.im = pixels.core_of(array, image.mode)
-        if image._exclusive_fp and image._close_exclusive_fp_after_loading:
-            image.fp.close()
-        vars(image).update(tile=[], readonly=0, map=None, fp=None)
-        if is_png:
-            image.png.close()
-            vars(image).update(png=None, _text={})
-        return original_of(library.Image.load)(image)
-
-    truncated = sys.modules["PIL.ImageFile"].LOAD_TRUNCATED_IMAGES
-    form = image.mode, image.size, repr(image.tile), image.decoderconfig
+    if (is_png and image.png.im_text) or not (source := _source(answers, image.fp)):
+        return
     answers.decoded.add(image.size)
-    arguments = library.__version__, truncated, form
-    return answers.answer(
-        "Pillow's decoder",
-        _source(answers, image.fp),
-        arguments,
-        partial(usual, image),
-        pack,
-        unpack,
-    )
+    decoded = DecodedImage(answers, image, source)
+    if decoded.find(image):
+        _close_as_loading_does(image, is_png)
+    else:
+        _, seconds = answers.timed(source, partial(usual, image))
+        has_more = image.info != info or (is_png and (image.text or image.private_chunks))
+        if seconds is None or has_more or not decoded.adopt(image, seconds):
+            return
+    image.im = decoded.core() if answers.looks_inside_images else pixels.Unread(image, decoded)
+
+
+def _close_as_loading_does(image: Any, is_png: bool) -> None:
+    if image._exclusive_fp and image._close_exclusive_fp_after_loading:
+        image.fp.close()
+    vars(image).update(tile=[], readonly=0, map=None, fp=None)
+    if is_png:
+        image.png.close()
+        vars(image).update(png=None, _text={})
+
+
+def convert(
+    answers: Answers, usual: Callable[..., Any], image: Any, /, *given: Any, **named: Any
+) -> Any:
+    """To the mode that it has, which is a copy."""
+    mode = [*given, *named.values()]
+    if list(map(type, mode)) == [str] and mode[0] == image.mode and named.keys() <= {"mode"}:
+        if _is_stock(image):
+            pixels.load(image)
+        if unread := pixels.unread_pixels(image):
+            twin = image._new(image.im)
+            twin.im = pixels.Unread(twin, unread)
+            return twin
+    return usual(image, *given, **named)
+
+
+def _is_stock(image: Any) -> bool:
+    return type(image).__module__.startswith("PIL.")
 
 
 def _source(answers: Answers, file: Any) -> Source | None:
@@ -70,36 +90,42 @@ def _source(answers: Answers, file: Any) -> Source | None:
 
 
 def is_worth_keeping(answers: Answers, image: Any, size: tuple[int, int]) -> bool:
-    return (
-        image.size in answers.decoded and SHRUNK * size[0] * size[1] <= image.width * image.height
-    )
+    """A resize of an image that is loaded."""
+    before, after = image.width * image.height, size[0] * size[1]
+    if pixels.unread_pixels(image):
+        return 0 < after < before
+    return image.size in answers.decoded and 0 < SHRUNK * after <= before
 
 
 def resize(
-    answers: Answers, usual: Callable[..., Any], image: Any, size: Any, *given: Any, **named: Any
+    answers: Answers, usual: Callable[..., Any], image: Any, /, *given: Any, **named: Any
 ) -> Any:
-    call = partial(usual, image, size, *given, **named)
-    if (
-        type(size) is not tuple
-        or list(map(type, size)) != [int, int]
-        or image.mode not in ("L", "RGB")
-    ):
-        return call()
-    image.load()
-    if not (min(size) > 0 and is_worth_keeping(answers, image, size) and pixels.work_here()):
-        return call()
-    options = [
-        int(value) if isinstance(value, int) else value for value in (*given, *named.values())
-    ]
+    def call(image: Any) -> Any:
+        return usual(image, *given, **named)
+
+    size: Any = given[0] if given else named.get("size")
+    if not (pixels.is_size(size) and _is_stock(image) and image.mode in ("L", "RGB")):
+        return call(image)
+    pixels.load(image)
+    options = [int(v) if isinstance(v, enum.IntEnum) else v for v in (*given, *named.values())]
+    variant = options, list(named)
+    if not (is_worth_keeping(answers, image, size) and is_simple(variant) and pixels.work_here()):
+        return call(image)
+    if isinstance(unread := pixels.unread_pixels(image), DecodedImage):
+        return unread.resized(image, repr(variant), call)
     return answers.answer(
-        "Image.resize",
+        RESIZE,
         content(pixels.array_of(image)),
         sys.modules["PIL.Image"].__version__,
-        call,
+        partial(call, image),
         lambda result: (pixels.array_of(result), None),
         lambda array, _: pixels.image_like(image, array),
-        variant=(size, options, list(named)),
+        variant,
     )
 
 
-CALLS = {"PIL.ImageFile:ImageFile.load": load, "PIL.Image:Image.resize": resize}
+CALLS = {
+    "PIL.ImageFile:ImageFile.load": load,
+    "PIL.Image:Image.convert": convert,
+    "PIL.Image:Image.resize": resize,
+}

@@ -7,6 +7,7 @@ in JSON and the array's bytes, so nothing in it runs. Nothing is overwritten or 
 from __future__ import annotations
 
 import json
+import mmap
 import os
 import struct
 import weakref
@@ -70,12 +71,13 @@ def format_file(descriptor: int, capacity: int) -> None:
 
 
 class CallStore:
-    """Takes the descriptor over. A store that `is_kept` outlives the job, so it checks its sums."""
+    """Takes the descriptor over. A store that `is_kept` outlives the job, and anything may happen
+    to its file: it is never mapped, and checks its sums."""
 
     def __init__(self, descriptor: int, is_kept: bool, least_free: int = 0) -> None:
         self._descriptor, self.is_kept, self._least_free = descriptor, is_kept, least_free
         weakref.finalize(self, files.close_in, os.getpid(), descriptor)
-        self._slots = self.header().slots
+        self._slots, self._mapped = self.header().slots, memoryview(b"")
         self.counts: Counter[str] = Counter()  # of this process, until `save_counts`
         self.is_full = False  # as far as this process knows
 
@@ -99,7 +101,9 @@ class CallStore:
     def resize(self, capacity: int, is_added: bool = False) -> None:
         with files.locked(self._descriptor):
             header = self.header()
-            self._save(header._replace(capacity=capacity + header.capacity * is_added))
+            self._save(header := header._replace(capacity=capacity + header.capacity * is_added))
+            if not self.is_kept and header.capacity > os.fstat(self._descriptor).st_size:
+                os.ftruncate(self._descriptor, header.capacity)
 
     def _find(self, key: int) -> tuple[int, int]:
         """Where its slot is, or an empty one, or 0; and where its entry is, or 0."""
@@ -111,7 +115,7 @@ class CallStore:
         return 0, 0
 
     def get(self, key: int) -> tuple[np.ndarray, Any] | None:
-        """A new array, and the note that was put with it."""
+        """An array, which is the store's own if it is read-only, and the note put with it."""
         try:
             if not (offset := self._find(key)[1]):
                 return None
@@ -120,35 +124,47 @@ class CallStore:
             text = start[_ENTRY.size :][:note_bytes]
             kind, shape, note = json.loads(text)
             if rest == key // _HALF and np.dtype(kind).kind in "biufc":
-                array = np.empty(shape, kind)
-                read = os.preadv(self._descriptor, [array], offset + _ENTRY.size + note_bytes)  # type: ignore[list-item]
-                procfs.leave_out(read)
-                if read == length == array.nbytes and checksum == self._sum(text, array):
+                array = np.ndarray(
+                    shape, kind, self._bytes(length, offset + _ENTRY.size + note_bytes)
+                )
+                if length == array.nbytes and checksum == self._sum(text, array):
                     return array, note
         except (OSError, ValueError, TypeError, OverflowError, MemoryError, struct.error):
             pass
         self.counts["damaged"] += 1
         return None
 
+    def _bytes(self, length: int, offset: int) -> memoryview:
+        if not self.is_kept and offset + length > len(self._mapped):
+            with suppress(OSError):  # under a limit on the address space
+                self._mapped = memoryview(mmap.mmap(self._descriptor, 0, prot=mmap.PROT_READ))
+        if offset + length <= len(self._mapped):
+            return self._mapped[offset : offset + length]
+        content = np.empty(length, np.uint8).data
+        procfs.leave_out(read := os.preadv(self._descriptor, [content], offset))
+        return content[:read]
+
     def _sum(self, text: bytes, array: np.ndarray) -> int:
         return xxh3_64_intdigest(array, xxh3_64_intdigest(text)) if self.is_kept else 0  # type: ignore[arg-type]
 
-    def put(self, key: int, array: np.ndarray, note: object, source_bytes: int) -> None:
-        """`array` is contiguous. What does not fit is left out."""
+    def put(self, key: int, array: np.ndarray, note: object, source_bytes: int) -> bool:
+        """`array` is contiguous. False if it does not fit."""
         text = json.dumps([array.dtype.str, array.shape, note]).encode()
         start = _ENTRY.pack(key // _HALF, self._sum(text, array), len(text), array.nbytes) + text
         try:
             if len(text) > _NOTE_BYTES or not (offset := self._reserve(len(start) + array.nbytes)):
                 raise OSError
-            if os.pwritev(self._descriptor, [start, array], offset) != len(start) + array.nbytes:  # type: ignore[list-item]
-                raise OSError
+            pieces = [start, array.reshape(-1).view(np.uint8)]
+            files.write_at(self._descriptor, pieces, offset, not self.is_kept)
             with files.locked(self._descriptor):  # only now can anybody find it
                 if slot := self._find(key)[0]:
                     os.pwrite(self._descriptor, _SLOT.pack(key % _HALF, offset), slot)
-            self.counts.update(new=1, entries=1, source_bytes=source_bytes)
         except OSError:
             self.is_full = len(text) <= _NOTE_BYTES
             self.counts["full"] += 1
+            return False
+        self.counts.update(new=1, entries=1, source_bytes=source_bytes)
+        return True
 
     def _reserve(self, length: int) -> int:
         with files.locked(self._descriptor):

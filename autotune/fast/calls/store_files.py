@@ -23,7 +23,9 @@ _open: weakref.WeakValueDictionary[tuple[int, str], CallStore] = weakref.WeakVal
 def private_store(capacity: int, name: str = "own") -> CallStore:
     descriptor = files.memory_file(f"{files.OWN_PREFIX}calls-{name}")
     format_file(descriptor, capacity)
-    return CallStore(descriptor, False, int(KEPT_FREE * free_memory()[0]))
+    store = CallStore(descriptor, False, int(KEPT_FREE * free_memory()[0]))
+    store.resize(capacity)
+    return store
 
 
 def store_of_the_job(capacity: int, job: str | None) -> CallStore:

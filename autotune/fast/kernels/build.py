@@ -12,6 +12,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from autotune.platform import system
 
@@ -77,21 +78,18 @@ def prepare(waits: bool) -> str:
 
 def kernels() -> ctypes.CDLL | None:
     """None until they are built."""
-    with suppress(OSError):
-        if not _loaded and _target()[0].exists():
-            library = ctypes.CDLL(str(_target()[0]))
-            library.resize.argtypes = [_ADDRESS, _LONG, *[_INT] * 3, _ADDRESS, *[_INT] * 4]
-            library.look_up.argtypes = [
-                _ADDRESS,
-                _LONG,
-                _LONG,
-                *[_INT] * 3,
-                _ADDRESS,
-                _INT,
-                _ADDRESS,
-                _INT,
-            ]
-            library.sum_of_grays.argtypes, library.sum_of_grays.restype = [_ADDRESS, _LONG], _LONG
-            library.blend.argtypes = [_ADDRESS, _ADDRESS, _LONG, _INT, ctypes.c_float]
-            _loaded.append(library)
+    if not _loaded and os.path.exists(_target()[0]):
+        with suppress(OSError):
+            _loaded.append(_load(_target()[0]))
     return _loaded[0] if _loaded else None
+
+
+def _load(path: Path) -> ctypes.CDLL:
+    library = ctypes.CDLL(str(path))
+    source: list[Any] = [_ADDRESS, _LONG, _LONG, _INT, _INT]
+    library.resize.argtypes = [_ADDRESS, _LONG, *[_INT] * 3, _ADDRESS, *[_INT] * 4]
+    library.widen.argtypes = [*source, _ADDRESS]
+    library.look_up.argtypes = [*source, _INT, _ADDRESS, _INT, _ADDRESS, _INT]
+    library.sum_of_grays.argtypes, library.sum_of_grays.restype = [_ADDRESS, _LONG], _LONG
+    library.blend.argtypes = [_ADDRESS, _ADDRESS, _LONG, _INT, ctypes.c_float]
+    return library

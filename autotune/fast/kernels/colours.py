@@ -62,7 +62,7 @@ def _jitter(is_v2: bool, stage: Any, picture: Picture) -> bool:
             library = sys.modules["torchvision.transforms.functional"]
             picture.become(library.adjust_hue(picture.image(), factor))
         else:
-            picture.array = _enhanced(picture.array, kind, factor)
+            picture.array = _enhanced(picture.rows(), kind, factor)
             picture.has_info &= kind == SATURATION  # the others blend with a new image
     return True
 

@@ -12,6 +12,8 @@ import torch
 
 from autotune.fast import pixels
 from autotune.fast.kernels import resizing
+from autotune.fast.kernels.build import kernels
+from autotune.fast.pixels import is_size
 
 V1, V2 = "torchvision.transforms.transforms", "torchvision.transforms.v2._geometry"
 
@@ -23,8 +25,8 @@ class Picture:
         self.become(image)
 
     def become(self, image: Any) -> None:
-        image.load()
-        self.source, self.array, self.has_info = image, pixels.array_of(image), True
+        pixels.load(image)
+        self.source, self.array, self.has_info = image, pixels.view_of(image), True
         self._first = self.array
 
     @property
@@ -35,10 +37,21 @@ class Picture:
         """Has its shape, for the functions that draw."""
         return _outline(*self.array.shape[:2])
 
+    def rows(self) -> np.ndarray:
+        """In Pillow's layout, apart from any gap between them."""
+        array, library = self.array, kernels()
+        height, width, pixel = array.shape
+        if pixel == 1 or array.strides[1] == 4:
+            return array if array.strides[1] == pixel else np.ascontiguousarray(array)
+        wide = np.empty((height, width, 4), np.uint8)
+        assert library
+        library.widen(array.ctypes.data, *array.strides[:2], width, height, wide.ctypes.data)
+        return wide
+
     def image(self) -> Any:
         if self.array is self._first:
             return self.source
-        image = pixels.image_like(self.source, self.array)
+        image = pixels.image_like(self.source, self.rows())
         image.info = image.info if self.has_info else {}
         return image
 
@@ -54,9 +67,9 @@ class Picture:
 
     def resize(self, height: int, width: int, name: str) -> None:
         if resizing.can_resize(name, *self.size):
-            self.array = resizing.resized(self.array, width, height, name)
+            self.array = resizing.resized(self.rows(), width, height, name)
         else:
-            image = pixels.image_like(self.source, self.array)
+            image = pixels.image_like(self.source, self.rows())
             self.array = pixels.array_of(image.resize((width, height), resizing.FILTERS[name]))
 
 
@@ -74,10 +87,6 @@ def _filter(mode: Any) -> str | None:
     return name if name in resizing.FILTERS else None
 
 
-def is_pair(size: Any) -> bool:
-    return type(size) in (tuple, list) and list(map(type, size)) == [int, int] and min(size) > 0
-
-
 def drawn_by_v2(stage: Any, picture: Picture) -> dict[str, Any]:
     draw = getattr(stage, "make_params", None) or stage._get_params
     return draw([picture.outline()])
@@ -91,7 +100,7 @@ def resized_size(stage: Any, width: int, height: int) -> tuple[int, int] | None:
     if len(size) == 1 and type(short := size[0]) is int:
         long = int(short * max(width, height) / min(width, height))
         size = (long, short) if width <= height else (short, long)
-    return (size[0], size[1]) if is_pair(size) else None
+    return (size[0], size[1]) if is_size(size) else None
 
 
 def _resize(stage: Any, picture: Picture) -> bool:
@@ -103,18 +112,15 @@ def _resize(stage: Any, picture: Picture) -> bool:
 
 
 def resize_call(call: Any, picture: Picture) -> bool:
-    """`call` is a partial of the function that resizes a Pillow image."""
-    size, number = call.keywords["size"], call.keywords["interpolation"]
-    name = next((name for name, own in resizing.FILTERS.items() if own == number), None)
-    if not (name and type(size) is list and is_pair(size)) or (size[1], size[0]) == picture.size:
-        return False
-    picture.resize(size[0], size[1], name)
+    """`call` is a partial of `Image.resize`, with a filter that has a kernel."""
+    (width, height), number = call.keywords["size"], call.keywords["resample"]
+    picture.resize(height, width, resizing.NAMES[number])
     return True
 
 
 def _center_crop(stage: Any, picture: Picture) -> bool:
     width, height = picture.size
-    if not is_pair(size := stage.size) or size[0] > height or size[1] > width:
+    if not is_size(size := stage.size) or size[0] > height or size[1] > width:
         return False
     picture.crop(round((height - size[0]) / 2), round((width - size[1]) / 2), *size)
     return True
@@ -122,7 +128,7 @@ def _center_crop(stage: Any, picture: Picture) -> bool:
 
 def _resized_crop(is_v2: bool, stage: Any, picture: Picture) -> bool:
     if not (
-        (name := _filter(stage.interpolation)) and is_pair(stage.size) and stage.antialias is True
+        (name := _filter(stage.interpolation)) and is_size(stage.size) and stage.antialias is True
     ):
         return False
     if is_v2:
@@ -138,7 +144,7 @@ def _timms_crop(stage: Any, picture: Picture) -> bool:
     is_drawn = isinstance(stage.interpolation, tuple | list)
     if not (
         all(map(_filter, stage.interpolation if is_drawn else [stage.interpolation]))
-        and is_pair(stage.size)
+        and is_size(stage.size)
     ):
         return False
     picture.crop(*stage.get_params(picture.outline(), stage.scale, stage.ratio))
@@ -157,7 +163,7 @@ def _random_crop(is_v2: bool, stage: Any, picture: Picture) -> bool:
         and stage.padding_mode == "constant"
         and stage.fill == 0
     )
-    if stage.pad_if_needed or not is_simple or not is_pair(stage.size):
+    if stage.pad_if_needed or not is_simple or not is_size(stage.size):
         return False
     if is_v2:
         box = drawn_by_v2(stage, picture)
@@ -171,7 +177,9 @@ def _random_crop(is_v2: bool, stage: Any, picture: Picture) -> bool:
 
 
 def _flip(axis: int, stage: Any, picture: Picture) -> bool:
-    if torch.rand(1) < stage.p:
+    drawn, chance = torch.rand(1), stage.p
+    is_exact = type(chance) is float and (256 * chance).is_integer()  # in any dtype
+    if (drawn.item() if is_exact else drawn) < chance:
         picture.array = picture.array[:, ::-1] if axis else picture.array[::-1]
     return True
 

@@ -1,6 +1,6 @@
 // Resizing with the bits of Pillow's two fixed-point passes, a lookup that ends a pipeline, and
 // the blends of colour jitter.
-// Pixels have one byte, or four. Build it without contracting floating-point operations.
+// Pixels have one byte or four, unless said otherwise. Build it without contracting floating-point operations.
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -167,6 +167,24 @@ int resize(const uint8_t *from, int64_t step, int width, int height, int pixel, 
     }
     free(middle), free(x.first), free(x.weights), free(y.first), free(y.weights);
     return works;
+}
+
+// Copies pixels of three or four bytes into rows of four. Steps may be negative.
+void widen(const uint8_t *from, int64_t row_step, int64_t pixel_step, int width, int height, uint32_t *to) {
+    for (int y = 0; y < height; y++, from += row_step, to += width) {
+        int x = 0;
+#ifdef __AVX2__
+        const __m128i spread = _mm_setr_epi8(0, 1, 2, -1, 3, 4, 5, -1, 6, 7, 8, -1, 9, 10, 11, -1);
+        for (; pixel_step == 3 && x + 6 <= width; x += 4) {
+            __m128i four = _mm_shuffle_epi8(_mm_loadu_si128((const __m128i *)(from + 3 * x)), spread);
+            _mm_storeu_si128((__m128i *)(to + x), _mm_or_si128(four, _mm_set1_epi32(0xff000000)));
+        }
+#endif
+        for (; x < width; x++) {
+            const uint8_t *at = from + x * pixel_step;
+            to[x] = at[0] | at[1] << 8 | at[2] << 16 | 0xff000000u;
+        }
+    }
 }
 
 #define LOOK_UP(Value)                                                                   \

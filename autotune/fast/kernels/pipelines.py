@@ -1,6 +1,6 @@
 """Runs a `Compose`: each run of known stages through the kernels, any other as it is written.
 
-Stages of the user's own still gain where they call torchvision's `resize` or `to_tensor`.
+Stages of the user's own still gain where they resize an image, or call torchvision's `to_tensor`.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autotune.fast import pixels
-from autotune.fast.kernels import colours, endings, geometry
+from autotune.fast.kernels import colours, endings, geometry, resizing
 from autotune.fast.kernels.build import kernels
 from autotune.loaders.describe import name_of
 from autotune.loaders.patches import Patch, calls_to, library_slot
@@ -32,9 +32,10 @@ COMPOSES = (
     "torchvision.transforms.v2._container:Compose.forward",
 )
 TO_TENSOR = "torchvision.transforms.functional:to_tensor"
-RESIZE = "torchvision.transforms._functional_pil:resize"
+RESIZE = "PIL.Image:Image.resize"
 FIRST_CHECKS, CHECK_EVERY = 2, 256  # results of each run that are compared with the library's
 _MOVES = geometry.STAGES | colours.STAGES
+_RESIZE = _MOVES[geometry.V1, "Resize"]
 _LIBRARIES = ("torchvision.", "timm.")
 _METHODS = ("forward", "__call__", "transform", "_transform", "get_params", "make_params")
 ResizeIsCached = Callable[[Any, tuple[int, int]], bool]
@@ -97,7 +98,7 @@ class Pipelines:
     """Of one process."""
 
     def __init__(self, resize_is_cached: ResizeIsCached | None = None) -> None:
-        self._resize_is_cached = resize_is_cached
+        self.resize_is_cached = resize_is_cached
         self._plans: dict[tuple[int, ...], tuple[list[Any], list[Any]]] = {}
         self._calls: Counter[object] = Counter()
         self._failed: set[object] = set()
@@ -145,45 +146,31 @@ class Pipelines:
             return usual(*given, **named)
         return self._run(_Run([], [(usual, ())]), given[0])
 
-    def _resize(self, usual: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
-        """As torchvision's own `resize` calls it."""
-        is_usual = len(given) == 1 and named.keys() == {"size", "interpolation"}
-        if not is_usual or self._is_in_a_run or not _is_main():
-            return usual(*given, **named)
-        if self._resize_is_cached and geometry.is_pair(size := named["size"]):
-            given[0].load()
-            if self._resize_is_cached(given[0], size):
-                return usual(*given, **named)
-        return self._run(_Run([(partial(usual, **named), geometry.resize_call)], []), given[0])
+    def _resize(self, usual: Callable[..., Any], image: Any, /, *given: Any, **named: Any) -> Any:
+        if (asked := _plain_resize(*given, **named)) and not self._is_in_a_run and _is_main():
+            if tuple(asked["size"]) != image.size:
+                return self._run(_Run([(partial(usual, **asked), geometry.resize_call)], []), image)
+        return usual(image, *given, **named)
 
     def _run(self, run: _Run, image: Any) -> Any:
-        """Inside, the library's functions are its own, so that they can check the kernels."""
+        if not _has_kernels(image):
+            return self._inside(_as_written, run.stages, image)
+        if self.resize_is_cached and run.moves and run.moves[0][1] is _RESIZE:
+            pixels.load(image)
+            size = geometry.resized_size(run.moves[0][0], *image.size)
+            if size and self.resize_is_cached(image, size):
+                image, run = run.moves[0][0](image), run._replace(moves=run.moves[1:])
+        return self._inside(self._run_known, run, image)
+
+    def _inside(self, work: Callable[..., Any], *arguments: object) -> Any:
+        """Here the library's functions are its own, so that they can check the kernels."""
         was, self._is_in_a_run = self._is_in_a_run, True
         try:
-            return self._run_if_known(run, image)
+            return work(*arguments)
         finally:
             self._is_in_a_run = was
 
-    def _run_if_known(self, run: _Run, image: Any) -> Any:
-        library = sys.modules.get("PIL.Image")
-        is_image = (
-            library
-            and isinstance(image, library.Image)
-            and type(image).__module__.startswith("PIL.")
-        )
-        if not (
-            is_image and image.mode in ("RGB", "L") and min(image.size) > 0 and pixels.work_here()
-        ):
-            return _as_written(run.stages, image)
-        if (
-            run.moves
-            and run.moves[0][1] is geometry.STAGES[geometry.V1, "Resize"]
-            and self._resize_is_cached
-        ):
-            image.load()
-            size = geometry.resized_size(run.moves[0][0], *image.size)
-            if size and self._resize_is_cached(image, size):
-                image, run = run.moves[0][0](image), run._replace(moves=run.moves[1:])
+    def _run_known(self, run: _Run, image: Any) -> Any:
         kind = (image.mode, *map(type, stages := run.stages))
         if self.seconds is not None:
             self.known.update(dict.fromkeys(map(name_of, stages)))
@@ -207,6 +194,23 @@ class Pipelines:
             log.debug("the kernels differ from %s, which now run as written", kind)
             self._failed.add(kind)
         return expected
+
+
+def _plain_resize(
+    size: Any = None, resample: Any = None, *more: Any, **named: Any
+) -> dict[str, Any]:
+    """The arguments of `Image.resize`, if a kernel can do that."""
+    resample = resizing.FILTERS["bicubic"] if resample is None else resample
+    is_known = isinstance(resample, int) and resample in resizing.NAMES and pixels.is_size(size)
+    return {"size": size, "resample": resample} if is_known and not (more or named) else {}
+
+
+def _has_kernels(image: Any) -> bool:
+    library = sys.modules.get("PIL.Image")
+    is_image = library and isinstance(image, library.Image)
+    if not (is_image and type(image).__module__.startswith("PIL.")):
+        return False
+    return image.mode in ("RGB", "L") and min(image.size) > 0 and pixels.work_here()
 
 
 def _is_main() -> bool:

@@ -9,8 +9,10 @@ import numpy as np
 
 from autotune.fast import pixels
 from autotune.fast.kernels.build import kernels
+from autotune.loaders.patches import original_of
 
 FILTERS = {"bilinear": 2, "bicubic": 3}  # with Pillow's numbers
+NAMES = {number: name for name, number in FILTERS.items()}
 NARROW = 50  # times as high as wide: some releases of Pillow treat such an image in their own way
 # From and to, each as width and height. They lie on both sides of each border of `_is_down_first`.
 _PROOFS = (
@@ -26,8 +28,6 @@ def _is_down_first(width: int, height: int, new_width: int, new_height: int) -> 
 
 def _resized(array: np.ndarray, width: int, height: int, name: str, chooses: bool) -> np.ndarray:
     rows, columns, pixel = array.shape
-    if array.strides[1] != pixel:
-        array = np.ascontiguousarray(array)
     result, library = np.empty((height, width, pixel), np.uint8), kernels()
     source = array.ctypes.data, array.strides[0], columns, rows, pixel
     order = chooses and _is_down_first(columns, rows, width, height)
@@ -45,7 +45,8 @@ def _chooses_the_order(name: str) -> bool | None:
         for *before, width, height in _PROOFS:
             image = sys.modules["PIL.Image"].frombytes(mode, tuple(before), noise)
             array = pixels.array_of(image)
-            expected = pixels.array_of(image.resize((width, height), FILTERS[name]))[..., :3]
+            usual = original_of(type(image).resize)(image, (width, height), FILTERS[name])
+            expected = pixels.array_of(usual)[..., :3]
             ways = {
                 w
                 for w in ways

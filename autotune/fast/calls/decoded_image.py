@@ -1,0 +1,136 @@
+"""The pixels of an image file, for as long as a read has not looked at them.
+
+What the read does first decides what is kept: a small resize of them, or else all of them.
+"""
+
+from __future__ import annotations
+
+import copy
+import io
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from autotune.fast import pixels
+from autotune.fast.calls.answers import Answers, Source, is_unchanged, is_worth_a_hit, key_of
+from autotune.loaders.patches import item_slot, patched, to
+
+DECODER, RESIZE = "Pillow's decoder", "Image.resize"
+_NOTHING = np.zeros(1, np.uint8)
+
+
+class DecodedImage:
+    """Call `find`, and where that fails, decode the image and call `adopt`."""
+
+    def __init__(self, answers: Answers, image: Any, source: Source) -> None:
+        self._answers, self._source, self._mode, self._size = (
+            answers,
+            source,
+            image.mode,
+            image.size,
+        )
+        self._truncated = sys.modules["PIL.ImageFile"].LOAD_TRUNCATED_IMAGES
+        form = image.mode, image.size, repr(image.tile), image.decoderconfig
+        self._arguments = sys.modules["PIL.Image"].__version__, self._truncated, form
+        self._stored: np.ndarray | None = None  # all pixels, without Pillow's padding
+        self._plain: Any = None  # an image that has them, and that nobody writes to
+        self._twin: Any = None  # an image that can decode them
+        self._seconds, self._is_new, self._is_whole = 0.0, False, False
+
+    def _key(self, name: str) -> int:
+        return key_of(name, self._source, self._arguments)
+
+    def find(self, image: Any) -> bool:
+        """True if the store knows that this file decodes."""
+        store = self._answers.store
+        if found := store.get(self._key(DECODER)):
+            self._stored = found[0]
+        elif store.get(self._key("it decodes")):
+            file = self._source.file
+            content = image.fp.getvalue() if file is None else os.pread(file, self._source.bytes, 0)  # type: ignore[arg-type]
+            if not is_unchanged(self._source):
+                return False
+            self._twin = _twin_of(image, _Content(content))
+        else:
+            return False
+        store.counts["hits"] += 1
+        return True
+
+    def adopt(self, image: Any, seconds: float) -> bool:
+        """`image` has just been decoded. False if that was too quick to be worth keeping."""
+        self._plain, self._seconds, self._is_new = image._new(image.im), seconds, True
+        return is_worth_a_hit(seconds, image.width * image.height * len(image.mode))
+
+    def _image(self) -> Any:
+        if self._plain is None and self._stored is not None:
+            self._plain = sys.modules["PIL.Image"].frombytes(self._mode, self._size, self._stored)
+        elif self._plain is None:
+            library = sys.modules["PIL.ImageFile"]
+            switch = to(item_slot(vars(library), "LOAD_TRUNCATED_IMAGES"), self._truncated)
+            with patched([switch]):
+                self._twin.load()
+            self._plain = self._twin._new(self._twin.im)
+        return self._plain
+
+    def _keep(self, key: int, array: np.ndarray) -> None:
+        source_bytes, self._is_new = self._source.bytes * self._is_new, False
+        self._answers.keep(DECODER, key, array, None, self._seconds, source_bytes)
+        self._seconds = 0.0
+
+    def _keep_whole(self) -> None:
+        if self._stored is None and not (self._is_whole or self._answers.store.is_full):
+            self._is_whole = True
+            self._keep(self._key(DECODER), _packed(self._image()))
+
+    def view(self) -> np.ndarray:
+        self._keep_whole()
+        return pixels.array_of(self._image()) if self._stored is None else self._stored
+
+    def core(self) -> Any:
+        self._keep_whole()
+        if self._stored is None:
+            return self._image().im.copy()
+        return sys.modules["PIL.Image"].frombytes(self._mode, self._size, self._stored).im
+
+    def resized(self, image: Any, variant: str, resize: Callable[[Any], Any]) -> Any:
+        """Of resizes that differ in their `variant`, the first is kept: it may be random."""
+        answers, key = self._answers, self._key(RESIZE)
+        found = answers.store.get(key)
+        if found and found[1] == variant:
+            answers.store.counts["hits"] += 1
+            height, width, _ = found[0].shape
+            small = sys.modules["PIL.Image"].frombytes(self._mode, (width, height), found[0])
+            return image._new(small.im)
+        if found:
+            return resize(image)
+        result, seconds = answers.timed(
+            Source(None, 0), lambda: resize(image._new(self._image().im))
+        )
+        is_kept = seconds is not None and answers.keep(
+            RESIZE, key, _packed(result), variant, seconds, 0
+        )
+        if is_kept and self._is_new:
+            self._keep(self._key("it decodes"), _NOTHING)
+        return result
+
+
+def _packed(image: Any) -> np.ndarray:
+    return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, -1)
+
+
+class _Content(io.BytesIO):
+    """Of a class that the call cache leaves alone."""
+
+
+def _twin_of(image: Any, file: io.BytesIO) -> Any:
+    """Of an image that is not loaded."""
+    twin = object.__new__(type(image))
+    vars(twin).update(vars(image), fp=file, tile=list(image.tile), info=dict(image.info))
+    vars(twin).update(_fp=file, _exclusive_fp=False, filename="")
+    if png := vars(image).get("png"):
+        twin.png = copy.copy(png)
+        vars(twin.png).update(fp=file, queue=list(png.queue), im_info=twin.info)
+    return twin
