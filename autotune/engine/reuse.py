@@ -5,6 +5,7 @@ The program sees workers that restart, and pays for persistent ones.
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import os
 import threading
@@ -13,43 +14,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from autotune.engine.stages import Layer, Stage, WorkerStart, with_stages
+from autotune.engine.starting_point import SAVED_SECONDS, StartingPoint
 from autotune.loaders import rng, torch_internals
-from autotune.loaders.native_rng import NATIVE_GENERATORS
 from autotune.loaders.rebuild import stock_copy
-from autotune.state.snapshot import CHECK_SHARE, Snapshot, objection
+from autotune.state.snapshot import CHECK_SHARE
 from autotune.state.values import are_equal
-from autotune.state.walk import ReadWalk
 
-SAVED_SECONDS = 0.3  # by not starting workers, of which a look at the dataset may take its share
 IDLE_SECONDS = 30.0  # after which they end: they hold memory, and the program's pipes
 STRIKES = 2  # passes in a row whose workers were of no further use
 Start = Callable[[DataLoader], Iterator[Any]]
 
 
-class _StartingPoint:
-    """All that a worker gets from the process which starts it."""
-
-    def __init__(self, reads: Any, init: object, in_a_fork: bool = False) -> None:
-        walk = ReadWalk(reads, whole=True, more=[init], in_a_fork=in_a_fork)
-        self.generators = [*walk.generators, *NATIVE_GENERATORS]
-        is_blind = objection(walk, SAVED_SECONDS) or walk.native_draws or walk.unseedable
-        self.memory = None if is_blind else Snapshot(walk)
-        self._rest = self._the_rest()
-
-    def _the_rest(self) -> object:
-        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        return modes, os.getcwd(), dict(os.environ), list(map(rng.raw_state_of, self.generators))
-
-    def has_moved(self) -> bool:
-        return not self.memory or bool(self.memory.changes()) or self._rest != self._the_rest()
-
-
 class Restarting(Stage):
-    """torch's workers are told thrice to resume: to look at themselves, to say that they have,
+    """torch's workers are told thrice to resume: to go back to their start, to say that they have,
     and to start anew. `shared` holds the next seed, and a flag for each worker. `rewinds` counts
     the other times that they are told so, within a pass."""
 
@@ -61,19 +41,21 @@ class Restarting(Stage):
 
     def start(self, worker: int, init: Callable[[], None]) -> None:
         if not self._resumes:
-            self._first = _StartingPoint(self._reads, self._init, in_a_fork=True)
+            gc.freeze()  # a collection would copy every page of objects that it has inherited
+            self._first = StartingPoint(self._reads, self._init, in_a_fork=True)
             self._states = list(map(rng.state_of, self._first.generators))
         self._worker = worker
         init()
 
-    def resume(self, start: Callable[[], None]) -> bool:
+    def resume(self, start: Callable[[], None], stages: Sequence[Stage]) -> bool:
         if self._rewound < self._rewinds.value:
             self._rewound += 1
             return True
         self._resumes += 1
         if self._resumes % 3 == 1:
-            memory = self._first.memory
-            self._shared[1 + self._worker] = bool(memory and not memory.changes())
+            for stage in stages:
+                stage.end_pass()
+            self._shared[1 + self._worker] = self._first.go_back()
         elif self._resumes % 3 == 0:
             for generator, state in zip(self._first.generators, self._states, strict=True):
                 rng.set_state(generator, state)
@@ -114,7 +96,7 @@ class KeptWorkers:
             crew.stop()
         if (
             self._strikes >= STRIKES
-            or not (point := _StartingPoint(loader, _users_init(loader))).memory
+            or not (point := StartingPoint(loader, _users_init(loader))).memory
         ):
             return start(loader)
         return ReusedPass(_Crew(loader, stages, point, start), self._put_back)
@@ -157,7 +139,7 @@ class _Crew:
     timer: threading.Timer | None = None
 
     def __init__(
-        self, loader: DataLoader, stages: Sequence[Stage], point: _StartingPoint, start: Start
+        self, loader: DataLoader, stages: Sequence[Stage], point: StartingPoint, start: Start
     ) -> None:
         self._point, self._pid = point, os.getpid()
         self._settings = _settings_of(loader, stages)
@@ -191,7 +173,7 @@ class _Crew:
         )
 
     def is_as_new(self) -> bool:
-        """Whether their reads and their `worker_init_fn` have left all as they found it."""
+        """Whether their reads and their `worker_init_fn` have left nothing behind."""
         self._shared[1:] = [0] * (len(self._shared) - 1)
         with suppress(Exception):
             torch_internals.resume_workers(self.iterator, times=2)

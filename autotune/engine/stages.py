@@ -47,7 +47,10 @@ class Stage:
     def before_restart(self) -> None:
         """In the training process, before workers that are reused run `start` again."""
 
-    def resume(self, start: Callable[[], None]) -> bool:
+    def end_pass(self) -> None:
+        """In a worker that may be reused: let go of what reads have made. `start` comes next."""
+
+    def resume(self, start: Callable[[], None], stages: Sequence[Stage]) -> bool:
         """In a worker that is told to resume. False: there is no pass to prepare for yet."""
         return True
 
@@ -64,7 +67,7 @@ class WorkerStart:
         for stage in reversed(self.stages):
             start = partial(stage.start, worker, start)
         # First: torch goes on after an error in here, which it reports with the first batch.
-        resume = partial(self.stages[0].resume, start) if self.stages else lambda: True
+        resume = partial(self.stages[0].resume, start, self.stages) if self.stages else lambda: True
         torch_internals.fetch_in_worker_through(partial(through, self.stages), resume)
         start()
 

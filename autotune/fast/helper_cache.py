@@ -34,7 +34,7 @@ class HelperCache:
         self.new, self.hits, samples = [], 0, []
         self._thread = threading.get_ident()
         with standing_in(self._sites, self._answer):
-            self._is_outdated = self._state.watch_reads() if self._state.is_quick else bool
+            self._is_outdated = self._state.watch_reads()
             for self._index in indices:
                 samples.append(read_one(self._dataset, self._index))
         return samples
@@ -52,7 +52,7 @@ class HelperCache:
             return usual(*values, **named)
         stamp = digest(ascii((site, values, named))) // 2
         record = self.checked.get(int(index), stamp)
-        if record and self._is_outdated():  # by an earlier read
+        if record and (not self._state.is_quick or self._is_outdated()):  # by an earlier read
             return usual(*values, **named)
         if record and not self.checks_due:
             self.hits += 1

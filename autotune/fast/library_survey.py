@@ -20,6 +20,7 @@ from autotune.fast.calls.store_files import private_store
 from autotune.fast.library_stage import LibraryStage
 from autotune.loaders import torch_internals
 from autotune.loaders.batches import size_of
+from autotune.platform.procfs import run_queue_clock
 from autotune.schema.records import Shortcuts
 from autotune.schema.units import GIB
 
@@ -44,16 +45,18 @@ def _samples(loader: DataLoader) -> Iterator[object]:
 
 def measure(loader: DataLoader, knobs: frozenset[str], on_read: Callable[[], None]) -> LibraryCosts:
     """Each way of reading gets samples of its own."""
-    samples, sizes = _samples(loader), list[int]()
+    samples, sizes, queued = _samples(loader), list[int](), run_queue_clock()
 
     def cost(stage: LibraryStage, most: int = MOST_SAMPLES) -> tuple[float, float, int]:
         """Of a sample, the CPU time and the time blocked; and how many were read."""
-        sample, count, began, cpu = None, 0, perf_counter(), process_time()
+        sample, count = None, 0
         with stage.opened(loader):
+            began, cpu, without_core = perf_counter(), process_time(), queued()
             for count, sample in enumerate(itertools.islice(samples, most), 1):  # noqa: B007
                 if count >= 2 and perf_counter() - began > PASS_SECONDS:
                     break
-        cpu, seconds, count = process_time() - cpu, perf_counter() - began, max(1, count)
+            cpu, seconds = process_time() - cpu, perf_counter() - began - (queued() - without_core)
+        count = max(1, count)
         sizes.append(size_of(sample).bytes)
         on_read()
         return cpu / count, max(0.0, seconds - cpu) / count, count
@@ -84,7 +87,9 @@ def measure(loader: DataLoader, knobs: frozenset[str], on_read: Callable[[], Non
             pipelines.resize_is_cached = partial(pillow.is_worth_keeping, answers)
         fill_cpu, _, count = cost(stage)
         stored, counts = sum(answers.stored.values()) // count, answers.store.header().counts
-        left = max(0.0, fill_cpu - answers.saved_seconds / count)
+        # As a share, which a change in the machine's pace between two passes leaves alone.
+        reading = max(1e-9, fill_cpu * count - answers.storing_seconds)
+        left = found.kernel_cpu * max(0.0, 1 - answers.saved_seconds / reading)
         copying = HIT_SECONDS * counts["entries"] / count + COPY_SECONDS * stored
         found = replace(
             found,

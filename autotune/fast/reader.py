@@ -281,6 +281,7 @@ class Reader:
             self._is_clean = self._state.reads_left_no_trace([*self._traced.values()])
         rest = indices[len(first) :]
         side_by_side = self._threads > 1 and len(rest) > 1
+        undo_writes = self._state.undoing()
         if side_by_side and not self._pool:
             self._pool = ThreadPoolExecutor(self._threads, READ_THREAD)
         with self._opened(draws):
@@ -298,6 +299,7 @@ class Reader:
             pass_on(inputs)
         if side_by_side and not self._is_clean:
             draws.undo()
+            undo_writes()  # the stock reads will make them again
             self._threads = 0
             return None
         if draws.happened:

@@ -40,6 +40,9 @@ class SampleStage(Stage):
             if self.store and self.state.summaries() != before:
                 self.store.drop(Dropped.BY_WORKER)
 
+    def end_pass(self) -> None:
+        self.state = self.reader = None
+
     def fetch(self, reads: Reads, request: object, inner: Fetch) -> object:
         assert self.state
         self.reader = self.reader or Reader(

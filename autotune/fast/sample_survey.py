@@ -95,9 +95,7 @@ class _Survey:
     def run(self, batch: list[int], limits: Limits, fast_options: FastOptions) -> Shortcuts:
         cost, harmless = self._read_as_stock()
         found = Shortcuts(*cost, rows=self.rows, harmless=harmless, ranks=limits.ranks)
-        found = replace(
-            found, can_reuse=not harmless, scratch=tuple(self.judge.scratch), batch_size=len(batch)
-        )
+        found = replace(found, scratch=tuple(self.judge.scratch), batch_size=len(batch))
         if costs := self._batched_costs(batch):
             found = replace(found, read_cpu=costs[0], batched_cpu=costs[1], can_batch=True)
             return replace(found, why_no_cache="its rows are in memory", why_no_threads=NO_WAITS)
@@ -112,7 +110,9 @@ class _Survey:
         options, why = self._options(found)
         if walk.unseedable:
             options, why = [], f"{walk.unseedable} draws from a generator that cannot be watched"
-        elif unchecked := objection(walk, sum(cost) * self.rows):
+        elif unchecked := objection(walk, sum(cost) * self.rows) or objection(
+            walk, sum(cost) * len(batch), only_large=True
+        ):
             options, why = [], f"{unchecked}. {ROWS_ADVICE.rstrip('.')}"
         if not options:
             return replace(found, why_no_cache=why, why_no_threads=why)

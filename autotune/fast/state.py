@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from autotune.schema.records import Shortcuts
@@ -26,8 +28,8 @@ class DatasetAlone:
 
 
 class DatasetState:
-    """In a worker, nothing but reads can change the large values that are its own copy. They are
-    looked at only after reads that may be stored, and only where that costs a small share."""
+    """In a worker, nothing but reads can change the large values that are its own copy. So they
+    are looked at only after reads."""
 
     def __init__(
         self, dataset: object, found: Shortcuts, static_data: bool, in_worker: bool = False
@@ -48,11 +50,15 @@ class DatasetState:
         self._now = Snapshot(walk, with_shared=True, most_seconds=most)
         self.generators = walk.generators
         read = self._found.read_cpu + self._found.read_blocked
-        affordable = CHECK_SHARE * read * self._found.batch_size
-        has_more = any(most < probe.seconds <= affordable for probe in walk.probes)
-        self._with_large = Snapshot(walk, most_seconds=affordable) if has_more else None
-        look = sum(probe.seconds for probe in walk.probes if probe.seconds <= most)
-        self.is_quick = look <= max(QUICK_SECONDS, CHECK_SHARE * read)  # to look after each read
+        has_more = any(probe.seconds > most for probe in walk.probes)
+        self._with_large = Snapshot(walk) if has_more else None
+        look = sum(probe.seconds for probe in walk.probes)
+        is_quick = look <= max(QUICK_SECONDS, CHECK_SHARE * read)
+        self.is_quick = is_quick and not has_more  # to look after each read
+
+    def undoing(self) -> Callable[[], None]:
+        """The function puts back each reference that has been replaced since the last look."""
+        return partial(copy.copy(self._now).undo, lambda *_: True)
 
     def changes(self) -> list[str]:
         """Since the last look."""
@@ -86,7 +92,7 @@ class DatasetState:
         """Call it after reads. False if skipping them would lose a write, or if they made a
         generator, whose draws nobody has watched."""
         written, known = self.changes(), len(self.generators)
-        if traced and self._with_large:
+        if self._with_large:
             written += self._counted(self._with_large.changes())
         self._note(written)
         self.tracer.hold(traced, kept_content=bool(written))

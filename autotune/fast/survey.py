@@ -11,8 +11,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from autotune.engine.passes import can_share_slots
+from autotune.engine.starting_point import StartingPoint
 from autotune.fast import library_survey
-from autotune.fast.capacity import cache_capacity
+from autotune.fast.capacity import beside_all_workers, cache_capacity
 from autotune.fast.comparison import SEEDS
 from autotune.fast.kernels import build
 from autotune.fast.library_stage import LibraryStage
@@ -31,6 +32,9 @@ from search_spaces.knobs import SAMPLE_KNOBS
 
 log = logging.getLogger(__name__)
 
+TOO_LARGE = (
+    "under a tenth of the data would fit. A larger memory_limit or sample_cache_dir makes room"
+)
 HELD_BACK = "the checks of this loader hold workers back, and the same causes apply"
 
 
@@ -74,9 +78,22 @@ def _survey(
 ) -> Shortcuts:
     torch.set_num_threads(1)
     before_any_write(_stop)
+    is_asked = "reuse_workers" in fast_options.knobs and not why_no_samples
+    start = StartingPoint(loader, loader.worker_init_fn, in_a_fork=True) if is_asked else None
     if loader.num_workers and loader.worker_init_fn:
         torch_internals.pose_as_worker(0, loader.num_workers, SEEDS[0], loader.dataset)
         loader.worker_init_fn(0)
+    found = _try_reads(loader, limits, fast_options, why_no_samples, messages)
+    return replace(found, can_reuse=bool(start and start.go_back()))
+
+
+def _try_reads(
+    loader: DataLoader,
+    limits: Limits,
+    fast_options: FastOptions,
+    why_no_samples: str,
+    messages: MessageFile,
+) -> Shortcuts:
     found, knobs = none_because(why_no_samples), fast_options.knobs
     try:
         if not why_no_samples:
@@ -88,14 +105,15 @@ def _survey(
         costs = library_survey.measure(loader, knobs, partial(messages.expect, "batch"))
     except Stopped as why:
         return none_because(str(why))
-    room = cache_capacity(limits, None, (loader.batch_size or 1) * costs.output_bytes)
+    batch_bytes = (loader.batch_size or 1) * costs.output_bytes
+    room = cache_capacity(limits, None, batch_bytes)
     rows = length_of(loader.dataset) or 0
     calls = replace(
         costs.found, rows=rows, ranks=limits.ranks, room=min(room, fast_options.most_bytes or room)
     )
-    return _joined(
-        found if "sample_cache" in knobs else replace(found, cut=""), calls, fast_options
-    )
+    found = found if "sample_cache" in knobs else replace(found, cut="")
+    samples, calls = (beside_all_workers(one, limits, batch_bytes) for one in (found, calls))
+    return _joined(samples, calls, fast_options)
 
 
 def _stop(path: str) -> None:
@@ -116,9 +134,11 @@ def _joined(samples: Shortcuts, calls: Shortcuts, fast_options: FastOptions) -> 
     whole = calls.kernel_cpu + read[1]
     by_calls = calls.share * calls.hit_cpu + (1 - calls.share) * calls.kernel_cpu + read[1]
     by_cut = samples.share * samples.hit_cpu + (1 - samples.share) * whole if samples.cut else whole
+    if samples.cut and samples.share < 1 - WORTH_CACHING:
+        found = replace(found, cut="", why_no_cache=TOO_LARGE)
     if not calls.calls or (by_calls > WORTH_CACHING * whole and not fast_options.keep_dir):
         return found
-    if samples.cut and by_calls > AS_GOOD * by_cut:
+    if found.cut and by_calls > AS_GOOD * by_cut:
         return replace(found, calls=calls.calls) if fast_options.keep_dir else found
     costs = {
         name: getattr(calls, name)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from autotune.engine.passes import MakeIterator
 from autotune.fast.fast_reads import FastReads
@@ -55,8 +55,7 @@ class LiveShortcuts:
     ) -> Iterator[Any]:
         """With the knobs that suit any loader, and leave its workers and its draws alone."""
         knobs = open_knobs(self._space) - set(SAMPLE_KNOBS)
-        if not loader.num_workers or isinstance(loader.dataset, IterableDataset):
-            knobs -= {"reuse_workers"} if loader.num_workers else {"reuse_workers", "shared_slots"}
+        knobs -= set() if loader.num_workers else {"reuse_workers", "shared_slots"}
         if not knobs:
             return make(loader)
         self.untuned = self.untuned or FastReads(self._fast_options, limits, waits=False)

@@ -85,12 +85,13 @@ def samples_repeat(loader: DataLoader, tuner: LiveTuner) -> bool:
     if is_steady and not (profile.draws or profile.effects.may_draw):
         return True
     with _preflight(loader, tuner) as preflight:  # it may only be shuffled
-        passes = [
-            _read_whole(preflight, loader.num_workers, seed, COUNTING_SECONDS / 2)
-            for seed in (SEED, 1)
-        ]
-    ended = [Counter(tuple(d.values()) for d in one.digests) for one in passes if one and one.ended]
-    return len(ended) == 2 and ended[0] == ended[1]
+        passes = []
+        for seed in (SEED, 1):
+            reads = _read_whole(preflight, loader.num_workers, seed, COUNTING_SECONDS / 2)
+            if not (reads and reads.ended):
+                return False
+            passes.append(Counter(tuple(digest.values()) for digest in reads.digests))
+    return passes[0] == passes[1]
 
 
 @contextmanager

@@ -8,18 +8,20 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from autotune.live.announce import say
+from autotune.live.first_workers import workers_to_fill
 from autotune.live.stream_checks import Epoch, check_count, check_reads, other_count, samples_repeat
 from autotune.live.stream_watch import StreamWatch, held_iterator
 from autotune.live.tuner import LiveTuner
 from autotune.live.watch import Diverged
 from autotune.machine.ranks import is_lead_rank
-from autotune.schema.records import Finding, Settings, Trial
+from autotune.schema.records import Finding, Settings, Timing, Trial
 from autotune.state.walk import ReadWalk
 from search_spaces import SearchSpace
 from search_spaces.space import PRESETS
 
 UNTIL_AN_EPOCH_ENDS = (
-    "a stream changes them only after a whole epoch in which the loop waits for it"
+    "a stream changes them only after a whole epoch in which the loop waits for it, and more"
+    " workers would find a core"
 )
 ASK = "To have its workers tuned anyway, ask for a range, as with --set num_workers=0..8"
 MAX_CHECKS = 5  # of worker counts, between two epochs
@@ -171,7 +173,15 @@ def why_no_other_count(loader: DataLoader, tuner: LiveTuner) -> str | None:
 
 
 def may_be_tuned(tuner: LiveTuner) -> bool:
-    """Now or later. A stream that the loop hardly waits for is not worth its checks."""
+    """Now or later. A stream that other workers would not speed up is not worth its checks."""
     if tuner.why_untuned != UNTIL_AN_EPOCH_ENDS:
         return not tuner.why_untuned
-    return all(t.timing and t.timing.waiting > tuner.policy.idle_waiting for t in tuner.trials)
+    return all(trial.timing and _could_gain(trial.timing, tuner) for trial in tuner.trials)
+
+
+def _could_gain(timing: Timing, tuner: LiveTuner) -> bool:
+    is_known = timing.reads and tuner.given.num_workers and not has_asked_for_workers(tuner)
+    is_full = (
+        is_known and workers_to_fill(tuner.limits.cores, timing.reads) <= tuner.given.num_workers
+    )
+    return timing.waiting > tuner.policy.idle_waiting and not is_full

@@ -155,6 +155,11 @@ class Added(_Answering):
         self._files: list[OpenFile] = getattr(self, "_files", [])
         init()
 
+    def end_pass(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            del self._state, self._tracer, self._judge
+
     @property
     def signature(self) -> object:
         return (

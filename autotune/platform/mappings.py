@@ -46,12 +46,15 @@ def shared_mappings(pid: int | str = "self") -> list[Mapping]:
     return found
 
 
-def inodes_mapped_for_writing() -> frozenset[int]:
-    """By this process or, as it may be a worker, by those that started it."""
+def inodes_mapped_for_writing(by_other_ranks: bool) -> frozenset[int]:
+    """By this process or, as it may be a worker, by those that started it. Other ranks are children
+    of one of those."""
     pids = [os.getpid(), os.getppid()]
     with suppress(psutil.Error):
         pids.append(psutil.Process(pids[-1]).ppid())
-    return frozenset(mapping.inode for pid in pids for mapping in shared_mappings(pid))
+        for parent in pids[1:] if by_other_ranks else ():
+            pids += [child.pid for child in psutil.Process(parent).children()]
+    return frozenset(mapping.inode for pid in set(pids) for mapping in shared_mappings(pid))
 
 
 def _inherited_mappings() -> list[Mapping]:

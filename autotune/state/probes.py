@@ -24,7 +24,7 @@ class Probe(NamedTuple):
     kind: Literal["reference", "content", "length", "addresses", "attributes"]
     is_shared: bool = False  # in memory that forked processes share
     seconds: float = PROBE_SECONDS
-    source: Any = None  # the value that is digested, or the namespace
+    source: Any = None  # the value that is digested, the namespace, or a reference's slot
 
 
 def is_within(path: str, others: Collection[str]) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from autotune.loaders.patches import original_of
 from autotune.loaders.reachable import container_base
 from autotune.schema.units import format_seconds
-from autotune.state.probes import Probe, is_within
+from autotune.state.probes import Place, Probe, is_within
 from autotune.state.values import FEW, digest, is_plain
 from autotune.state.walk import Reads, ReadWalk
 
@@ -24,11 +24,11 @@ ROWS_ADVICE = (
 )
 
 
-def objection(walk: ReadWalk, saved_seconds: float) -> str:
+def objection(walk: ReadWalk, saved_seconds: float, only_large: bool = False) -> str:
     """Why one look at this state cannot vouch for reads that save that much. Empty if it can."""
     for path, why in walk.unchecked.items():
         return f"{path} cannot be checked for changes: {why}"
-    seconds = sum(probe.seconds for probe in walk.probes)
+    seconds = sum(p.seconds for p in walk.probes if p.seconds > FREE_SECONDS * only_large)
     if seconds <= max(FREE_SECONDS, CHECK_SHARE * saved_seconds):
         return ""
     costliest = max(walk.probes, key=lambda probe: probe.seconds)
@@ -74,10 +74,14 @@ class Snapshot:
         except Exception:  # a list has shrunk, or a buffer was closed
             return list(map(_or_nothing, self._reads))
 
+    def __copy__(self) -> Snapshot:
+        twin = object.__new__(Snapshot)
+        vars(twin).update(vars(self), _named=dict(self._named))
+        return twin
+
     def from_now(self) -> Snapshot:
         """Another of the same values. This one will still report what has changed so far."""
         twin = copy.copy(self)
-        twin._named = dict(self._named)
         twin.changes()
         return twin
 
@@ -96,6 +100,18 @@ class Snapshot:
                 if not is_within(path, self._ignored)
             }
         )
+
+    def undo(self, may_undo: Callable[[Place, object, object], bool]) -> None:
+        """Puts back each reference that was replaced or added since the last look, if `may_undo`
+        agrees. It gets the place, the old value or None, and the new one."""
+        for probe, old in zip(self._probes, self._values, strict=True):
+            if probe.kind == "reference" and (new := _or_nothing(probe.read)) is not old:
+                if may_undo(probe.place, old, new):
+                    probe.source.put(old)
+            elif probe.kind == "attributes":
+                for name in self._names(probe) - self._named[id(probe)]:
+                    if may_undo(probe.place.inner(f".{name}"), None, probe.source[name]):
+                        del probe.source[name]
 
     def _differences(self, probe: Probe, old: object, new: object) -> list[str]:
         is_by_identity = probe.kind == "reference" and not (

@@ -155,7 +155,7 @@ class ReadWalk:
                 self._queue(member, place)
 
     def _follow(self, slot: Slot, place: Place, use: _Use | None = None) -> None:
-        self.probes.append(Probe(place, slot.get, "reference"))
+        self.probes.append(Probe(place, slot.get, "reference", source=slot))
         value = original_of(slot.get())
         if type(value) in (type, types.BuiltinFunctionType, types.FunctionType):
             self.functions.append(slot)

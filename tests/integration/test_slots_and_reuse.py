@@ -1,8 +1,10 @@
 """A program cannot tell that its buffers and its workers are used again."""
 
+import atexit
 import gc
 import os
 import random
+from functools import partial
 
 import numpy as np
 import pytest
@@ -97,6 +99,31 @@ def test_workers_serve_until_the_dataset_changes():
 def test_what_reads_wrote_is_gone_by_the_next_epoch():
     loader = BOTH.apply(DataLoader(Counting(4), 4, num_workers=1))
     assert [batch[0].tolist() for _ in range(4) for batch in loader] == [[1, 2, 3, 4]] * 4
+
+
+class Opening(Rows):
+    """Reads on from where its file stands, and has a library's object take notes."""
+
+    file = None
+
+    def __getitem__(self, index):
+        if self.file is None:
+            self.file = open(self.path, "rb")  # noqa: SIM115
+            self.keep(self.file)
+        self.notes.reads = getattr(self.notes, "reads", 0) + 1
+        return self.file.read(1)[0], self.notes.reads, os.getpid()
+
+
+@pytest.mark.parametrize("stays_open", [False, True])
+def test_a_reused_worker_opens_its_file_anew(stays_open, tmp_path):
+    data = Opening(2)
+    data.path, data.notes = tmp_path / "bytes", torch.nn.Identity()
+    data.keep = partial(atexit.register, id) if stays_open else id
+    data.path.write_bytes(bytes(range(9)))
+    loader = BOTH.apply(DataLoader(data, 2, num_workers=1))
+    [first], [second] = plainly(list(loader)), plainly(list(loader))
+    assert first[:2] == second[:2] == [(torch.int64, [0, 1]), (torch.int64, [1, 2])]
+    assert (first[2] != second[2]) == stays_open
 
 
 class Shifted:

@@ -72,7 +72,7 @@ class Answers:
         self.store = store
         self.decoded: set[object] = set()  # the shapes of what this batch has decoded
         self.looks_inside_images = False  # the user's code does, and may hand their cores to C
-        self.saved_seconds = 0.0  # spent on what it has stored, and on storing it
+        self.saved_seconds = self.storing_seconds = 0.0  # spent on the calls that it has kept
         self.stored: Counter[str] = Counter()  # bytes, by the name of the call
 
     def file(self, file: str | os.PathLike[str] | int) -> Source | None:
@@ -137,7 +137,8 @@ class Answers:
         """`seconds` are what a hit will save."""
         began = thread_time()
         if is_kept := self.store.put(key, array, note, source_bytes):
-            self.saved_seconds += seconds + thread_time() - began
+            self.saved_seconds += seconds
+            self.storing_seconds += thread_time() - began
             self.stored[name] += array.nbytes
         return is_kept
 
