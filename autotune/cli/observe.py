@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from autotune.cli.output import note
 from autotune.diagnosis.observed import bottleneck_of
 from autotune.diagnosis.slow_ranks import about_ranks
-from autotune.launcher.launch import loader_name
+from autotune.launcher.launch import loader_names
 from autotune.launcher.program import started
 from autotune.live.run_directory import RunOptions
 from autotune.report.observed import closing_text, loader_text
@@ -21,9 +21,10 @@ def observe_program(command: Sequence[str], options: RunOptions) -> int:
     by_loader: dict[str, list[Observed]] = {}
     for report in reports:
         by_loader.setdefault(report.loader, []).append(report.seen)
+    names = loader_names([*{report.loader: report.role for report in reports}.values()])
     loaders = {
-        loader_name(position): sorted(ranks, key=lambda seen: seen.rank)
-        for position, ranks in enumerate(by_loader.values())
+        name: sorted(ranks, key=lambda seen: seen.rank)
+        for name, ranks in zip(names, by_loader.values(), strict=True)
     }
     for name, ranks in loaders.items():
         bottleneck = bottleneck_of(max(ranks, key=lambda seen: seen.waiting))

@@ -12,8 +12,9 @@ from autotune.errors import TuneError
 from autotune.fast.fast_reads import FastReads
 from autotune.fast.options import FastOptions
 from autotune.loaders import torch_internals
+from autotune.loaders.accelerate import PASS_ON, pass_knobs_through_accelerate
 from autotune.loaders.rebuild import PLAIN_CLASS, drop_shortcuts, inner_loader
-from search_spaces.knobs import Settings
+from search_spaces.knobs import SAMPLE_KNOBS, Settings
 
 NOT_STOCK = "the loader iterates in a way of its own"
 
@@ -40,7 +41,14 @@ def give_shortcuts(loader: Any, settings: Settings, reads: FastReads) -> None:
         arguments = (base, vars(settings), tuple(reads.fast_options))
         return _unpickle, arguments, torch_internals.attributes_without_iterator(self)
 
+    def pass_on(other: DataLoader) -> None:
+        """One that iterates in a way of its own gets those that suit any loader."""
+        off = () if torch_internals.has_stock_iterator(other) else SAMPLE_KNOBS
+        give_shortcuts(other, settings.change(**{k: getattr(Settings, k) for k in off}), reads)
+
     members = {"__reduce_ex__": __reduce_ex__, PLAIN_CLASS: base, "_autotune_reads": reads}
+    members[PASS_ON] = pass_on
+    pass_knobs_through_accelerate()
     inner.__class__ = torch_internals.subclass_with_iterators(base, make_iterator, members)
 
 

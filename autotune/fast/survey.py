@@ -78,7 +78,7 @@ def _survey(
 ) -> Shortcuts:
     torch.set_num_threads(1)
     before_any_write(_stop)
-    is_asked = "reuse_workers" in fast_options.knobs and not why_no_samples
+    is_asked = "reuse_workers" in fast_options.knobs
     start = StartingPoint(loader, loader.worker_init_fn, in_a_fork=True) if is_asked else None
     if loader.num_workers and loader.worker_init_fn:
         torch_internals.pose_as_worker(0, loader.num_workers, SEEDS[0], loader.dataset)

@@ -35,6 +35,10 @@ class ConfiguredTuner(LiveTuner):
         elif why_untuned != UNTIL_AN_EPOCH_ENDS:
             self._say_why(why_untuned)
 
+    def begin_with_the_config(self) -> None:
+        """For a stream that has passed its checks."""
+        self.why_untuned, self.wanted = None, self.configured
+
     def run_preflight(self, loader: DataLoader, plan: IndexPlan, walk: ReadWalk) -> None:
         is_first = self.checks.probe is None
         super().run_preflight(loader, plan, walk)
@@ -44,7 +48,7 @@ class ConfiguredTuner(LiveTuner):
             say(f"the sample cache is off: {why}")
 
     def stop_tuning(self, why: str, for_safety: bool = False) -> None:
-        is_said = self.in_use not in (None, self.given)  # as it goes back
+        is_said = self.passes.in_use not in (None, self.given)  # as it goes back
         super().stop_tuning(why, for_safety)
         self.settled = True
         if not is_said:

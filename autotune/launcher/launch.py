@@ -1,6 +1,7 @@
 """Runs a program to its end, or until it is tuned, and collects what its loaders found."""
 
 import subprocess
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 from autotune.diagnosis.slow_ranks import about_ranks
 from autotune.launcher.program import StartedProgram, started
-from autotune.live.run_directory import LoaderReport, RunOptions
+from autotune.live.run_directory import LoaderReport, Role, RunOptions
 from autotune.schema.records import Run
 
 
@@ -48,16 +49,21 @@ def _stop_once_settled(program: StartedProgram) -> int:
     return 0
 
 
-def loader_name(position: int) -> str:
-    """The training loader comes first."""
-    return ("train", "eval")[position] if position < 2 else f"eval-{position}"
+def loader_names(roles: Sequence[Role]) -> list[str]:
+    """The training loader comes first. Another that is shuffled, with gradients on, trains too."""
+    names, counts = list[str](), Counter[str]()
+    for role in roles:
+        kind = "train" if not names or (role.with_gradients and role.shuffled) else "eval"
+        counts[kind] += 1
+        names.append(kind if counts[kind] == 1 else f"{kind}-{counts[kind]}")
+    return names
 
 
 def _named(reports: list[LoaderReport], seconds: float) -> dict[str, Run]:
-    runs: dict[str, Run] = {}
-    for report in (report for report in reports if not report.own.rank):
+    runs, leading = {}, [report for report in reports if not report.own.rank]
+    for name, report in zip(loader_names([one.role for one in leading]), leading, strict=True):
         program = report.run.program and replace(report.run.program, seconds=seconds)
-        runs[loader_name(len(runs))] = replace(_with_all_ranks(report, reports), program=program)
+        runs[name] = replace(_with_all_ranks(report, reports), program=program)
     return runs
 
 

@@ -1,6 +1,7 @@
 """`adaptive`: a loader that tunes itself."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import TypeVar
 
 from torch.utils.data import DataLoader
@@ -9,6 +10,7 @@ from autotune.cache import entry_in
 from autotune.live.dispatch import iterate
 from autotune.live.space import live_space
 from autotune.live.tuner import LiveTuner
+from autotune.loaders.accelerate import PASS_ON, pass_knobs_through_accelerate
 from autotune.loaders.rebuild import inner_loader, rebuild, settings_of
 from autotune.loaders.torch_internals import attributes_without_iterator, subclass_with_iterators
 from autotune.schema.arguments import parse_memory_limit, parse_space, parse_switch
@@ -63,9 +65,16 @@ def _make_adaptive(
     space: SearchSpace | None,
     exact: bool,
 ) -> DataLoader:
+    return _give_tuner(
+        loader,
+        LiveTuner(cache, memory_limit, policy, space=space, exact=exact),
+        (cache, memory_limit, space, exact),
+    )
+
+
+def _give_tuner(loader: DataLoader, tuner: LiveTuner, options: tuple[object, ...]) -> DataLoader:
     """The tuner lives on a class of its own, so that a framework's rebuilt loader keeps it."""
     base = getattr(type(loader), "_autotune_base", type(loader))
-    tuner = LiveTuner(cache, memory_limit, policy, space=space, exact=exact)
 
     def __iter__(self: DataLoader) -> Iterator[object]:
         return iterate(self, tuner, base.__iter__, base.__iter__ is not DataLoader.__iter__)
@@ -73,11 +82,13 @@ def _make_adaptive(
     def __reduce_ex__(self: DataLoader, protocol: int) -> tuple[object, ...]:
         return (
             _unpickle,
-            (base, cache, memory_limit, space, exact),
+            (base, *options),
             attributes_without_iterator(self),
         )
 
     members = {"__iter__": __iter__, "__reduce_ex__": __reduce_ex__, "_autotune_base": base}
+    members[PASS_ON] = partial(_give_tuner, tuner=tuner, options=options)
+    pass_knobs_through_accelerate()
     loader.__class__ = subclass_with_iterators(
         base, tuner.open_untuned, {**members, "_autotune_tuner": tuner}
     )

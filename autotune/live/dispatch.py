@@ -59,7 +59,7 @@ def iterate(
     if why_untuned == UNTIL_AN_EPOCH_ENDS and settings == tuner.given:
         return StreamPass(loader, tuner)
     if why_untuned or (tuner.why_untuned and not tuner.is_seeded) or settings != tuner.given:
-        tuner.in_use, asked = settings, tuner.clock.now()
+        tuner.passes.in_use, asked = settings, tuner.clock.now()
         batches = plain(loader)
         return Measured(batches, tuner, asked) if tuner.why_untuned else batches
     epochs = Epochs(loader, tuner)

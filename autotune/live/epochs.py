@@ -77,8 +77,8 @@ class Epochs(Forwarding, Restartable):
 
     def _begin(self) -> None:
         tuner, epoch, self._begun = self._tuner, self._epoch, True
-        self._is_brief, self._pass = tuner.begin_epoch(), tuner.passes
-        epoch.salt, epoch.is_exact = hash((this_rank(), tuner.passes)), tuner.is_exact
+        self._is_brief, self._pass = tuner.begin_epoch(), tuner.passes.count
+        epoch.salt, epoch.is_exact = hash((this_rank(), tuner.passes.count)), tuner.is_exact
         kept = self._segments.pop() if self._segments else None
         while self._segments:
             self._segments.pop().stop()
@@ -101,7 +101,7 @@ class Epochs(Forwarding, Restartable):
                 self._workers_copy = WorkersCopy(epoch.loader, tuner.seconds_at_stake())
             elif tuner.is_seeded and not tuner.given.num_workers:
                 epoch.seeds = BatchSeeds(generators_of(walk.generators))
-                epoch.reads_are_random = tuner.reads_are_random or bool(tuner.why_untuned)
+                epoch.reads_are_random = tuner.passes.reads_are_random or bool(tuner.why_untuned)
                 epoch.draws_natively = bool(walk.native_draws)
             epoch.is_seeded = tuner.is_seeded
             may_have_grown = not self._keeps_its_workers and tuner.may_have_outgrown_memory(walk)
@@ -175,7 +175,7 @@ class Epochs(Forwarding, Restartable):
     def _deliver_from(self, segment: Segment) -> None:
         tuner, epoch = self._tuner, self._epoch
         self._batches, self._meter, self._got = segment.batches, None, 0.0
-        tuner.in_use = segment.settings
+        tuner.passes.in_use = segment.settings
         self._ran_with.add((segment.settings, tuner.retunes))
         if effort := tuner.effort_for(segment.settings):
             whole_epoch = not self._delivered
@@ -221,7 +221,7 @@ class Epochs(Forwarding, Restartable):
             with guarded(tuner):
                 tuner.estimate_shortcuts(self._epoch.loader)
                 tuner.start_round_if_due()
-                tuner.update_report()
+                tuner.reporter.update(tuner)
             self._switch(even_to_the_same=drift.is_lasting)
         return batch
 
@@ -293,13 +293,14 @@ class Epochs(Forwarding, Restartable):
         if self._epoch.loader.batch_sampler is not None and segment.feed.pending:
             self._samples += length_of(segment.feed.pending[0]) or 0
         segment.feed.delivered()
-        self._delivered = self._tuner.epoch_lengths[-1] = self._delivered + 1
-        self._tuner.reads_are_random |= self._epoch.reads_are_random
+        self._delivered += 1
+        self._tuner.passes.note_delivered(self._delivered)
+        self._tuner.passes.reads_are_random |= self._epoch.reads_are_random
 
     def _time_the_epoch(self, last_step: float) -> None:
         tuner = self._tuner
         stretch = tuner.time.sums.since(self._sums)
-        if stretch.batches != self._delivered or self._pass != tuner.passes:
+        if stretch.batches != self._delivered or self._pass != tuner.passes.count:
             return  # another pass of this loader ran meanwhile
         (settings, tuning), *others = self._ran_with
         seconds = stretch.seconds + last_step
@@ -316,7 +317,9 @@ class Epochs(Forwarding, Restartable):
         self._learn(epoch_ended=True)
         with guarded(self._tuner):
             self._tuner.estimate_shortcuts(self._epoch.loader)
-            self._tuner.update_report(afresh=not self._pass & (self._pass - 1))  # ever more rarely
+            self._tuner.reporter.update(
+                self._tuner, afresh=not self._pass & (self._pass - 1)
+            )  # ever more rarely
         self._epoch.order.finish()
 
     def _learn(self, epoch_ended: bool) -> None:
@@ -344,7 +347,7 @@ class Epochs(Forwarding, Restartable):
                 return
             self._check(self._delivered)
         feed.is_open = False
-        if tuner.may_overlap and tuner.wanted.num_workers:
+        if tuner.price.may_overlap and tuner.wanted.num_workers:
             self._start_following()
         elif tuner.given.num_workers:  # at once, since the loop may be about to change the dataset
             self._segments.pop().stop()

@@ -45,7 +45,7 @@ def guarded(tuner: LiveTuner) -> Iterator[None]:
         if is_from_a_signal_handler(error):
             raise
         give_up(tuner, error)
-        tuner.settled = True
+        tuner.stop_measuring()
 
 
 def give_up(tuner: LiveTuner, error: Exception) -> None:

@@ -19,7 +19,7 @@ def metrics(loader: object) -> dict[str, float]:
             f"This {type(loader).__name__} is not adaptive, so nothing measures it. Pass the loader"
             " that autotune.adaptive(loader) returns."
         )
-    settings = tuner.in_use or inner_loader(loader)
+    settings = tuner.passes.in_use or inner_loader(loader)
     values: dict[str, float] = {
         "loader/workers": settings.num_workers,
         "loader/prefetch_factor": settings.prefetch_factor or 0,

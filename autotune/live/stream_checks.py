@@ -5,7 +5,6 @@ import multiprocessing
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -65,8 +64,7 @@ def check_count(loader: DataLoader, tuner: LiveTuner, workers: int, own: Epoch |
         check.clearance.add(fewer)
         return tuner.checks.clearance.add(check.clearance)
     found, known = check.workload, tuner.workload
-    tuner.workload = replace(
-        known,
+    tuner.note_workload(
         shards=found.shards or known.shards,
         worker_bytes=found.worker_bytes,
         worker_start_cpu=found.worker_start_cpu,

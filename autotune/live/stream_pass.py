@@ -3,7 +3,6 @@
 import weakref
 from array import array
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -78,7 +77,7 @@ class StreamPass(Forwarding):
                 raise
             give_up(tuner, error)
             return self._begin(given)
-        self._batches, tuner.in_use = self._pass.batches, settings
+        self._batches, tuner.passes.in_use = self._pass.batches, settings
         self._meter = effort and LoopMeter.of(tuner, settings, self._pass, True, effort)
         self._finished_meter: LoopMeter | None = None
 
@@ -92,7 +91,8 @@ class StreamPass(Forwarding):
         tuner.time.add_batch(self._counted_until - asked, self._counted_until - before)
         self._waited += self._counted_until - asked
         self._taken += 1
-        self._delivered = tuner.epoch_lengths[-1] = self._delivered + 1
+        self._delivered += 1
+        tuner.passes.note_delivered(self._delivered)
         if self._taken == self._length:  # a loop that knows the length never asks past the end
             self._note_epoch()
         return batch
@@ -143,7 +143,7 @@ class StreamPass(Forwarding):
         if not self._delivered:
             return self._begin(self._tuner.given)
         self._rest, self._meter, self._watch = rest_of(self._loader, self._marks), None, None
-        self._tuner.in_use = self._tuner.given
+        self._tuner.passes.in_use = self._tuner.given
 
     def _note_epoch(self) -> None:
         if self._is_whole and self._taken:
@@ -158,7 +158,7 @@ class StreamPass(Forwarding):
         if meter and tuner.why_untuned == UNTIL_AN_EPOCH_ENDS:
             meter.workload = tuner.workload
             if not self._meter and tuner.trials and (trial := meter.trial()):
-                tuner.trials[-1] = replace(trial, seconds=tuner.trials[-1].seconds)
+                tuner.amend_last_trial(trial)
 
     def _end(self) -> None:
         if self._taken != self._length:
@@ -168,7 +168,7 @@ class StreamPass(Forwarding):
         if self._watch:
             self._watch.end()
         with guarded(self._tuner):
-            self._tuner.update_report()
+            self._tuner.reporter.update(self._tuner)
 
     def _learn(self, epoch_ended: bool) -> None:
         tuner, meter, self._meter = self._tuner, self._meter, None

@@ -1,7 +1,6 @@
 """Chooses a stream's settings as each epoch begins. In mid-epoch, its workers hold its position."""
 
 import math
-from dataclasses import replace
 from operator import attrgetter
 from typing import Any
 
@@ -49,7 +48,7 @@ class StreamTuning:
                 return self._configured(loader, tuner)
             if tuner.why_untuned == UNTIL_AN_EPOCH_ENDS:
                 if self.own_epoch and tuner.trials and may_be_tuned(tuner):
-                    self.begin_tuning(loader, tuner, tuner.trials.pop())
+                    self.begin_tuning(loader, tuner, tuner.trials[-1])
             elif not tuner.why_untuned:
                 self._hold_to_what_was_checked(loader, tuner)
             if not tuner.why_untuned and is_disposable(tuner):
@@ -70,7 +69,7 @@ class StreamTuning:
             check_count(loader, tuner, tuner.configured.num_workers, None)
             if not tuner.checks.clearance.permits(tuner.configured, tuner.given, tuner.given):
                 raise Diverged("that many workers could change its samples")
-            tuner.why_untuned, tuner.wanted = None, tuner.configured
+            tuner.begin_with_the_config()
         elif not tuner.why_untuned:
             self._hold_to_what_was_checked(loader, tuner)
         return tuner.wanted
@@ -86,14 +85,12 @@ class StreamTuning:
             raise Diverged(f"its samples could not be found again if a worker failed. {ASK}")
 
     def begin_tuning(self, loader: DataLoader, tuner: LiveTuner, own: Trial) -> None:
-        """`own` has timed the user's settings, and the tuner has yet to learn of it."""
+        """`own` has timed the user's settings."""
         try:
             self._check(loader, tuner)
         except Diverged as error:
-            tuner.trials.append(own)
-            return self._stop(tuner, error)
-        tuner.reopen()
-        tuner.learn(own)
+            return self._stop(tuner, error, own)
+        tuner.learn_again(own, reopens=True)
 
     def note_pass(self, watch: StreamWatch | None) -> None:
         self._watch = watch
@@ -104,7 +101,7 @@ class StreamTuning:
         self.counted.add(workers)
         if settings == tuner.given and (is_new or epoch.samples):
             self.own_epoch = epoch
-            tuner.workload = replace(tuner.workload, samples=epoch.samples, batches=epoch.batches)
+            tuner.note_workload(samples=epoch.samples, batches=epoch.batches)
         elif own and own.samples and epoch.samples and is_new:
             if epoch.samples != own.samples:
                 change = f"{epoch.samples:,} samples an epoch, not {own.samples:,}"
@@ -127,21 +124,18 @@ class StreamTuning:
             check_count(loader, tuner, workers, self.own_epoch)
             if tuner.checks.clearance.permits(tuner.wanted, given, given):
                 self._cleared.add(workers)
-            tuner.reopen()  # the check has also shown what a worker takes
-            tuner.learn(tuner.trials.pop())
+            tuner.learn_again(tuner.trials[-1], reopens=True)  # now with what a worker takes
         if tuner.wanted.num_workers not in self._cleared:
-            tuner.wanted = tuner.in_use or given
+            tuner.stay()
 
-    def _stop(self, tuner: LiveTuner, error: Diverged) -> None:
-        if tuner.in_use != tuner.given:
+    def _stop(self, tuner: LiveTuner, error: Diverged, own: Trial | None = None) -> None:
+        if tuner.passes.in_use != tuner.given:
             say(f"going back to your loader's own settings: {error}")
-        own = next((t for t in tuner.trials[::-1] if t.settings == tuner.given), None)
-        if own:
-            tuner.trials.remove(own)
+        own = own or next((t for t in tuner.trials[::-1] if t.settings == tuner.given), None)
         tuner.checks.clearance.add(error.clearance)
         tuner.stop_tuning(str(error), for_safety=True)
         if own:  # the program may end before they have run again
-            tuner.learn(own)
+            tuner.learn_again(own)
 
     def _tell_of_the_order(self, tuner: LiveTuner) -> None:
         finding = Finding("stream-order", _ORDER)

@@ -6,7 +6,6 @@ import atexit
 import logging
 import os
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -15,21 +14,25 @@ from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from autotune.cache import entry_in, read_entry, write_entry
+from autotune.cache import entry_in
 from autotune.engine.passes import MakeIterator
 from autotune.fast.options import open_knobs
 from autotune.fast.survey import HELD_BACK
 from autotune.live import growth, outcome
-from autotune.live.announce import Publisher, announce
+from autotune.live.announce import Publisher
 from autotune.live.audit import Auditor
 from autotune.live.checks import LiveChecks
 from autotune.live.drift import DriftDetector
 from autotune.live.first_workers import first_workers, workers_to_fill
 from autotune.live.identity import Rebuilds
-from autotune.live.program_time import ProgramTime, lost_seconds
+from autotune.live.pass_log import PassLog
+from autotune.live.program_time import ProgramTime
+from autotune.live.reporter import Reporter
+from autotune.live.rounds import Rounds
 from autotune.live.run_directory import RunDirectory
 from autotune.live.shortcuts import LiveShortcuts
 from autotune.live.stopwatch import Stopwatch
+from autotune.live.switch_price import SwitchPrice
 from autotune.loaders.index_plan import IndexPlan
 from autotune.loaders.rebuild import settings_of
 from autotune.loaders.torch_internals import is_intercepted
@@ -45,7 +48,6 @@ from autotune.schema.records import (
     Effort,
     Finding,
     Limits,
-    Run,
     Settings,
     Trial,
     Workload,
@@ -63,7 +65,6 @@ log = logging.getLogger(__name__)
 SURPLUS = 2  # times the workers that fill the cores
 OUTRUN = 3  # times the batches
 BAD_GUESS = 3  # times the expected wait
-BRIEF_EPOCHS = 2  # epochs in a row that were left at once, after which the next is expected to be
 _tuners: weakref.WeakSet[LiveTuner] = weakref.WeakSet()
 
 
@@ -80,33 +81,22 @@ class LiveTuner:
         exact: bool = False,
     ) -> None:
         self.space, self.is_exact = space or SearchSpace(), exact
-        self.passes = 0
-        self.shortcuts = LiveShortcuts(self.space)
         self._cache, self._memory_limit = cache, memory_limit
         self.policy, self.clock, self.pid = policy, clock, os.getpid()
         self.trials: list[Trial] = []
-        self.has_started = self.settled = False
-        self.drift: DriftDetector | None = None
-        self.why_untuned: str | None = None  # why the loader stays as it was given
-        self.in_use: Settings | None = None  # which may lag behind `wanted`
-        self.reserved = 0  # of the memory that all loaders of the process share
-        self.may_overlap = False  # whether old and new workers fit side by side
-        self.time, self.stopwatch, self.rebuilds = ProgramTime(clock), Stopwatch(), Rebuilds()
-        self._adds_workers = True  # False once the probe has shown that they would not pay
-        self._challenger: Settings | None = None  # in use, but not yet shown to beat `given`
-        self._round: list[Settings] = []  # what is still to run of a confirmation round
-        self._announced: Settings | None = None
-        self.checks = LiveChecks(policy.live_preflight_seconds, clock)
-        self.auditor, self._growth = Auditor(policy, clock), growth.BatchGrowth()
+        self.has_started = self.settled = self.is_held_for_safety = False
         self.is_seeded = True  # batch by batch; False where the loader is never given other workers
-        self.reads_are_random = False
-        self.epoch_lengths: deque[int] = deque(
-            maxlen=BRIEF_EPOCHS + 1
-        )  # batches taken; the last is open
-        self.is_held_for_safety = False
-        self._entry: Path | None = None
+        self.why_untuned: str | None = None  # why the loader stays as it was given
+        self.reserved = 0  # of the memory that all loaders of the process share
+        self.drift: DriftDetector | None = None
+        self.price = SwitchPrice()  # of moving to `wanted`
+        self.passes, self.time = PassLog(), ProgramTime(clock)
+        self.stopwatch, self.rebuilds = Stopwatch(), Rebuilds()
+        self.shortcuts, self.auditor = LiveShortcuts(self.space), Auditor(policy, clock)
+        self.checks = LiveChecks(policy.live_preflight_seconds, clock)
+        self._rounds, self._growth = Rounds(policy), growth.BatchGrowth()
+        self._adds_workers = True  # False once the probe has shown that they would not pay
         self._since = self.retunes = self._batches_when_settled = 0
-        self._gain = self._cost = 0.0  # of moving to `wanted`: a share of the time, and seconds
 
     def start(self, loader: DataLoader, workload: Workload, why_untuned: str | None) -> None:
         """At the first epoch."""
@@ -115,22 +105,25 @@ class LiveTuner:
         others = self._sharers()
         self._limits: Limits = others[0]._limits if others else read_limits(self._memory_limit)
         self.fingerprint = take_fingerprint(loader)
-        self._publisher = Publisher(loader, self.fingerprint.dataset, self.clock)
         self.has_started, self.is_seeded = True, not why_untuned
         _tuners.add(self)
         if self.space.num_workers in ("keep", (self.given.num_workers,)) and not workload.stream:
             self.is_exact = True  # seeding batches serves only to make the count not matter
         self.shortcuts.keeps_writes = self.is_exact and self.given.num_workers > 0
-        if self._cache is not None and not why_untuned:
-            identity = ("adaptive", self.fingerprint, self.given, self._memory_limit)
-            other_space = [self.space] if self.space != SearchSpace() else []
-            self._entry = entry_in(self._cache, *identity, *other_space, *["exact"] * self.is_exact)
-            if run := read_entry(self._entry, self.limits):
-                self.workload, self.trials = run.workload, list(run.trials)
-                self.wanted = run.recommended.settings
-                self.reserved = run.recommended.host_memory_bytes
-                self._settle()
-                self._publish(run)
+        publisher = Publisher(loader, self.fingerprint.dataset, self.clock)
+        self.reporter = Reporter(publisher, self._cache_entry())
+        if run := self.reporter.cached_run(self.limits):
+            self.workload, self.trials = run.workload, list(run.trials)
+            self.wanted, self.reserved = run.recommended.settings, run.recommended.host_memory_bytes
+            self._settle()
+            self.reporter.publish(self, run)
+
+    def _cache_entry(self) -> Path | None:
+        if self._cache is None or self.why_untuned:
+            return None
+        identity = ("adaptive", self.fingerprint, self.given, self._memory_limit)
+        other_space = [self.space] if self.space != SearchSpace() else []
+        return entry_in(self._cache, *identity, *other_space, *["exact"] * self.is_exact)
 
     def _sharers(self) -> list[LiveTuner]:
         return [t for t in _tuners if t is not self and t._memory_limit == self._memory_limit]
@@ -148,10 +141,8 @@ class LiveTuner:
 
     def begin_epoch(self) -> bool:
         """True for a loop that takes a batch or two from each iterator: too few for workers."""
-        self.epoch_lengths.append(0)
-        self.passes += 1
-        *earlier, _ = self.epoch_lengths
-        is_brief = len(earlier) == BRIEF_EPOCHS and max(earlier) <= self.policy.brief_batches
+        self.passes.begin()
+        is_brief = self.passes.were_brief(self.policy.brief_batches)
         return is_brief and not self.given.persistent_workers
 
     def needs_preflight(self, walk: ReadWalk) -> bool:
@@ -227,13 +218,13 @@ class LiveTuner:
 
     def estimate_shortcuts(self, loader: DataLoader) -> None:
         """Once, for a report to say what a space that opens them might gain."""
-        report = self._publisher.report
+        report = self.reporter.report
         is_due = report and self.settled and not (self.workload.shortcuts or self.why_untuned)
         if not (is_due and RunDirectory.of_this_program()) or self.checks.clearance.limits_workers:
             return
         if report and report.run.recommended.waiting > self.policy.idle_waiting:
             self.workload = self.shortcuts.look_at(loader, self.workload, self.limits)
-            self._publish_again()
+            self.reporter.publish_again(self)
 
     def add_finding(self, finding: Finding) -> None:
         """Once for each code."""
@@ -241,17 +232,17 @@ class LiveTuner:
         if all(other.code != finding.code for other in known):
             known.append(finding)
             if self.settled:
-                self._announced = None
-                self._publish_again()
+                self.reporter.announce_anew()
+                self.reporter.publish_again(self)
 
     def settle_on_what_runs(self) -> None:
         """For workers that can no longer be replaced, so that the search would never end."""
-        if self.settled or not (self.in_use and (report := self._publisher.report)):
+        if self.settled or not (self.passes.in_use and (report := self.reporter.report)):
             return
-        if report.run.recommended.settings in self._ranking().predictor.timings:
-            self.wanted, self.settled = self.in_use, True
-            self._challenger, self._round = None, []
-            self._publish_again()
+        if report.run.recommended.settings in self.ranking().predictor.timings:
+            self.wanted, self.settled = self.passes.in_use, True
+            self._rounds.cancel()
+            self.reporter.publish_again(self)
 
     def may_have_outgrown_memory(self, walk: ReadWalk) -> bool:
         """As an epoch begins: whether the dataset has changed, and larger batches might not fit."""
@@ -271,11 +262,11 @@ class LiveTuner:
         smaller = [s for s in self._candidates() if s.num_workers <= wanted.num_workers and fits(s)]
         modest = [s for s in smaller if s.queued <= 2 * s.num_workers]
         self.wanted = max(modest, key=lambda s: (s.num_workers, s.queued), default=self.given)
-        self._cost, self.may_overlap = 0.0, False
+        self.price = SwitchPrice()
         return True
 
     def _sized_trials(self) -> list[Trial]:
-        return [*filter(None, [self.checks.probe]), *self.trials[self._since :]]
+        return [*filter(None, [self.checks.probe]), *self.recent_trials]
 
     def _fits(self, trial: Trial) -> Callable[[Settings], bool]:
         forecast = MemoryForecast([trial], self.workload, self.limits)
@@ -287,7 +278,7 @@ class LiveTuner:
         ):  # moving a batch from a worker costs more than making it
             self._adds_workers = False
             return
-        predictor = self._ranking().predictor
+        predictor = self.ranking().predictor
         inline = self.checks.inline_seconds(self.workload.cached_seconds)
         most = first_workers(probe, inline, self.workload, self.limits.cores, self.policy)
         self._adds_workers = most > 0
@@ -312,19 +303,37 @@ class LiveTuner:
         """From now on, the loader as it was given."""
         log.debug("keeping the loader's own settings: %s", why)
         self.why_untuned, self.wanted, self.drift = why, self.given, None
-        self._challenger, self._round = None, []
+        self._rounds.cancel()
         self._since, self.settled = len(self.trials), False
-        self.is_held_for_safety, self._announced = for_safety, None
+        self.is_held_for_safety = for_safety
         self.auditor.cancel()
         self.shortcuts.close()
-        self._publisher.withdraw()  # it must not go on recommending what has just been ruled out
-        if self._entry:
-            with suppress(OSError):
-                self._entry.unlink()
+        self.reporter.withdraw()
 
-    def reopen(self) -> None:
+    def stop_measuring(self) -> None:
+        """After a fault of ours."""
+        self.settled = True
+
+    def note_workload(self, **facts: Any) -> None:
+        """What a stream shows only as it is read."""
+        self.workload = replace(self.workload, **facts)
+
+    def amend_last_trial(self, trial: Trial) -> None:
+        self.trials[-1] = replace(trial, seconds=self.trials[-1].seconds)
+
+    def learn_again(self, trial: Trial, reopens: bool = False) -> None:
         """For a stream, whose checks come after its first trial."""
-        self.why_untuned, self.settled, self._announced = None, False, None
+        if reopens:
+            self.why_untuned, self.settled = None, False
+            self.reporter.announce_anew()
+        if trial in self.trials:
+            self._since -= self.trials.index(trial) < self._since
+            self.trials.remove(trial)
+        self.learn(trial)
+
+    def stay(self) -> None:
+        """With the settings in use, since those that are wanted could not be checked."""
+        self.wanted = self.passes.in_use or self.given
 
     def _permits(self, settings: Settings) -> bool:
         return self.checks.clearance.permits(settings, self.given, self.given)
@@ -337,10 +346,10 @@ class LiveTuner:
         shortened = dict.fromkeys(map(self.shortcuts.on, grid.settings()))
         return [s for s in shortened if s.num_workers and self._permits(s)]
 
-    def _ranking(self) -> Ranking:
+    def ranking(self) -> Ranking:
         # The probe had no step, so only its memory counts.
         trials = [replace(self.checks.probe, timing=None)] if self.checks.probe else []
-        trials += self.trials[self._since :]
+        trials += self.recent_trials
         limits, candidates = self.limits, self._candidates()
         # A read in this process may open a handle that breaks later workers.
         has_read_here = any(t.timing and not t.settings.num_workers for t in self.trials)
@@ -369,8 +378,8 @@ class LiveTuner:
 
     def effort_for(self, settings: Settings) -> Effort | None:
         """How long to measure the loop with these settings. None where there is no need."""
-        if self._round[:1] != [settings]:
-            if self.settled or any(t.settings == settings for t in self.trials[self._since :]):
+        if not self._rounds.awaits(settings):
+            if self.settled or any(t.settings == settings for t in self.recent_trials):
                 return None
         is_short = not settings.num_workers and self._adds_workers and not self.why_untuned
         effort = self.policy.live_baseline if is_short else self.policy.live
@@ -378,93 +387,57 @@ class LiveTuner:
         return replace(effort, min_batches=max(effort.min_batches, period))
 
     def learn(self, trial: Trial) -> None:
-        if self._round[:1] == [trial.settings]:
-            trial, self._round = replace(trial, stage="confirm"), self._round[1:]
-        trial = self.checks.without_lock_waits(trial, self.limits.cores)
+        trial = self.checks.without_lock_waits(self._rounds.counted(trial), self.limits.cores)
         log.debug("%s", describe_trial(trial))
         self.trials.append(trial)
-        ranking, current = self._ranking(), trial.settings
-        if self._round:
-            self.wanted = self._round[0]
+        ranking, current = self.ranking(), trial.settings
+        if self._rounds.to_run:
+            self.wanted = self._rounds.to_run[0]
             return
-        searches = not self.settled and len(self.trials) - self._since < self.policy.live_max_trials
+        searches = not self.settled and len(self.recent_trials) < self.policy.live_max_trials
         proposal = propose(ranking, self.policy.worth_a_switch) if searches else None
-        self.wanted = proposal or self._decide(ranking) or current
-        self._price_the_switch(ranking.predictor, current)
+        self.wanted = (
+            proposal or self._rounds.decide(ranking, bool(self.shortcuts.knobs)) or current
+        )
+        self.price = SwitchPrice.of(ranking.predictor, self.trials, current, self.wanted)
+        self.reserved = ranking.predictor.forecast.host_bytes(self.wanted)
         if proposal is None:
             self._settle()
         recommended = next(iter(ranking.standings()), ranking.predictor.pooled(current))
         run = outcome.run_of(self, ranking, recommended)
-        self._publish(run)
-        is_in_use = recommended.settings == self.wanted
-        if self.settled and self._entry and is_in_use and not self.why_untuned:
-            write_entry(self._entry, run)
-
-    def _decide(self, ranking: Ranking) -> Settings | None:
-        """While a contest with the user's settings is open, the faster side is used."""
-        self._challenger = None
-        for contest in ranking.contests():
-            own, theirs = map(ranking.predictor.pooled, (contest.challenger, contest.incumbent))
-            is_ahead = own.samples_per_second > (1 + self.policy.tie) * theirs.samples_per_second
-            if contest.outcome == "open" and (is_ahead or contest.rounds):
-                self._challenger = contest.challenger
-                return contest.challenger
-        best = next((result.settings for result in ranking.standings()), None)
-        if self.shortcuts.knobs and self.given in ranking.predictor.untried():
-            self._challenger = best  # the user's settings have yet to run
-        return best
+        self.reporter.publish(self, run)
+        if self.settled and recommended.settings == self.wanted and not self.why_untuned:
+            self.reporter.cache(run)
 
     def start_round_if_due(self) -> None:
         """Run the user's settings and then the challenger, once the training can afford that."""
-        if self._challenger is None or self._round:
-            return
-        policy, recent = self.policy, self.trials[self._since :]
-        last = {trial.settings: trial for trial in recent if trial.timing}
         if self.workload.shortcuts and self.workload.shortcuts.is_filling:
             return
-        pair = [
-            last.get(self.given) or self._expected_trial(last[self._challenger]),
-            last[self._challenger],
-        ]
-        cost = lost_seconds([*pair, *(trial for trial in recent if trial.stage == "confirm")])
-        slow, fast = (trial.timing.period for trial in pair if trial.timing)
-        saved = max(0.0, slow - fast) * self.time.batches
-        if cost < policy.confirm_cost * self.time.loop_seconds + policy.confirm_savings * saved:
-            self._round, self.wanted, self._cost = [self.given, self._challenger], self.given, 0.0
 
-    def _expected_trial(self, challenger: Trial) -> Trial:
-        """Of the user's settings, by the model."""
-        assert challenger.timing
-        (speed,) = self._ranking().predictor.modelled([self.given])
-        period = challenger.timing.samples_per_batch / speed
-        batches = self.given.queued + self.policy.live.min_batches
-        timing = replace(challenger.timing, period=period, batches=batches)
-        return replace(challenger, timing=timing, seconds=batches * period + timing.startup_seconds)
+        def modelled_speed() -> float:
+            return self.ranking().predictor.modelled([self.given])[0]
+
+        if self._rounds.start_if_affordable(
+            self.given, self.recent_trials, self.time, modelled_speed
+        ):
+            self.wanted, self.price = self.given, replace(self.price, seconds=0.0)
+
+    @property
+    def recent_trials(self) -> list[Trial]:
+        """Those that describe the job as it is now."""
+        return self.trials[self._since :]
 
     @property
     def is_measuring(self) -> bool:
-        return not self.settled or bool(self._round)
-
-    def _price_the_switch(self, predictor: Predictor, current: Settings) -> None:
-        speeds, limits = predictor.speeds([current, self.wanted]), predictor.limits
-        self._gain = 1 - speeds[current] / speeds[self.wanted]
-        startup = max(t.timing.startup_seconds for t in self.trials if t.timing)
-        growth = max(1.0, self.wanted.num_workers / max(1, current.num_workers))
-        self._cost = startup * growth**0.5 if predictor.is_safe(current) else 0.0
-        self._period = predictor.timings[current][-1].period
-        self.reserved = predictor.forecast.host_bytes(self.wanted)
-        room = min(limits.memory, limits.shared_memory or limits.memory)
-        self.may_overlap = self.reserved + predictor.forecast.host_bytes(current) < room
+        return not self.settled or bool(self._rounds.to_run)
 
     def repays_a_switch(self, batches_left: int | None) -> bool:
-        """Whether to move to `wanted` now. Unless workers persist, an epoch's start is free."""
+        """Whether to move to `wanted` now."""
         trained = self.clock.now() - self.began
-        if not self._cost or self._cost < self.policy.free_switch * trained:
+        if not self.price.seconds or self.price.seconds < self.policy.free_switch * trained:
             return True
-        ahead = trained if batches_left is None else batches_left * self._period
-        if self.given.persistent_workers:
-            ahead += max(trained, (self.workload.batches or 0) * self._period)
-        return self._gain * ahead > self._cost
+        next_epoch = (self.workload.batches or 0) if self.given.persistent_workers else None
+        return self.price.is_repaid(trained, batches_left, next_epoch)
 
     def _settle(self) -> None:
         self.settled, self._batches_when_settled = True, self.time.batches
@@ -489,7 +462,7 @@ class LiveTuner:
         log.debug("the job's pace has shifted: tuning again")
         self._since, self.retunes = len(self.trials), self.retunes + 1
         self.settled, self.drift = False, None
-        self._challenger, self._round = None, []
+        self._rounds.cancel()
 
     def has_ruled_out_workers(self) -> bool:
         """By a guess, where reads in this process now keep them out."""
@@ -498,31 +471,7 @@ class LiveTuner:
 
     @property
     def is_final(self) -> bool:
-        return self.settled and self._challenger is None
-
-    def _publish_again(self) -> None:
-        """The same recommendation, with all that is known by now."""
-        report = self._publisher.report
-        timed = [trial.settings for trial in self.trials[self._since :] if trial.timing]
-        if report and report.run.recommended.settings in timed:
-            self._publish(outcome.run_of(self, self._ranking(), report.run.recommended))
-
-    def _publish(self, run: Run) -> None:
-        self._publisher.publish(run, self.is_final, self.checks, self.why_untuned)
-        self.update_report()
-        if self.settled and self._announced != self.wanted:
-            self._announced = self.wanted
-            results = (run.recommended, *run.others)
-            in_use = next((r for r in results if r.settings == self.wanted), run.recommended)
-            urgent = {finding.code for finding in outcome.urgent_findings(self, run.recommended)}
-            announce(in_use, [finding for finding in run.findings if finding.code in urgent])
-
-    def update_report(self, afresh: bool = False, is_last: bool = False) -> None:
-        """For `autotune run`, with the time that the loop has taken by now."""
-        if afresh and RunDirectory.of_this_program():
-            self._publish_again()
-        if self._publisher.report:
-            self._publisher.update(outcome.program_of(self), self.time.waiting, is_last)
+        return self.settled and self._rounds.challenger is None
 
 
 @atexit.register
@@ -530,4 +479,4 @@ def _update_reports() -> None:
     for tuner in list(_tuners):
         if tuner.pid == os.getpid():
             with suppress(Exception):  # the last report stands, and the program ends as it would
-                tuner.update_report(afresh=True, is_last=True)
+                tuner.reporter.update(tuner, afresh=True, is_last=True)

@@ -119,3 +119,9 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
         for slot, before, new in reversed(undo):
             if slot.get() is new:
                 slot.put(before)
+
+
+def wrap_for_good(slot: Slot, instead: Callable[..., object]) -> None:
+    """Once, for a library's function whose calls can come at any time."""
+    if not isinstance(slot.get(), Call):
+        slot.put(Call(slot.get(), instead))

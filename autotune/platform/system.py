@@ -1,5 +1,6 @@
 """What this system can do. Read these as `system.NAME`, so that a test can pose as another."""
 
+import functools
 import itertools
 import os
 import platform
@@ -49,6 +50,7 @@ def name() -> str:
     return f"{sys.platform}-{platform.machine()}"
 
 
+@functools.cache
 def has_avx2() -> bool:
     with suppress(OSError), open("/proc/cpuinfo") as info:
         return any(" avx2" in line for line in itertools.islice(info, 40))

@@ -113,3 +113,26 @@ def test_the_ranks_of_a_node_are_counted_under_lightnings_own_launcher(tmp_path)
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda node: python("job.py", cwd=tmp_path, NODE_RANK=node, **address), "01"))
     assert [file.read_text() for file in tmp_path.glob("*.txt")] == ["2"] * 4
+
+
+@pytest.mark.parametrize("way", ["apply", "adaptive"])
+def test_accelerates_loaders_keep_the_knobs(way, tmp_path):
+    script = f"""
+        import os, accelerate, autotune, kit
+        from accelerate import skip_first_batches
+        from torch.utils.data import DataLoader
+
+        loader = DataLoader(kit.Rows(32, lambda index: (index, os.getpid())), 4, num_workers=1)
+        if {way!r} == "apply":
+            loader = autotune.LoaderConfig(reuse_workers=True).apply(loader)
+        else:
+            space = dict(num_workers=1, prefetch_factor=2, reuse_workers=True)
+            loader = autotune.adaptive(loader, space=space)
+        prepared = accelerate.Accelerator(cpu=True).prepare(loader)
+        passes = [list(one) for one in (prepared, skip_first_batches(prepared, 3), prepared)]
+        print([[int(rows[0]) for rows, _ in one] for one in passes])
+        print(len({{int(pids[0]) for one in passes for _, pids in one}}))
+    """
+    lines = python(write(tmp_path / "job.py", script), cwd=tmp_path).stdout.splitlines()
+    whole = list(range(0, 32, 4))
+    assert lines == [str([whole, whole[3:], whole]), "1"]

@@ -14,8 +14,9 @@ from torchvision.transforms import InterpolationMode, functional, v2
 
 from autotune.fast.calls import answers
 from autotune.fast.calls.store_files import private_store
-from autotune.fast.kernels import build, colours, pipelines, resizing
+from autotune.fast.kernels import affine, build, colours, pipelines, resizing
 from autotune.fast.library_stage import LibraryStage
+from autotune.platform import system
 
 NO_READS = SimpleNamespace(dataset=None, collate_fn=None)
 
@@ -164,3 +165,36 @@ def test_a_resize_that_the_user_calls():
 
     draw = random.Random(0)
     assert assert_as_written(stage, [picture(draw, "RGB") for _ in range(200)]) > 30
+
+
+on_x86 = pytest.mark.skipif(not system.has_avx2(), reason="these kernels need AVX2")
+
+
+@on_x86
+def test_the_hue_of_every_colour():
+    assert colours.is_hue_proven()
+    for part, factor in zip(
+        np.arange(2**24, dtype=np.uint32).reshape(8, -1), np.linspace(-0.5, 0.5, 8), strict=True
+    ):
+        array = part.view(np.uint8).reshape(1024, -1, 4)
+        expected = functional.adjust_hue(Image.fromarray(array[..., :3]), float(factor))
+        assert np.array_equal(colours._turned(array, factor)[..., :3], expected)
+
+
+@on_x86
+@pytest.mark.parametrize("name", resizing.FILTERS)
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_rotations_and_shears(name, mode):
+    assert affine.is_proven(resizing.FILTERS[name])
+    draw, method = random.Random(0), InterpolationMode(name)
+    images = [picture(draw, mode) for _ in range(40)]
+    images += [image.resize((4, 3)).resize(image.size, Image.NEAREST) for image in images]  # flat
+    timms = create_transform(48, True, auto_augment="rand-m9-n3-mstd0.5", interpolation=name)
+    for stage in (
+        v1.RandomAffine(40, (0.2, 0.3), (0.5, 2), 20, method, fill=77),
+        v2.RandomRotation(180, method, expand=True),
+        v1.RandAugment(4, interpolation=method),
+        v2.TrivialAugmentWide(interpolation=method),
+        timms,
+    ):
+        assert assert_as_written(stage, images) > 10

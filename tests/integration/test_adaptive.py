@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 import autotune
 from autotune.live import dispatch
+from autotune.live.switch_price import SwitchPrice
 from autotune.live.tuner import LiveTuner
 from autotune.search.policy import SearchPolicy
 from kit import FailsInWorkers, Slow, Stream, adaptive, slow_loader
@@ -70,7 +71,7 @@ def test_batches_and_random_state_match_whenever_it_switches(
             collate_fn=str,
         )
         tuner, seen = Scripted(None, None), []
-        tuner.may_overlap = overlap
+        tuner.price = SwitchPrice(may_overlap=overlap)
         for epoch in range(3):
             getattr(loader.sampler, "set_epoch", int)(epoch)
             batches = dispatch.iterate(loader, tuner, iter, False) if is_adaptive else iter(loader)

@@ -94,7 +94,7 @@ def settle(loader):
     while not batches._tuner.settled:
         workers.append(int(next(batches)[0]))
         time.sleep(0.01)
-    return batches._tuner._publisher.report.run, workers
+    return batches._tuner.reporter.report.run, workers
 
 
 class Counting(Slow):

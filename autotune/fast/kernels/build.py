@@ -18,7 +18,7 @@ from autotune.platform import system
 
 SOURCE = Path(__file__).with_name("kernels.c")
 NO_COMPILER = "they need a C compiler: pip install 'loader-autotune[kernels]' brings one"
-_FLAGS = ("-O3", "-ffp-contract=off", "-shared", "-fPIC")
+_FLAGS = ("-O3", "-ffp-contract=off", "-fno-trapping-math", "-shared", "-fPIC")
 # A process of its own renames the result, so that the training need not wait for it.
 _BUILD = """import os, subprocess, sys
 *command, draft, target = sys.argv[1:]
@@ -92,4 +92,17 @@ def _load(path: Path) -> ctypes.CDLL:
     library.look_up.argtypes = [*source, _INT, _ADDRESS, _INT, _ADDRESS, _INT]
     library.sum_of_grays.argtypes, library.sum_of_grays.restype = [_ADDRESS, _LONG], _LONG
     library.blend.argtypes = [_ADDRESS, _ADDRESS, _LONG, _INT, ctypes.c_float]
+    library.turn_hue.argtypes = [_ADDRESS, _ADDRESS, _LONG, _INT]
+    if system.has_avx2():
+        library.affine.argtypes = [
+            _ADDRESS,
+            _LONG,
+            _INT,
+            _INT,
+            _ADDRESS,
+            _INT,
+            _INT,
+            _ADDRESS,
+            _INT,
+        ]
     return library

@@ -1,4 +1,4 @@
-"""`ColorJitter` on RGB: its three blends, once they are proven against the installed Pillow."""
+"""`ColorJitter` on RGB, once it is proven against the installed Pillow."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import numpy as np
 from autotune.fast import pixels
 from autotune.fast.kernels.build import kernels
 from autotune.fast.kernels.geometry import V1, Picture, Stage, drawn_by_v2
+from autotune.platform import system
 
 BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)  # torchvision's numbers
 MAX_FACTOR = 1000  # far larger ones would overflow the kernel's integers
@@ -43,6 +44,31 @@ def are_proven() -> bool:
     )
 
 
+def _turned(array: np.ndarray, factor: float) -> np.ndarray:
+    array, library = np.ascontiguousarray(array), kernels()
+    assert library
+    result = np.empty_like(array)
+    library.turn_hue(array.ctypes.data, result.ctypes.data, array.size // 4, int(factor * 255))
+    return result
+
+
+@functools.cache
+def is_hue_proven() -> bool:
+    """Other processors fuse Pillow's arithmetic, which would change too few bits to be found."""
+    image = sys.modules["PIL.Image"].frombytes(
+        "RGB", (128, 64), np.random.default_rng(0).bytes(2**15)
+    )
+    return system.has_avx2() and all(
+        _turned(pixels.array_of(image), factor)[..., :3].tobytes()
+        == _by_library(image, factor).tobytes()
+        for factor in (-0.5, -0.083, 0.0, 0.31)
+    )
+
+
+def _by_library(image: Any, factor: float) -> Any:
+    return sys.modules["torchvision.transforms.functional"].adjust_hue(image, factor)
+
+
 def _jitter(is_v2: bool, stage: Any, picture: Picture) -> bool:
     ranges = stage.brightness, stage.contrast, stage.saturation, stage.hue
     is_usual = picture.source.mode == "RGB" and "transparency" not in picture.source.info
@@ -58,9 +84,10 @@ def _jitter(is_v2: bool, stage: Any, picture: Picture) -> bool:
     for kind in order.tolist():
         if (factor := factors[kind]) is None:
             continue
-        if kind == HUE:
-            library = sys.modules["torchvision.transforms.functional"]
-            picture.become(library.adjust_hue(picture.image(), factor))
+        if kind == HUE and abs(factor) <= 0.5 and is_hue_proven():
+            picture.array, picture.has_info = _turned(picture.rows(), factor), False
+        elif kind == HUE:
+            picture.become(_by_library(picture.image(), factor))
         else:
             picture.array = _enhanced(picture.rows(), kind, factor)
             picture.has_info &= kind == SATURATION  # the others blend with a new image

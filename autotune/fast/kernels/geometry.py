@@ -111,9 +111,20 @@ def _resize(stage: Any, picture: Picture) -> bool:
     return True
 
 
+def resize_arguments(
+    size: Any = None, resample: Any = None, *more: Any, **named: Any
+) -> dict[str, Any]:
+    """The arguments of `Image.resize`, if a kernel can do that."""
+    resample = resizing.FILTERS["bicubic"] if resample is None else resample
+    is_known = isinstance(resample, int) and resample in resizing.NAMES and is_size(size)
+    return {"size": size, "resample": resample} if is_known and not (more or named) else {}
+
+
 def resize_call(call: Any, picture: Picture) -> bool:
     """`call` is a partial of `Image.resize`, with a filter that has a kernel."""
     (width, height), number = call.keywords["size"], call.keywords["resample"]
+    if (width, height) == picture.size:  # a copy
+        return False
     picture.resize(height, width, resizing.NAMES[number])
     return True
 

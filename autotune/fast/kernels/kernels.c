@@ -1,5 +1,5 @@
-// Resizing with the bits of Pillow's two fixed-point passes, a lookup that ends a pipeline, and
-// the blends of colour jitter.
+// With Pillow's bits: resizing in two fixed-point passes, affine maps, and colour jitter. Also the
+// lookup that ends a pipeline.
 // Pixels have one byte or four, unless said otherwise. Build it without contracting floating-point operations.
 #include <math.h>
 #include <stdint.h>
@@ -238,3 +238,79 @@ void blend(const uint32_t *restrict from, uint32_t *restrict to, int64_t count, 
                  blended(base, pixel >> 16 & 255, factor) << 16 | 0xff000000u;
     }
 }
+
+// With no branch, which would keep a compiler from vectorising the loop.
+static inline int32_t pick(int32_t is_first, int32_t first, int32_t second) {
+    return second ^ ((first ^ second) & -is_first);
+}
+
+// Goes to HSV bytes, adds `turn` to the hue, and comes back. The mix of float and double decides bits.
+void turn_hue(const uint32_t *restrict from, uint32_t *restrict to, int64_t count, int turn) {
+    for (int64_t at = 0; at < count; at++) {
+        int32_t red = from[at] & 255, green = from[at] >> 8 & 255, blue = from[at] >> 16 & 255;
+        int32_t top = red > green ? red : green, low = red > green ? green : red;
+        top = top > blue ? top : blue, low = low > blue ? blue : low;
+        float range = top - low + (top == low);
+        int32_t sector = pick(red == top, 0, pick(green == top, 2, 4));
+        int32_t ahead = pick(red == top, blue, pick(green == top, red, green));
+        int32_t behind = pick(red == top, green, pick(green == top, blue, red));
+        float sixths = (double)sector + (top - ahead) / range - (top - behind) / range;
+        double turns = sixths / 6.0 + 1.0;
+        int32_t hue = ((int32_t)((float)(turns - (int32_t)turns) * 255.0) + turn) & 255;
+        int32_t saturation = (float)(top - low) / (top + !top) * 255.0;
+
+        double place = hue * 6.0 / 255.0;
+        int32_t side = place;
+        float part = place - side, depth = saturation / 255.0;
+        int32_t least = top * (1.0 - depth) + 0.5, falling = top * (1.0 - depth * part) + 0.5;
+        int32_t rising = top * (1.0 - depth * (1.0 - part)) + 0.5;
+        int32_t middle = pick(side & 1, falling, rising);
+        side = pick(side == 6, 0, side);
+        red = pick((side == 0) | (side == 5), top, pick((side == 1) | (side == 4), middle, least));
+        green = pick((side == 1) | (side == 2), top, pick((side == 0) | (side == 3), middle, least));
+        blue = pick((side == 3) | (side == 4), top, pick((side == 2) | (side == 5), middle, least));
+        to[at] = red | green << 8 | blue << 16 | 0xff000000u;
+    }
+}
+
+#ifdef __AVX2__
+static inline int within(int place, int count) { return place < 0 ? 0 : place >= count ? count - 1 : place; }
+
+static inline __m256d bands_at(const uint8_t *row, int x) {
+    return _mm256_cvtepi32_pd(_mm_cvtepu8_epi32(_mm_cvtsi32_si128(((const int32_t *)row)[x])));
+}
+
+// Between the two values in the middle of `taps`, which is 2 or 4.
+static inline __m256d between(const __m256d *v, int taps, double share) {
+    if (taps == 2) return v[0] + (v[1] - v[0]) * share;
+    __m256d third = v[1] - v[0] - v[2] + v[3], second = 2 * (v[0] - v[1]) + v[2] - v[3];
+    return v[1] + share * (v[2] - v[0] + share * (second + share * third));
+}
+
+static inline uint32_t sampled(const uint8_t *from, int64_t step, int width, int height, double x,
+                               double y, const int taps) {
+    int left = floor(x), top = floor(y), before = taps / 2 - 1;
+    __m256d rows[4], row[4];
+    for (int down = 0; down < taps; down++) {
+        const uint8_t *line = from + within(top - before + down, height) * step;
+        for (int tap = 0; tap < taps; tap++) row[tap] = bands_at(line, within(left - before + tap, width));
+        rows[down] = between(row, taps, x - left);
+    }
+    __m128i whole = _mm256_cvttpd_epi32(between(rows, taps, y - top));
+    whole = _mm_packs_epi32(whole, whole);
+    return _mm_cvtsi128_si32(_mm_packus_epi16(whole, whole));
+}
+
+// `map` leads from each pixel of `to` into `from`. One that it leads outside stays as it is.
+void affine(const uint8_t *from, int64_t step, int width, int height, uint32_t *to, int new_width,
+            int new_height, const double *map, int is_cubic) {
+    for (int row = 0; row < new_height; row++)
+        for (int column = 0; column < new_width; column++, to++) {
+            double x = map[0] * (column + 0.5) + map[1] * (row + 0.5) + map[2];
+            double y = map[3] * (column + 0.5) + map[4] * (row + 0.5) + map[5];
+            if (!(x >= 0 && x < width && y >= 0 && y < height)) continue;
+            *to = is_cubic ? sampled(from, step, width, height, x - 0.5, y - 0.5, 4)
+                           : sampled(from, step, width, height, x - 0.5, y - 0.5, 2);
+        }
+}
+#endif

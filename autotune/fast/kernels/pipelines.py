@@ -1,6 +1,6 @@
 """Runs a `Compose`: each run of known stages through the kernels, any other as it is written.
 
-Stages of the user's own still gain where they resize an image, or call torchvision's `to_tensor`.
+Any other still gains where it resizes or rotates an image, or calls torchvision's `to_tensor`.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autotune.fast import pixels
-from autotune.fast.kernels import colours, endings, geometry, resizing
+from autotune.fast.kernels import affine, colours, endings, geometry
 from autotune.fast.kernels.build import kernels
 from autotune.loaders.describe import name_of
 from autotune.loaders.patches import Patch, calls_to, library_slot
@@ -32,7 +32,10 @@ COMPOSES = (
     "torchvision.transforms.v2._container:Compose.forward",
 )
 TO_TENSOR = "torchvision.transforms.functional:to_tensor"
-RESIZE = "PIL.Image:Image.resize"
+_IMAGE_METHODS: dict[str, tuple[Callable[..., dict[str, Any]], geometry.Stage]] = {
+    "PIL.Image:Image.resize": (geometry.resize_arguments, geometry.resize_call),
+    "PIL.Image:Image.transform": (affine.known_arguments, affine.transform_call),
+}
 FIRST_CHECKS, CHECK_EVERY = 2, 256  # results of each run that are compared with the library's
 _MOVES = geometry.STAGES | colours.STAGES
 _RESIZE = _MOVES[geometry.V1, "Resize"]
@@ -108,7 +111,8 @@ class Pipelines:
 
     def patches(self) -> list[Patch]:
         calls: dict[str, Callable[..., Any]] = dict.fromkeys(COMPOSES, self._compose)
-        calls |= {TO_TENSOR: self._to_tensor, RESIZE: self._resize}
+        calls |= {name: partial(self._method, name) for name in _IMAGE_METHODS}
+        calls[TO_TENSOR] = self._to_tensor
         return [
             calls_to(slot, call) for path, call in calls.items() if (slot := library_slot(path))
         ]
@@ -146,10 +150,13 @@ class Pipelines:
             return usual(*given, **named)
         return self._run(_Run([], [(usual, ())]), given[0])
 
-    def _resize(self, usual: Callable[..., Any], image: Any, /, *given: Any, **named: Any) -> Any:
-        if (asked := _plain_resize(*given, **named)) and not self._is_in_a_run and _is_main():
-            if tuple(asked["size"]) != image.size:
-                return self._run(_Run([(partial(usual, **asked), geometry.resize_call)], []), image)
+    def _method(
+        self, name: str, usual: Callable[..., Any], image: Any, /, *given: Any, **named: Any
+    ) -> Any:
+        """One of an image's own."""
+        arguments_of, move = _IMAGE_METHODS[name]
+        if not self._is_in_a_run and (asked := arguments_of(*given, **named)) and _is_main():
+            return self._run(_Run([(partial(usual, **asked), move)], []), image)
         return usual(image, *given, **named)
 
     def _run(self, run: _Run, image: Any) -> Any:
@@ -171,9 +178,9 @@ class Pipelines:
             self._is_in_a_run = was
 
     def _run_known(self, run: _Run, image: Any) -> Any:
-        kind = (image.mode, *map(type, stages := run.stages))
+        kind = (image.mode, *map(type, stages := run.stages), *(move for _, move in run.moves))
         if self.seconds is not None:
-            self.known.update(dict.fromkeys(map(name_of, stages)))
+            self.known.update(dict.fromkeys(map(_name_of, stages)))
         if kind in self._failed or not stages or not kernels():
             return _as_written(stages, image)
         self._calls[kind] += 1
@@ -196,21 +203,16 @@ class Pipelines:
         return expected
 
 
-def _plain_resize(
-    size: Any = None, resample: Any = None, *more: Any, **named: Any
-) -> dict[str, Any]:
-    """The arguments of `Image.resize`, if a kernel can do that."""
-    resample = resizing.FILTERS["bicubic"] if resample is None else resample
-    is_known = isinstance(resample, int) and resample in resizing.NAMES and pixels.is_size(size)
-    return {"size": size, "resample": resample} if is_known and not (more or named) else {}
-
-
 def _has_kernels(image: Any) -> bool:
     library = sys.modules.get("PIL.Image")
     is_image = library and isinstance(image, library.Image)
     if not (is_image and type(image).__module__.startswith("PIL.")):
         return False
     return image.mode in ("RGB", "L") and min(image.size) > 0 and pixels.work_here()
+
+
+def _name_of(stage: Any) -> str:
+    return stage.func.__qualname__ if type(stage) is partial else name_of(stage)
 
 
 def _is_main() -> bool:

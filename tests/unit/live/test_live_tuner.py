@@ -60,14 +60,14 @@ def test_a_gain_is_confirmed_in_rounds_once_the_training_can_afford_them(is_real
     while not tuner.settled:
         learn()
     tuner.start_round_if_due()
-    assert not tuner.is_measuring and not tuner._publisher.report.run.recommended.confirmed
+    assert not tuner.is_measuring and not tuner.reporter.report.run.recommended.confirmed
 
     if not is_real:  # the first trial had met a cold disk
         learn.runner.host = Host(cpu=0.001, blocked=0.01, step=0.05)
     tuner.time.loop_seconds = 3600
-    while not tuner._publisher.report.settled:
+    while not tuner.reporter.report.settled:
         tuner.start_round_if_due()
         learn()
-    run = tuner._publisher.report.run
+    run = tuner.reporter.report.run
     assert tuner.wanted == run.recommended.settings and tuner.wanted.num_workers in workers
     assert run.recommended.confirmed and bool(run.comparison) == is_real

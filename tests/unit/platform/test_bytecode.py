@@ -1,7 +1,10 @@
 """These also run on the oldest and the newest Python."""
 
+import sys
+
 import pytest
 
+from autotune.platform import bytecode
 from autotune.platform.bytecode import attributes_of_others, words_in
 
 
@@ -60,3 +63,18 @@ def test_self_is_known_also_as_the_second_of_two_loads():
 def test_handlers_and_counts(body, catches, counts):
     words = words_in(code_of(body))
     assert (words.catches, words.keeps_count) == (catches, counts)
+
+
+def test_a_call_knows_whether_its_result_is_dropped():
+    seen = []
+
+    def call():
+        seen.append(bytecode.drops_the_result(sys._getframe(1)))
+
+    for _ in range(50):  # the interpreter specialises code that runs often
+        call()
+        kept = call()
+        str(call())
+        first, _ = call(), kept
+        call() or first
+    assert seen == [True, False, False, False, False] * 50

@@ -1,0 +1,27 @@
+"""What the passes over one loader have done. Only their iterators write it."""
+
+from collections import deque
+
+from autotune.schema.records import Settings
+
+BRIEF_PASSES = 2  # in a row that were left at once, after which the next is expected to be
+
+
+class PassLog:
+    def __init__(self) -> None:
+        self.count = 0
+        self.in_use: Settings | None = None  # which may lag behind what the tuner wants
+        self.reads_are_random = False
+        self._lengths: deque[int] = deque(maxlen=BRIEF_PASSES + 1)  # the last is open
+
+    def begin(self) -> None:
+        self._lengths.append(0)
+        self.count += 1
+
+    def note_delivered(self, batches: int) -> None:
+        self._lengths[-1] = batches
+
+    def were_brief(self, most_batches: int) -> bool:
+        """Those before the one that has just begun."""
+        *earlier, _ = self._lengths
+        return len(earlier) == BRIEF_PASSES and max(earlier) <= most_batches

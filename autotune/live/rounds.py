@@ -1,0 +1,72 @@
+"""Shows that the settings in use beat the user's, by running both in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from autotune.live.program_time import ProgramTime, lost_seconds
+from autotune.schema.records import Settings, Trial
+from autotune.search.decision import Ranking
+from autotune.search.policy import SearchPolicy
+
+
+class Rounds:
+    def __init__(self, policy: SearchPolicy) -> None:
+        self._policy = policy
+        self.challenger: Settings | None = None  # in use, but not yet shown to be the faster
+        self.to_run: list[Settings] = []  # of the round that is under way
+
+    def cancel(self) -> None:
+        self.challenger, self.to_run = None, []
+
+    def awaits(self, settings: Settings) -> bool:
+        return self.to_run[:1] == [settings]
+
+    def counted(self, trial: Trial) -> Trial:
+        """Marked, if it is the round's next."""
+        if not self.awaits(trial.settings):
+            return trial
+        self.to_run.pop(0)
+        return replace(trial, stage="confirm")
+
+    def decide(self, ranking: Ranking, began_with_others: bool) -> Settings | None:
+        """While a contest with the user's settings is open, the faster side is used."""
+        predictor, self.challenger = ranking.predictor, None
+        for contest in ranking.contests():
+            own, theirs = map(predictor.pooled, (contest.challenger, contest.incumbent))
+            is_ahead = own.samples_per_second > (1 + self._policy.tie) * theirs.samples_per_second
+            if contest.outcome == "open" and (is_ahead or contest.rounds):
+                self.challenger = contest.challenger
+                return contest.challenger
+        best = next((result.settings for result in ranking.standings()), None)
+        if began_with_others and predictor.given in predictor.untried():
+            self.challenger = best
+        return best
+
+    def start_if_affordable(
+        self,
+        given: Settings,
+        recent: Sequence[Trial],
+        time: ProgramTime,
+        modelled_speed: Callable[[], float],
+    ) -> bool:
+        """`modelled_speed` is that of the user's settings, for when they have not run."""
+        if self.challenger is None or self.to_run:
+            return False
+        policy, last = self._policy, {trial.settings: trial for trial in recent if trial.timing}
+        own = last[self.challenger]
+        pair = [last.get(given) or self._expected(own, given, modelled_speed()), own]
+        cost = lost_seconds([*pair, *(trial for trial in recent if trial.stage == "confirm")])
+        slow, fast = (trial.timing.period for trial in pair if trial.timing)
+        saved = max(0.0, slow - fast) * time.batches
+        if cost < policy.confirm_cost * time.loop_seconds + policy.confirm_savings * saved:
+            self.to_run = [given, self.challenger]
+        return bool(self.to_run)
+
+    def _expected(self, own: Trial, given: Settings, speed: float) -> Trial:
+        assert own.timing
+        period = own.timing.samples_per_batch / speed
+        batches = given.queued + self._policy.live.min_batches
+        timing = replace(own.timing, period=period, batches=batches)
+        return replace(own, timing=timing, seconds=batches * period + timing.startup_seconds)

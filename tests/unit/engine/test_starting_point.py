@@ -1,0 +1,54 @@
+"""What a worker may undo, to be as a fresh one."""
+
+import os
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from autotune.engine.starting_point import StartingPoint
+
+
+class Data:
+    def __init__(self):
+        self.file = self.pid = None
+        self.is_set_up, self.count, self.table = False, 0, np.zeros(3)
+        self.library = torch.nn.Identity()
+
+    def __getitem__(self, index):
+        return self.file, self.pid, self.is_set_up, self.count, self.table, self.library
+
+
+def point_of(data):
+    return StartingPoint(SimpleNamespace(dataset=data, collate_fn=None), None)
+
+
+def test_handles_and_a_librarys_notes_are_dropped(tmp_path):
+    (path := tmp_path / "rows").touch()
+    point = point_of(data := Data())
+    data.file, data.pid, data.library.last = path.open("rb"), os.getpid(), [1]
+    with pytest.warns(ResourceWarning):
+        assert point.go_back()
+    assert data.file is data.pid is None and not hasattr(data.library, "last")
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda data: setattr(data, "is_set_up", True),
+        lambda data: setattr(data, "count", -1),
+        lambda data: data.table.fill(1),
+    ],
+)
+def test_any_other_write_lasts(write):
+    point = point_of(data := Data())
+    write(data)
+    assert not point.go_back()
+
+
+def test_the_training_process_has_moved_once_its_environment_has(monkeypatch):
+    point = point_of(Data())
+    assert not point.has_moved()
+    monkeypatch.setenv("A_NEW_VARIABLE", "1")
+    assert point.has_moved()
