@@ -13,7 +13,7 @@ endif
 # The tests start hundreds of interpreters, which would each compile the same modules.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo environments test test-unit test-programs test-device test-ecosystem test-pythons test-windows test-gpu lint bench-quick bench bench-gains bench-race bench-more
+.PHONY: demo environments test test-slow test-unit test-programs test-device test-ecosystem test-pythons test-windows test-gpu lint bench-quick bench bench-gains bench-race bench-more
 
 demo: .venv/ready
 	$(BIN)/python examples/image_folder.py
@@ -21,7 +21,10 @@ demo: .venv/ready
 environments: $(foreach name,venv venv-ecosystem venv-oldest venv-newest venv-windows,.$(name)/ready)
 
 test: .venv/ready
-	$(BIN)/pytest -q -n 5 --dist worksteal -m "not programs"
+	$(BIN)/pytest -q -n 5 --dist worksteal -m "not programs and not slow"
+
+test-slow: .venv/ready
+	$(BIN)/pytest -q -n 5 --dist worksteal -m "slow and not programs"
 
 test-unit: .venv/ready
 	$(BIN)/pytest -q tests/unit

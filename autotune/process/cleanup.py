@@ -30,27 +30,13 @@ def family_of(pid: int) -> list[psutil.Process]:
     """A process, its descendants, and the orphans that are left in the session that it leads."""
     members = set()
     with suppress(psutil.Error):
-        members = {root := psutil.Process(pid)}
-        members.update(_descendants(root))
+        root = psutil.Process(pid)
+        members = {root, *root.children(recursive=True)}
     for other in psutil.pids() if psutil.POSIX else ():
         with suppress(OSError, psutil.Error):
             if other and os.getsid(other) == pid:
                 members.add(psutil.Process(other))
     return list(members)
-
-
-def _descendants(root: psutil.Process) -> list[psutil.Process]:
-    """psutil would read the status of every process of the machine."""
-    if not os.path.exists("/proc/thread-self/children"):
-        return root.children(recursive=True)
-    found = []
-    with suppress(OSError):
-        for thread in os.listdir(tasks := f"/proc/{root.pid}/task"):
-            with suppress(OSError), open(f"{tasks}/{thread}/children") as file:
-                for pid in map(int, file.read().split()):
-                    with suppress(psutil.Error):
-                        found += [child := psutil.Process(pid), *_descendants(child)]
-    return found
 
 
 def end_family(pid: int, seen: Iterable[int] = ()) -> None:

@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 from autotune.cli import app
 from autotune.fast.calls.store_files import kept_store, private_store
+from autotune.platform import files
 from kit import FIXTURES, wait_for
 
 
@@ -41,8 +42,11 @@ def test_a_full_store_keeps_what_it_has():
     assert whole_entries(store, range(200)) < 200
 
 
-def test_writers_that_are_killed_leave_no_torn_value(tmp_path):
-    store, numbers = kept_store(str(tmp_path), 2**28), range(9000)
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_writers_that_are_killed_leave_no_torn_value(tmp_path, is_kept, monkeypatch):
+    monkeypatch.setattr(files, "_WORTH_MAPPING", 10_000)
+    store = kept_store(str(tmp_path), 2**28) if is_kept else private_store(2**28)
+    numbers = range(9000)
     for turn in range(6):
         parts = [numbers[1500 * turn + half :: 2] for half in (0, 1)]
         writers = [multiprocessing.Process(target=fill, args=(store, part)) for part in parts]

@@ -20,6 +20,8 @@ from torch.utils.data import DataLoader, get_worker_info
 import autotune
 from kit import Rows, Slow, adaptive, cli, codes, python, slow, tune, write
 
+pytestmark = pytest.mark.slow
+
 SPACES = pytest.mark.parametrize("space", ["default", "fast"])
 WORKERS = pytest.mark.parametrize("num_workers", [0, 2])
 
@@ -185,6 +187,34 @@ def test_a_cached_photo_keeps_its_class_and_its_tags():
 
     settle()
     assert as_stock(Photos).hit_share > 0.6
+
+
+@pytest.mark.parametrize("megabytes", [6, 200])
+def test_a_rare_write_to_a_large_value_in_a_worker(megabytes):
+    def make():
+        table = np.zeros(megabytes * 2**20, "B")
+
+        def read(index):
+            if index == 40:
+                table.put(0, 1)
+            return decode(index) + decode(0) + int(table.take(0))
+
+        return Data(read=read)
+
+    assert as_stock(make, num_workers=1).why_off
+
+
+def test_a_rare_write_on_a_thread_is_not_made_twice():
+    class Doubling(Data):
+        scale = 1
+
+        def __getitem__(self, index):
+            if index == 40:
+                self.scale = 2 * self.scale
+            return decode(index) * self.scale
+
+    reads = as_stock(Doubling, knobs={"read_threads": 4}, count=1, shuffle=False, num_workers=1)
+    assert reads.found.threads
 
 
 def test_a_rare_print_is_never_skipped_or_doubled(capsys):

@@ -26,6 +26,8 @@ from kit import (
     write,
 )
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_helper_thread_from_the_first_read_taints_nothing(run_step):
     class Helped(Slow):

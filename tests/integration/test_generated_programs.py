@@ -14,6 +14,8 @@ from autotune.live import dispatch
 from autotune.live.run_directory import RunOptions
 from kit import adaptive
 
+pytestmark = pytest.mark.slow
+
 FAST = LoaderConfig(num_workers=3, prefetch_factor=2, sample_cache=True)
 # One read writes, with a cache; a sampler is steered while the user's workers must stay.
 RARE = (173, 202, 255, 301, 695, 713)

@@ -14,6 +14,8 @@ from autotune.machine import limits
 from autotune.process.memory import private_bytes
 from kit import FailsInWorkers, Slow, codes, message, slow_loader, tune
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.skipif(os.cpu_count() == 1, reason="needs a core to give up")
 def test_affinity_is_named():

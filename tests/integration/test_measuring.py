@@ -17,6 +17,8 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 from autotune.platform import allocator
 from kit import FEW, Slow, codes, message, python, slow_loader, tune
 
+pytestmark = pytest.mark.slow
+
 
 class Cached(Slow):
     """Like a system's cache, it is outside any process. Each file has a byte for every read."""

@@ -18,6 +18,8 @@ import autotune
 from autotune.platform import mappings
 from kit import FEW, Rows, Slow, Stream, codes, message, slow, tune
 
+pytestmark = pytest.mark.slow
+
 
 def test_shared_memory_logs_and_locks_are_untouched(run_step, tmp_path):
     counter, lock = multiprocessing.Value("i", 0), multiprocessing.Lock()

@@ -13,6 +13,8 @@ import autotune
 from autotune.checks.epoch_changes import other_change
 from kit import FEW, Slow, Stream, codes, message, tune
 
+pytestmark = pytest.mark.slow
+
 MORE = {"num_workers": [0, 1, 2, 4], "prefetch_factor": 2}
 
 

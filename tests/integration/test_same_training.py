@@ -22,6 +22,8 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from kit import QUICK_LIVE, Rows, adaptive, slow
 
+pytestmark = pytest.mark.slow
+
 
 def train(loader, each=lambda number: None):
     seen = []

@@ -11,6 +11,8 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 import autotune
 from kit import adaptive, cli, slow, write
 
+pytestmark = pytest.mark.slow
+
 UP_TO_FOUR = {"num_workers": [0, 2, 4], "prefetch_factor": 2}
 
 
