@@ -37,9 +37,15 @@ class Passes:
         return Passes, (self._most_bytes,)
 
     def open(
-        self, loader: DataLoader, settings: Settings, stages: Sequence[Stage], make: MakeIterator
+        self,
+        loader: DataLoader,
+        settings: Settings,
+        stages: Sequence[Stage],
+        make: MakeIterator,
+        drops_files: bool = False,
     ) -> Iterator[Any]:
-        """`make` gives torch's own iterator, for `loader` or for a stock copy of it."""
+        """`make` gives torch's own iterator, for `loader` or for a stock copy of it.
+        `StartingPoint.go_back` explains `drops_files`."""
         if not loader.num_workers:
             iterator = make(loader)
             return (
@@ -51,7 +57,7 @@ class Passes:
         with patched([to(item_slot(vars(loader), "worker_init_fn"), init)]):
             if settings.reuse_workers and _can_be_reused(loader):
                 return self._kept.open(
-                    loader, init.stages, lambda own: self._start(own, settings, make)
+                    loader, init.stages, lambda own: self._start(own, settings, make), drops_files
                 )
             return self._start(loader, settings, make)
 

@@ -35,8 +35,10 @@ class Restarting(Stage):
 
     layer = Layer.RESTARTS
 
-    def __init__(self, shared: Any, rewinds: Any, reads: Any, init: object) -> None:
-        self._rewinds, self._rewound = rewinds, 0
+    def __init__(
+        self, shared: Any, rewinds: Any, reads: Any, init: object, drops_files: bool
+    ) -> None:
+        self._rewinds, self._rewound, self._drops_files = rewinds, 0, drops_files
         self._shared, self._reads, self._init, self._resumes = shared, reads, init, 0
 
     def start(self, worker: int, init: Callable[[], None]) -> None:
@@ -55,7 +57,8 @@ class Restarting(Stage):
         if self._resumes % 3 == 1:
             for stage in stages:
                 stage.end_pass()
-            self._shared[1 + self._worker] = self._first.go_back()
+            with suppress(OSError):  # its folder is gone
+                self._shared[1 + self._worker] = self._first.go_back(self._drops_files)
         elif self._resumes % 3 == 0:
             for generator, state in zip(self._first.generators, self._states, strict=True):
                 rng.set_state(generator, state)
@@ -82,7 +85,8 @@ class KeptWorkers:
         self,
         loader: DataLoader,
         stages: Sequence[Stage],
-        start: Callable[[DataLoader], Iterator[Any]],
+        start: Start,
+        drops_files: bool,
     ) -> Iterator[Any]:
         """`loader` has `stages` in its `worker_init_fn`. `start` starts new workers for a copy."""
         with self._lock:
@@ -99,7 +103,7 @@ class KeptWorkers:
             or not (point := StartingPoint(loader, _users_init(loader))).memory
         ):
             return start(loader)
-        return ReusedPass(_Crew(loader, stages, point, start), self._put_back)
+        return ReusedPass(_Crew(loader, stages, point, start, drops_files), self._put_back)
 
     def _put_back(self, crew: _Crew) -> None:
         if not crew.is_running():
@@ -139,17 +143,25 @@ class _Crew:
     timer: threading.Timer | None = None
 
     def __init__(
-        self, loader: DataLoader, stages: Sequence[Stage], point: StartingPoint, start: Start
+        self,
+        loader: DataLoader,
+        stages: Sequence[Stage],
+        point: StartingPoint,
+        start: Start,
+        drops_files: bool,
     ) -> None:
         self._point, self._pid = point, os.getpid()
         self._settings = _settings_of(loader, stages)
         self._shared = multiprocessing.RawArray("q", 1 + loader.num_workers)
         self._rewinds = multiprocessing.RawValue("q", 0)
-        restarting = Restarting(self._shared, self._rewinds, _Reads(loader), _users_init(loader))
+        restarting = Restarting(
+            self._shared, self._rewinds, _Reads(loader), _users_init(loader), drops_files
+        )
         self.loader = twin = stock_copy(loader)
         init = with_stages(loader.worker_init_fn, restarting)
         vars(twin).update(persistent_workers=True, worker_init_fn=init)
         self.iterator, self._stages = start(twin), stages
+        _crews.add(self)
 
     def __del__(self) -> None:
         if self.timer:
@@ -196,6 +208,19 @@ class _Crew:
     def stop(self) -> None:
         if os.getpid() == self._pid:
             torch_internals.shut_down_workers(self.iterator)
+
+
+_crews: weakref.WeakSet[_Crew] = weakref.WeakSet()
+
+
+def _leave_to_the_parent() -> None:
+    """A fork that collected the crew of a dropped loader would try to end its workers."""
+    for crew in list(_crews):
+        torch_internals.disown_workers(crew.iterator)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_to_the_parent)
 
 
 def _parts_of(loader: DataLoader) -> tuple[object, ...]:

@@ -27,6 +27,7 @@ class StartingPoint:
         self.generators = [*walk.generators, *NATIVE_GENERATORS]
         is_blind = objection(walk, SAVED_SECONDS) or walk.native_draws or walk.unseedable
         self.memory = None if is_blind else Snapshot(walk)
+        self._folder, self._environment = os.getcwd(), dict(os.environ)
         self._rest = self._the_rest()
 
     def _the_rest(self) -> object:
@@ -37,22 +38,27 @@ class StartingPoint:
         """In the training process."""
         return not self.memory or bool(self.memory.changes()) or self._rest != self._the_rest()
 
-    def go_back(self) -> bool:
-        """In a worker: drops the files that reads have opened, and what libraries' objects have
-        noted. False if reads have left anything else."""
+    def go_back(self, drops_files: bool) -> bool:
+        """In a worker: drops what libraries' objects have noted. False if reads have left anything
+        else. The code that opens a file anew may also do what a process can do only once, so
+        `drops_files` is for reads that were tried in that way."""
         if not self.memory:
             return False
         files: set[str] = set()
 
         def may_undo(place: Place, old: object, new: object) -> bool:
-            """Not a flag of the user's, nor a global: it may guard what a process does once."""
-            held = _files_of(new)
-            files.update(map(os.path.realpath, held))
+            files.update(map(os.path.realpath, held := _files_of(new)))
             if not place.is_users:
-                return "." in place.path
-            return (old is None and bool(held)) or (type(new) is int and new == os.getpid())
+                return "." in place.path  # a global may guard what is done once
+            is_pid = type(new) is int and new == os.getpid()
+            return drops_files and (is_pid or (old is None and bool(held)))
 
         self.memory.undo(may_undo)
+        if os.getcwd() != self._folder:
+            os.chdir(self._folder)
+        if dict(os.environ) != self._environment:
+            os.environ.clear()
+            os.environ.update(self._environment)
         if files and files & _open_paths():
             gc.collect()
         return not ((files and files & _open_paths()) or self.memory.changes())

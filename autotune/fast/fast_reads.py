@@ -234,7 +234,9 @@ class FastReads:
             stages.append(LibraryStage(calls, settings.fast_transforms))
         if settings.changes_samples and (stage := self._sample_stage(loader, settings)):
             stages.append(stage)
-        return self._passes.open(loader, settings, stages, make)
+        return self._passes.open(
+            loader, settings, stages, make, bool(self.found and self.found.can_reuse)
+        )
 
     def _sample_stage(self, loader: DataLoader, settings: Settings) -> SampleStage | None:
         found, store = self.found, self.store if settings.sample_cache else None

@@ -7,14 +7,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from torch.utils.data import get_worker_info
+
 from autotune.engine.stages import Fetch, Layer, Stage
+from autotune.fast import pixels
 from autotune.fast.calls import pillow
 from autotune.fast.calls.answers import Answers
 from autotune.fast.calls.cache import call_patches
 from autotune.fast.calls.store import CallStore
 from autotune.fast.kernels.pipelines import Pipelines
+from autotune.loaders.batches import leaves
 from autotune.loaders.patches import Patch, Slot, patched
 from autotune.state.walk import Reads, ReadWalk
+
+CORE_WORDS = {"im", "frombytes"}  # by which code can hand an image's core to C without loading it
 
 
 class LibraryStage(Stage):
@@ -47,7 +53,7 @@ class LibraryStage(Stage):
                 if self._aliases is None:
                     walk = ReadWalk(reads, in_a_fork=True)
                     self._aliases = walk.functions
-                    self.answers.looks_inside_images = "im" in walk.code.users_names
+                    self.answers.looks_inside_images = bool(CORE_WORDS & walk.code.users_names)
                 self._patches += call_patches(self.answers, self._aliases)
         if self.pipelines:
             self.pipelines.begin_batch()
@@ -61,4 +67,13 @@ class LibraryStage(Stage):
 
     def fetch(self, reads: Reads, request: object, inner: Fetch) -> object:
         with self.opened(reads):
-            return inner(request)
+            batch = inner(request)
+            if (
+                self.answers
+                and self.answers.decoded
+                and "PIL.Image" in sys.modules
+                and not get_worker_info()
+            ):
+                for _, leaf in leaves(batch):  # the loop's code is not known
+                    pixels.read(leaf)
+            return batch

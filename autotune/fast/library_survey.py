@@ -34,7 +34,7 @@ class LibraryCosts(NamedTuple):
     output_bytes: int  # of a sample
 
 
-def _samples(loader: DataLoader) -> Iterator[object]:
+def samples_of(loader: DataLoader) -> Iterator[object]:
     if isinstance(loader.dataset, IterableDataset):
         return iter(loader.dataset)
     is_batched = loader.batch_sampler is not None
@@ -45,7 +45,7 @@ def _samples(loader: DataLoader) -> Iterator[object]:
 
 def measure(loader: DataLoader, knobs: frozenset[str], on_read: Callable[[], None]) -> LibraryCosts:
     """Each way of reading gets samples of its own."""
-    samples, sizes, queued = _samples(loader), list[int](), run_queue_clock()
+    samples, sizes, queued = samples_of(loader), list[int](), run_queue_clock()
 
     def cost(stage: LibraryStage, most: int = MOST_SAMPLES) -> tuple[float, float, int]:
         """Of a sample, the CPU time and the time blocked; and how many were read."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 import weakref
 from typing import Any, Protocol
 
@@ -29,12 +30,14 @@ class Unread:
     def __init__(self, image: Any, pixels: Pixels) -> None:
         self.pixels, self.mode, self.size = pixels, image.mode, image.size
         self._image, self._core = weakref.ref(image), None
+        self._lock = threading.Lock()
 
     def __getattr__(self, name: str) -> object:
-        if self._core is None:
-            self._core = self.pixels.core()
-            if (image := self._image()) is not None and _core_in(image) is self:
-                image.im = self._core
+        with self._lock:
+            if self._core is None:
+                self._core = self.pixels.core()
+                if (image := self._image()) is not None and _core_in(image) is self:
+                    image.im = self._core
         return getattr(self._core, name)
 
 
@@ -50,6 +53,12 @@ def load(image: Any) -> None:
     """Without looking at pixels that are unread."""
     if not unread_pixels(image):
         image.load()
+
+
+def read(value: Any) -> None:
+    """Gives an image its real core. Any other value is left alone."""
+    if issubclass(type(value), sys.modules["PIL.Image"].Image) and unread_pixels(value):
+        value.im.bands  # noqa: B018
 
 
 def view_of(image: Any) -> np.ndarray:
@@ -70,7 +79,7 @@ def _mapped(array: np.ndarray, mode: str) -> Any:
 def array_of(image: Any) -> np.ndarray:
     """A copy, by row, column and byte. The image must be loaded."""
     width, height = image.size
-    image.im.bands  # noqa: B018  # reads an `Unread`
+    read(image)
     array = np.empty((height, width, PIXEL_BYTES[image.mode]), np.uint8)
     _mapped(array, image.mode).paste(image.im, (0, 0, width, height))
     return array

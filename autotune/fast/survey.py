@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -80,11 +81,25 @@ def _survey(
     before_any_write(_stop)
     is_asked = "reuse_workers" in fast_options.knobs
     start = StartingPoint(loader, loader.worker_init_fn, in_a_fork=True) if is_asked else None
+    _pose_as_a_worker(loader)
+    found = _try_reads(loader, limits, fast_options, why_no_samples, messages)
+    return replace(found, can_reuse=bool(start and _can_start_again(start, loader)))
+
+
+def _can_start_again(start: StartingPoint, loader: DataLoader) -> bool:
+    """As a worker that is reused would."""
+    with suppress(Exception, Stopped):
+        if start.go_back(drops_files=True):
+            _pose_as_a_worker(loader)
+            next(library_survey.samples_of(loader))
+            return True
+    return False
+
+
+def _pose_as_a_worker(loader: DataLoader) -> None:
     if loader.num_workers and loader.worker_init_fn:
         torch_internals.pose_as_worker(0, loader.num_workers, SEEDS[0], loader.dataset)
         loader.worker_init_fn(0)
-    found = _try_reads(loader, limits, fast_options, why_no_samples, messages)
-    return replace(found, can_reuse=bool(start and start.go_back()))
 
 
 def _try_reads(

@@ -12,16 +12,22 @@ from autotune.loaders.rebuild import inner_loader
 
 PASS_ON = "_autotune_pass_on"  # of a loader's class: gives its knobs to another loader
 _BUILDERS = ("prepare_data_loader", "skip_first_batches")
-_HOMES = ("accelerate", "accelerate.data_loader", "accelerate.accelerator", "transformers.trainer")
+_HOMES = (
+    "accelerate.data_loader",
+    "accelerate",
+    "accelerate.accelerator",
+    "transformers.trainer",
+    "__main__",
+)
 
 
 def pass_knobs_through_accelerate() -> None:
     """Where the program has imported it. Loaders that have no knobs are not affected."""
-    for home in (*_HOMES, "__main__") if "accelerate" in sys.modules else ():
-        for name in _BUILDERS:
-            slot = library_slot(f"{home}:{name}")
-            if slot and getattr(slot.get(), "__module__", "") == "accelerate.data_loader":
-                wrap_for_good(slot, _building)
+    if "accelerate" in sys.modules:
+        slots = (library_slot(f"{home}:{name}") for home in _HOMES for name in _BUILDERS)
+        wrap_for_good(
+            (s for s in slots if s and getattr(s.get(), "__module__", "") == _HOMES[0]), _building
+        )
 
 
 def _building(usual: Callable[..., Any], /, *given: Any, **named: Any) -> Any:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 _ABSENT = object()
+_wrappers: dict[object, object] = {}  # one for each function, since pickle finds it by name
 
 
 class Slot(NamedTuple):
@@ -121,7 +122,12 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
                 slot.put(before)
 
 
-def wrap_for_good(slot: Slot, instead: Callable[..., object]) -> None:
+def wrap_for_good(slots: Iterable[Slot], instead: Callable[..., object]) -> None:
     """Once, for a library's function whose calls can come at any time."""
-    if not isinstance(slot.get(), Call):
-        slot.put(Call(slot.get(), instead))
+    for slot in slots:
+        if slot.get() not in _wrappers.values():
+            slot.put(_wrappers.setdefault(slot.get(), _wrapper_of(slot.get(), instead)))
+
+
+def _wrapper_of(usual: Any, instead: Callable[..., object]) -> object:
+    return wraps(usual)(lambda *given, **named: instead(usual, *given, **named))

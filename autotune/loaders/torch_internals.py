@@ -237,6 +237,10 @@ def shut_down_workers(iterator: object) -> None:
     iterator._shutdown_workers()  # type: ignore[attr-defined]
 
 
+def disown_workers(iterator: object) -> None:
+    vars(iterator)["_shutdown"] = True
+
+
 def ignore_worker_deaths(iterator: object) -> None:
     """Until the next batch is asked for. torch would raise wherever the main thread is."""
     if getattr(iterator, "_worker_pids_set", False):

@@ -5,6 +5,7 @@ import os
 import pickle
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import cv2
@@ -72,6 +73,12 @@ def scribbled(name):
     return np.hstack([image.resize((12, 8)), twin.resize((12, 8))])
 
 
+def dotted(name):
+    image = Image.open(name)
+    image.load()[0, 0] = 7
+    return image
+
+
 def pasted(name):
     canvas = Image.new("RGB", (70, 50))
     canvas.paste(Image.open(name).convert("RGB"), (3, 3))
@@ -94,6 +101,7 @@ IMAGES = [
     lambda name: Image.open(name).convert("L").convert("L").convert("RGB").resize((12, 8)),
     lambda name: np.array(Image.open(name).load()[3, 4], ndmin=1),
     scribbled,
+    dotted,
     pasted,
     lambda name: pickle.loads(pickle.dumps(Image.open(name).convert("RGB"))),
     lambda name: cv2.resize(cv2.imread(name), (12, 8), interpolation=cv2.INTER_AREA),
@@ -210,3 +218,20 @@ def test_code_that_hands_a_core_to_c_gets_a_real_one(kept_small):
     reads = SimpleNamespace(dataset=None, collate_fn=read)
     with LibraryStage(stage.answers.store, False).opened(reads):
         assert read(0) == before
+
+
+def test_threads_may_be_the_first_to_look(kept_small):
+    name, stage, before = kept_small
+    for _ in range(20):
+        stage.answers.store.is_full = True  # so that each has to decode
+        with stage.opened(NO_READS), ThreadPoolExecutor(4) as pool:
+            image = loaded(name)
+            copies = [image, image, image.convert("RGB"), image.convert("RGB")]
+            assert set(pool.map(Image.Image.tobytes, copies)) == {before}
+
+
+def test_the_loop_gets_real_images(kept_small):
+    name, stage, before = kept_small
+    [image] = stage.fetch(NO_READS, name, lambda name: [loaded(name)])
+    image.frombytes(before[::-1])
+    assert image.tobytes() == before[::-1]

@@ -4,6 +4,8 @@ import atexit
 import gc
 import os
 import random
+import signal
+import sys
 from functools import partial
 
 import numpy as np
@@ -114,16 +116,47 @@ class Opening(Rows):
         return self.file.read(1)[0], self.notes.reads, os.getpid()
 
 
-@pytest.mark.parametrize("stays_open", [False, True])
-def test_a_reused_worker_opens_its_file_anew(stays_open, tmp_path):
+def once_a_process(file):
+    signal.signal(
+        signal.SIGUSR2, {signal.SIG_DFL: signal.SIG_IGN}[signal.getsignal(signal.SIGUSR2)]
+    )
+
+
+@pytest.mark.parametrize(
+    ("keep", "is_tried", "is_reused"),
+    [
+        (id, True, True),
+        (id, False, False),
+        (partial(atexit.register, id), True, False),
+        (once_a_process, True, False),
+    ],
+    ids=["it can", "reads were not tried", "it stays open", "with a set-up"],
+)
+def test_a_reused_worker_opens_its_file_anew(keep, is_tried, is_reused, tmp_path):
     data = Opening(2)
-    data.path, data.notes = tmp_path / "bytes", torch.nn.Identity()
-    data.keep = partial(atexit.register, id) if stays_open else id
-    data.path.write_bytes(bytes(range(9)))
-    loader = BOTH.apply(DataLoader(data, 2, num_workers=1))
+    data.path, data.notes, data.keep = tmp_path / "bytes", torch.nn.Identity(), keep
+    data.path.write_bytes(bytes(range(256)))
+    config = LoaderConfig(reuse_workers=True, batched_reads=is_tried)  # which surveys the reads
+    loader = config.apply(DataLoader(data, 2, num_workers=1))
     [first], [second] = plainly(list(loader)), plainly(list(loader))
     assert first[:2] == second[:2] == [(torch.int64, [0, 1]), (torch.int64, [1, 2])]
-    assert (first[2] != second[2]) == stays_open
+    assert (first[2] == second[2]) == is_reused
+
+
+def test_a_fork_leaves_the_workers_of_a_dropped_loader_alone(capfd):
+    gc.collect()
+    gc.disable()
+    try:
+        list(BOTH.apply(DataLoader(Shifted(0), 4, num_workers=1)))
+
+        def collect(_):
+            sys.unraisablehook = sys.__unraisablehook__
+            return gc.collect()
+
+        list(DataLoader(Rows(1, collect), num_workers=1))
+    finally:
+        gc.enable()
+    assert "child process" not in capfd.readouterr().err
 
 
 class Shifted:

@@ -9,6 +9,7 @@ import copy
 import io
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -26,12 +27,7 @@ class DecodedImage:
     """Call `find`, and where that fails, decode the image and call `adopt`."""
 
     def __init__(self, answers: Answers, image: Any, source: Source) -> None:
-        self._answers, self._source, self._mode, self._size = (
-            answers,
-            source,
-            image.mode,
-            image.size,
-        )
+        self._answers, self._source, self._mode = answers, source, image.mode
         self._truncated = sys.modules["PIL.ImageFile"].LOAD_TRUNCATED_IMAGES
         form = image.mode, image.size, repr(image.tile), image.decoderconfig
         self._arguments = sys.modules["PIL.Image"].__version__, self._truncated, form
@@ -39,6 +35,7 @@ class DecodedImage:
         self._plain: Any = None  # an image that has them, and that nobody writes to
         self._twin: Any = None  # an image that can decode them
         self._seconds, self._is_new, self._is_whole = 0.0, False, False
+        self._lock = threading.RLock()  # a read may hand an image and its copies to threads
 
     def _key(self, name: str) -> int:
         return key_of(name, self._source, self._arguments)
@@ -65,15 +62,21 @@ class DecodedImage:
         return is_worth_a_hit(seconds, image.width * image.height * len(image.mode))
 
     def _image(self) -> Any:
-        if self._plain is None and self._stored is not None:
-            self._plain = sys.modules["PIL.Image"].frombytes(self._mode, self._size, self._stored)
-        elif self._plain is None:
-            library = sys.modules["PIL.ImageFile"]
-            switch = to(item_slot(vars(library), "LOAD_TRUNCATED_IMAGES"), self._truncated)
-            with patched([switch]):
-                self._twin.load()
-            self._plain = self._twin._new(self._twin.im)
+        with self._lock:
+            if self._plain is None:
+                self._plain = (
+                    self._decoded() if self._stored is None else self._unpacked(self._stored)
+                )
         return self._plain
+
+    def _decoded(self) -> Any:
+        switch = item_slot(vars(sys.modules["PIL.ImageFile"]), "LOAD_TRUNCATED_IMAGES")
+        with patched([to(switch, self._truncated)]):
+            self._twin.load()
+        return self._twin._new(self._twin.im)
+
+    def _unpacked(self, array: np.ndarray) -> Any:
+        return sys.modules["PIL.Image"].frombytes(self._mode, array.shape[1::-1], array)
 
     def _keep(self, key: int, array: np.ndarray) -> None:
         source_bytes, self._is_new = self._source.bytes * self._is_new, False
@@ -93,7 +96,7 @@ class DecodedImage:
         self._keep_whole()
         if self._stored is None:
             return self._image().im.copy()
-        return sys.modules["PIL.Image"].frombytes(self._mode, self._size, self._stored).im
+        return self._unpacked(self._stored).im
 
     def resized(self, image: Any, variant: str, resize: Callable[[Any], Any]) -> Any:
         """Of resizes that differ in their `variant`, the first is kept: it may be random."""
@@ -101,9 +104,7 @@ class DecodedImage:
         found = answers.store.get(key)
         if found and found[1] == variant:
             answers.store.counts["hits"] += 1
-            height, width, _ = found[0].shape
-            small = sys.modules["PIL.Image"].frombytes(self._mode, (width, height), found[0])
-            return image._new(small.im)
+            return image._new(self._unpacked(found[0]).im)
         if found:
             return resize(image)
         result, seconds = answers.timed(

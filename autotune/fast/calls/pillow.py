@@ -56,7 +56,7 @@ def _load_unread(answers: Answers, usual: Callable[[Any], Any], image: Any) -> N
 def _close_as_loading_does(image: Any, is_png: bool) -> None:
     if image._exclusive_fp and image._close_exclusive_fp_after_loading:
         image.fp.close()
-    vars(image).update(tile=[], readonly=0, map=None, fp=None)
+    image.tile, image.readonly, image.map, image.fp = [], 0, None, None
     if is_png:
         image.png.close()
         vars(image).update(png=None, _text={})

@@ -29,7 +29,7 @@ def test_handles_and_a_librarys_notes_are_dropped(tmp_path):
     point = point_of(data := Data())
     data.file, data.pid, data.library.last = path.open("rb"), os.getpid(), [1]
     with pytest.warns(ResourceWarning):
-        assert point.go_back()
+        assert point.go_back(drops_files=True)
     assert data.file is data.pid is None and not hasattr(data.library, "last")
 
 
@@ -44,7 +44,7 @@ def test_handles_and_a_librarys_notes_are_dropped(tmp_path):
 def test_any_other_write_lasts(write):
     point = point_of(data := Data())
     write(data)
-    assert not point.go_back()
+    assert not point.go_back(drops_files=True)
 
 
 def test_the_training_process_has_moved_once_its_environment_has(monkeypatch):
