@@ -21,6 +21,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from autotune.checks.epoch_changes import epoch_hook, other_change
 from autotune.checks.side_effects import SideEffectCheck, SideEffects
 from autotune.checks.worker_reads import SEED, digest_collated
+from autotune.fast.calls.store import CallStore
+from autotune.fast.library_stage import answered_from
 from autotune.loaders import rng
 from autotune.loaders.batches import Digest
 from autotune.loaders.describe import reads_whole_batches
@@ -74,48 +76,30 @@ def profile_dataset(
     slow: float,
     phase: float = 0.08,
     in_training: bool = False,
+    store: CallStore | None = None,
 ) -> DatasetProfile:
-    """Each phase lasts about `phase` seconds. Most are left out where a sample takes `slow`."""
+    """Each phase lasts about `phase` seconds. Most are left out where a sample takes `slow`.
+    `store` answers the calls of all reads but those that say what a read costs."""
     torch.set_num_threads(1)
     reader, found = _Reader(messages, loader, plan), DatasetProfile()
     held = reachable(loader.dataset, loader.collate_fn, width=16)
     modules = (str(type(value).__module__) for value in held if "tokenizers" in sys.modules)
     found.fork_warning = warning_at_fork(any(name.startswith("tokenizers") for name in modules))
-    writes, handles = SideEffectCheck(loader, plan), _handles()
-    digests, seconds = reader.seeded(COMPARED_SAMPLES, slow, phase)
-    if not digests:
-        raise EmptyLoader
-    found.digests, found.indices_read, found.draws = digests, len(digests), reader.has_drawn
-    found.first_seconds, found.cold_seconds = seconds[0], median(seconds[1:] or seconds)
-    hook = epoch_hook(loader)
-    found.epoch_hook = hook.__qualname__ if hook else other_change(loader)
-    if found.cold_seconds > slow:
-        writes.judge.observe(lambda: None)
-        found.effects = writes.outcome(is_a_cache=False, repeats=True, in_training=in_training)
-        return found
-
-    again: list[Digest] = []
-
-    def read_again() -> None:
-        again[:], seconds[:] = reader.seeded(len(digests))
-
-    writes.judge.observe(read_again)
-    found.warm_seconds = median(seconds[1:] or seconds or [found.cold_seconds])
-    pairs = list(zip(digests, again, strict=False))
-    writes.read_elsewhere(messages)
-    found.effects = writes.outcome(found.second_read_is_cached, digests == again, in_training)
-    is_untouched = writes.judge.only_overwrites and _handles() == handles
-    found.steady_parts = {p for p in digests[0] if all(a.get(p) == b.get(p) for a, b in pairs)}
-
+    with answered_from(store, loader):
+        if not _look_for_effects(reader, found, slow, phase, in_training):
+            return found
+    digests, hook = found.digests, epoch_hook(loader)
+    assert found.warm_seconds is not None
     samples = reader.from_start(skip=len(digests) if plan else 0)
     whole = ReadProfile((Part("reading", "read", found.cold_seconds),))
     size = round(plan.indices_per_entry) if plan and reader.gains_by_batches(found) else 1
     chunks = reader.from_start(reader.furthest, size) if size > 1 else samples
     found.reads = profile_reads(loader, chunks, phase) or whole
     if plan and found.cold_seconds < GROWTH_READ_SECONDS:
-        found.growth = measure_growth(loader, plan, samples, phase / 2)
+        with answered_from(store, loader):
+            found.growth = measure_growth(loader, plan, samples, phase / 2)
     found.indices_read = reader.furthest
-    found.leaves_no_trace = is_untouched and not found.growth.kept_per_sample
+    found.leaves_no_trace &= not found.growth.kept_per_sample
     if plan and found.warm_seconds < found.cold_seconds / 2 and not _bounds_a_cache(loader, plan):
         found.stays_warm = median(reader.seeded(len(digests))[1]) < found.cold_seconds / 2
     # Only a setter is called: another hook may rotate files.
@@ -131,6 +115,40 @@ def profile_dataset(
             )
             found.epoch_hook_matters = any(changed)
     return found
+
+
+def _look_for_effects(
+    reader: "_Reader", found: DatasetProfile, slow: float, phase: float, in_training: bool
+) -> bool:
+    """Fills `found` in. False where reads are too slow for more."""
+    loader, plan, messages = reader.loader, reader.plan, reader.messages
+    writes, handles = SideEffectCheck(loader, plan), _handles()
+    digests, seconds = reader.seeded(COMPARED_SAMPLES, slow, phase)
+    if not digests:
+        raise EmptyLoader
+    found.digests, found.indices_read, found.draws = digests, len(digests), reader.has_drawn
+    found.first_seconds, found.cold_seconds = seconds[0], median(seconds[1:] or seconds)
+    hook = epoch_hook(loader)
+    found.epoch_hook = hook.__qualname__ if hook else other_change(loader)
+    if found.cold_seconds > slow:
+        writes.judge.observe(lambda: None)
+        found.effects = writes.outcome(is_a_cache=False, repeats=True, in_training=in_training)
+        return False
+
+    again: list[Digest] = []
+
+    def read_again() -> None:
+        again[:], seconds[:] = reader.seeded(len(digests))
+
+    writes.judge.observe(read_again)
+    found.warm_seconds = median(seconds[1:] or seconds or [found.cold_seconds])
+    pairs = list(zip(digests, again, strict=False))
+    writes.read_elsewhere(messages)
+    found.effects = writes.outcome(found.second_read_is_cached, digests == again, in_training)
+    found.leaves_no_trace = writes.judge.only_overwrites and _handles() == handles
+    found.steady_parts = {p for p in digests[0] if all(a.get(p) == b.get(p) for a, b in pairs)}
+
+    return True
 
 
 class _Reader:

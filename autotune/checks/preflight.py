@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 from torch.utils.data import ChainDataset
 
@@ -19,6 +19,8 @@ from autotune.checks.file_writes import without_writes
 from autotune.checks.pinned_data import pinned_data
 from autotune.checks.worker_reads import SEED, WorkerReads
 from autotune.errors import TuneError
+from autotune.fast.calls.store import CallStore
+from autotune.fast.library_stage import answered_from
 from autotune.loaders.describe import length_of, start_method
 from autotune.loaders.index_plan import IndexPlan, draw_plan
 from autotune.loaders.rebuild import rebuild, settings_of
@@ -28,6 +30,7 @@ from autotune.process.messages import MessageFile
 from autotune.process.supervisor import INTERPRETER_SECONDS, Supervisor
 from autotune.schema.records import Failure, Finding, Workload
 from autotune.schema.units import format_seconds
+from autotune.state.walk import Reads
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +51,13 @@ class Check:
     clearance: Clearance
     failure: Failure | None = None
     cold: bool = False  # a sample's first read is much slower than its second
+
+
+def _answered(
+    store: CallStore | None, reads: Reads, task: Callable[[MessageFile], Any], messages: MessageFile
+) -> Any:
+    with answered_from(store, reads):
+        return task(messages)
 
 
 class Preflight:
@@ -120,14 +130,15 @@ class Preflight:
         return self._check_stream(workers) if self.source.stream else self._check_samples(workers)
 
     def check_in_parallel(
-        self, probe: Callable[[MessageFile], Measured]
+        self, probe: Callable[[MessageFile], Measured], store: CallStore | None
     ) -> tuple[Check, Measured | None]:
         """Profile the dataset, compare two workers and run `probe`, in parallel: a slow first read
-        is then waited for once. Call `adopt` first."""
+        is then waited for once. Call `adopt` first. `store` is that of an earlier run."""
         if failure := pinned_data(self.source.inner):
             return self.summary(failure=failure), None
         asked, compare = self._comparison(HURRIED_SAMPLES, workers=2)
-        tasks = [self._profiling(HURRIED_SECONDS, in_training=True), compare, probe]
+        tasks = [self._profiling(HURRIED_SECONDS, in_training=True, store=store)]
+        tasks += [partial(_answered, store, self.source.inner, task) for task in (compare, probe)]
         outcomes = self.supervisor.run_together(tasks, self.budget / 6)
         if isinstance(outcomes, Failure):
             return self.summary(failure=outcomes), None
@@ -141,7 +152,7 @@ class Preflight:
         return check, probed
 
     def _profiling(
-        self, phase: float = 0.08, in_training: bool = False
+        self, phase: float = 0.08, in_training: bool = False, store: CallStore | None = None
     ) -> Callable[[MessageFile], DatasetProfile]:
         inner, slow = self.source.inner, self.budget / 60
         profile = partial(
@@ -151,6 +162,7 @@ class Preflight:
             slow=slow,
             phase=phase,
             in_training=in_training,
+            store=store,
         )
         return without_writes(profile)
 

@@ -77,3 +77,17 @@ class LibraryStage(Stage):
                 for _, leaf in leaves(batch):  # the loop's code is not known
                     pixels.read(leaf)
             return batch
+
+
+@contextmanager
+def answered_from(store: CallStore | None, reads: Reads) -> Iterator[None]:
+    """For a child that only checks reads: it adds nothing to the store, nor to its counts."""
+    if store is None:
+        yield
+        return
+    store.is_full = True
+    with LibraryStage(store, False).opened(reads):
+        try:
+            yield
+        finally:
+            store.counts.clear()

@@ -111,7 +111,7 @@ def _try_reads(
 ) -> Shortcuts:
     found, knobs = none_because(why_no_samples), fast_options.knobs
     try:
-        if not why_no_samples:
+        if not why_no_samples and knobs.intersection(SAMPLE_KNOBS):
             with LibraryStage(None, "fast_transforms" in knobs).opened(loader):
                 found = survey_samples(loader, limits, fast_options, messages)
         if found.can_batch or knobs <= set(SAMPLE_KNOBS):

@@ -15,6 +15,7 @@ from autotune.checks.file_writes import StopBeforeWrites, without_writes
 from autotune.checks.preflight import Check, Preflight
 from autotune.diagnosis.observed import FULL
 from autotune.engine.stages import with_stages
+from autotune.fast.calls.store import CallStore
 from autotune.loaders.index_plan import IndexPlan, epoch_samples
 from autotune.loaders.rebuild import settings_of, stock_copy
 from autotune.loaders.source import Source
@@ -78,6 +79,7 @@ class LiveChecks:
         walk: ReadWalk,
         workload: Workload,
         limits: Limits,
+        store: CallStore | None,
     ) -> Check:
         loader, given, began = stock_copy(loader), settings_of(loader), self._clock.now()
         if system.FORKS and not given.num_workers:  # as added workers will be
@@ -88,7 +90,9 @@ class LiveChecks:
         with closing(Supervisor(limits, began + self._budget / 2, self._clock)) as supervisor:
             preflight = Preflight(source, supervisor, self._budget)
             preflight.adopt(plan)
-            check, probed = preflight.check_in_parallel(without_writes(partial(_probe, setup)))
+            check, probed = preflight.check_in_parallel(
+                without_writes(partial(_probe, setup)), store
+            )
         self.clearance, self.profile = check.clearance, preflight.profile
         self.known_writes = tuple(
             dict.fromkeys((*self.known_writes, *self.profile.effects.written))

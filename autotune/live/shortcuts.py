@@ -7,15 +7,20 @@ leave holes in it. The user's own settings run later, once the training can affo
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from autotune.engine.passes import MakeIterator
+from autotune.fast.calls.store import CallStore
+from autotune.fast.calls.store_files import kept_store
 from autotune.fast.fast_reads import FastReads
 from autotune.fast.options import fast_options_of, open_knobs, opens_shortcuts
 from autotune.fast.store import Field
+from autotune.platform import system
 from autotune.schema.records import CacheUse, Limits, Settings, Shortcuts, Workload
 from autotune.search.grid import lay_out
 from search_spaces import SearchSpace
@@ -33,6 +38,14 @@ class LiveShortcuts:
         self.keeps_writes = False  # of the user's own workers, as plain Python would
         self.untuned: FastReads | None = None  # for passes that no search decides
         self.untuned_knobs: tuple[str, ...] = ()
+
+    @cached_property
+    def kept_store(self) -> CallStore | None:
+        """Why there is none is said as the first pass begins."""
+        folder, limit = self._fast_options.keep_dir, self._fast_options.keep_limit
+        with suppress(OSError):
+            return kept_store(folder, limit) if folder and system.FORKS else None
+        return None
 
     def look_at(
         self, loader: DataLoader, workload: Workload, limits: Limits, why_no_samples: str = ""
@@ -94,6 +107,11 @@ class LiveShortcuts:
             return replace(known, cut="", is_filling=False, why_no_cache=self.reads.why_off)
         enough = FILLED * min(known.rows, (samples or known.rows) * known.ranks)
         return replace(known, is_filling=not store.is_full and store.header[Field.HELD] < enough)
+
+    def if_warm(self, known: Shortcuts | None) -> Shortcuts | None:
+        """An earlier run may have filled the store, which shows in the first trial."""
+        is_warm = known and known.is_filling and not known.cut and (self.hit_share or 0) > FILLED
+        return replace(known, is_filling=False) if known and is_warm and self.kept_store else known
 
     def use(self, found: Shortcuts | None, first_speed: float | None) -> CacheUse | None:
         if not (found and found.is_cached and self.on(Settings()).caches):

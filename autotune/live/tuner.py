@@ -153,7 +153,8 @@ class LiveTuner:
     def run_preflight(self, loader: DataLoader, plan: IndexPlan, walk: ReadWalk) -> None:
         is_first, given = self.checks.probe is None, self.given
         self.is_seeded &= not is_first
-        check = self.checks.run(loader, plan, walk, self.workload, self.limits)
+        store = self.shortcuts.kept_store
+        check = self.checks.run(loader, plan, walk, self.workload, self.limits, store)
         self.workload = replace(check.workload, shortcuts=self.workload.shortcuts)
         probe = self.checks.probe
         assert probe
@@ -390,6 +391,7 @@ class LiveTuner:
         trial = self.checks.without_lock_waits(self._rounds.counted(trial), self.limits.cores)
         log.debug("%s", describe_trial(trial))
         self.trials.append(trial)
+        self.note_workload(shortcuts=self.shortcuts.if_warm(self.workload.shortcuts))
         ranking, current = self.ranking(), trial.settings
         if self._rounds.to_run:
             self.wanted = self._rounds.to_run[0]

@@ -134,6 +134,8 @@ def _cache(run: Run) -> str:
     )
     if found.is_filling:
         return f"{text} The figures are for an epoch that fills it."
+    if run.keep_dir and (run.cache.hits or 0) > 0.99:  # an earlier run has filled it
+        return text
     first = run.cache.first_samples_per_second
     speed = f"runs at {format_rate(first)} samples/s" if first else "was not timed"
     later = format_rate(best.samples_per_second)

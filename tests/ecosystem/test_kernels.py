@@ -14,7 +14,7 @@ from torchvision.transforms import InterpolationMode, functional, v2
 
 from autotune.fast.calls import answers
 from autotune.fast.calls.store_files import private_store
-from autotune.fast.kernels import affine, build, colours, pipelines, resizing
+from autotune.fast.kernels import affine, build, colours, geometry, pipelines, resizing
 from autotune.fast.library_stage import LibraryStage
 from autotune.platform import system
 
@@ -198,3 +198,10 @@ def test_rotations_and_shears(name, mode):
         timms,
     ):
         assert assert_as_written(stage, images) > 10
+
+
+@pytest.mark.parametrize("library", [v1, v2], ids=["v1", "v2"])
+@pytest.mark.parametrize("name", ["Resize", "RandomResizedCrop", "RandomCrop", "CenterCrop"])
+def test_a_stage_with_its_defaults_has_a_kernel(library, name):
+    stage, image = getattr(library, name)(8), Image.new("RGB", (20, 20))
+    assert geometry.STAGES[type(stage).__module__, name](stage, geometry.Picture(image))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+import sys
 from collections.abc import Callable
 from functools import partial
 
@@ -19,6 +21,8 @@ _CALLS: dict[str, Callable[..., object]] = {
 
 def call_patches(answers: Answers, aliases: list[Slot]) -> list[Patch]:
     """For the libraries that the program has imported."""
+    if "PIL.Image" in sys.modules:
+        importlib.import_module("PIL.ImageFile")  # the first read would, too late for its batch
     return [
         patch
         for path, answer in _CALLS.items()

@@ -83,8 +83,8 @@ Stage = Callable[[Any, Picture], bool]
 
 
 def _filter(mode: Any) -> str | None:
-    name = getattr(mode, "value", None)
-    return name if name in resizing.FILTERS else None
+    name = getattr(mode, "value", mode)
+    return name if type(name) is str and name in resizing.FILTERS else None
 
 
 def drawn_by_v2(stage: Any, picture: Picture) -> dict[str, Any]:
@@ -160,7 +160,7 @@ def _timms_crop(stage: Any, picture: Picture) -> bool:
         return False
     picture.crop(*stage.get_params(picture.outline(), stage.scale, stage.ratio))
     mode = random.choice(stage.interpolation) if is_drawn else stage.interpolation
-    picture.resize(stage.size[0], stage.size[1], mode.value)
+    picture.resize(stage.size[0], stage.size[1], str(_filter(mode)))
     return True
 
 
