@@ -32,6 +32,7 @@ from autotune.loaders.torch_internals import uncollated_reader
 from autotune.measure.memory_growth import measure_growth
 from autotune.measure.read_profile import ReadProfile, profile_reads
 from autotune.platform import system
+from autotune.platform.procfs import run_queue_clock
 from autotune.process.failures import EmptyLoader
 from autotune.process.forking import warning_at_fork
 from autotune.process.messages import MessageFile
@@ -191,16 +192,22 @@ class _Reader:
         owned = rng.owned_generators(self.loader.dataset, collate)
         generators = [*rng.global_generators(), *owned]
         rng.seed_globals(SEED, owned)
-        seeded, began = list(map(rng.raw_state_of, generators)), perf_counter()
+        queued = run_queue_clock()
+
+        def now() -> float:
+            """A wait for a core would make one reading look cached beside another."""
+            return perf_counter() - queued()
+
+        seeded, began = list(map(rng.raw_state_of, generators)), now()
         for sample in itertools.islice(self.from_start(), count):
-            seconds.append(perf_counter() - began)
+            seconds.append(max(1e-7, now() - began))
             digests.append(digest_collated(sample, collate))
             self.has_drawn |= list(map(rng.raw_state_of, generators)) != seeded
             spent = sum(seconds[1:])
             if spent > slow or (len(digests) >= 4 and spent > phase):
                 break
             rng.seed_globals(SEED, owned)
-            seeded, began = list(map(rng.raw_state_of, generators)), perf_counter()
+            seeded, began = list(map(rng.raw_state_of, generators)), now()
         return digests, seconds
 
 

@@ -52,8 +52,8 @@ def inodes_mapped_for_writing(by_other_ranks: bool) -> frozenset[int]:
     pids = [os.getpid(), os.getppid()]
     with suppress(psutil.Error):
         pids.append(psutil.Process(pids[-1]).ppid())
-        for parent in pids[1:] if by_other_ranks else ():
-            pids += [child.pid for child in psutil.Process(parent).children()]
+    for parent in pids[1:] if by_other_ranks else ():
+        pids += procfs.children_of(parent)
     return frozenset(mapping.inode for pid in set(pids) for mapping in shared_mappings(pid))
 
 

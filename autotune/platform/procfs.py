@@ -74,6 +74,16 @@ def ticks_if_all_threads_wait(pid: int) -> int | None:
         return None
 
 
+def children_of(pid: int) -> list[int]:
+    """Empty where the kernel does not say."""
+    children: list[int] = []
+    with suppress(OSError):
+        for thread in os.listdir(threads := f"/proc/{pid}/task"):
+            with suppress(OSError), open(f"{threads}/{thread}/children", "rb") as file:
+                children += map(int, file.read().split())
+    return children
+
+
 def run_queue_clock() -> Callable[[], float]:
     """Seconds that this thread has waited for a core. Always 0 where the kernel does not say."""
     if (stats := _open_for_this_thread("schedstat")) < 0:
