@@ -94,7 +94,7 @@ def tell(event: Event, target: object) -> None:
 
 
 def is_data(path: str) -> bool:
-    is_kernels = path.startswith(procfs.KERNEL_FILES) and not path.startswith("/dev/shm/")
+    is_kernels = f"{path}/".startswith(procfs.KERNEL_FILES) and not path.startswith("/dev/shm/")
     return not (is_kernels or path.endswith(_NOT_DATA) or path.startswith(tuple(_temporary)))
 
 

@@ -6,7 +6,7 @@ import os
 import time
 from os import stat  # `os.stat` itself is replaced during reads
 
-from autotune.machine.ranks import process_group, ranks_on_node
+from autotune.machine.ranks import number_in_environment, process_group
 from autotune.platform.mappings import inodes_mapped_for_writing
 
 TICK_NS = 12_000_000  # within which a second write may leave a file's times as they were
@@ -48,7 +48,7 @@ class _MappedFiles:
 
     def holds(self, inode: int, changed: int) -> bool:
         if self._looked < changed <= time.time_ns() or not self._looked:
-            has_ranks = ranks_on_node() > 1 or bool(process_group())
+            has_ranks = bool(process_group()) or (number_in_environment("WORLD_SIZE") or 1) > 1
             self._looked, self._inodes = time.time_ns(), inodes_mapped_for_writing(has_ranks)
         return inode in self._inodes
 

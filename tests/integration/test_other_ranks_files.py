@@ -33,7 +33,7 @@ def test_it_is_not_cached_and_other_files_are(tmp_path):
 
         for name in ("level", "other"):
             np.zeros(1, "B").tofile(name)
-        os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+        os.environ.update(WORLD_SIZE="2", LOCAL_RANK="0")
         context = multiprocessing.get_context("fork")
         turn = context.Barrier(2, timeout=200)
         ranks = [context.Process(target=rank, args=[turn]) for rank in (writer, trainer)]

@@ -25,3 +25,7 @@ def test_a_report_is_no_change_of_a_file(tmp_path, monkeypatch):
     assert file_events.changes == before
     (tmp_path / "labels.txt").write_text("1")
     assert file_events.changes > before
+
+
+def test_the_list_of_processes_is_no_data():
+    assert not file_events.is_data("/proc") and file_events.is_data("/process")
