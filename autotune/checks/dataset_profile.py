@@ -156,6 +156,11 @@ class _Reader:
     def __init__(self, messages: MessageFile, loader: DataLoader, plan: IndexPlan | None) -> None:
         self.messages, self.loader, self.plan = messages, loader, plan
         self.furthest, self.has_drawn = 0, False
+        self._queued = run_queue_clock()  # its file must be open before handles are counted
+
+    def _now(self) -> float:
+        """A wait for a core would make one reading look cached beside another."""
+        return perf_counter() - self._queued()
 
     def from_start(self, skip: int = 0, size: int = 1) -> Iterator[object]:
         """What the collate_fn would get, for batches of that size."""
@@ -192,22 +197,16 @@ class _Reader:
         owned = rng.owned_generators(self.loader.dataset, collate)
         generators = [*rng.global_generators(), *owned]
         rng.seed_globals(SEED, owned)
-        queued = run_queue_clock()
-
-        def now() -> float:
-            """A wait for a core would make one reading look cached beside another."""
-            return perf_counter() - queued()
-
-        seeded, began = list(map(rng.raw_state_of, generators)), now()
+        seeded, began = list(map(rng.raw_state_of, generators)), self._now()
         for sample in itertools.islice(self.from_start(), count):
-            seconds.append(max(1e-7, now() - began))
+            seconds.append(max(1e-7, self._now() - began))
             digests.append(digest_collated(sample, collate))
             self.has_drawn |= list(map(rng.raw_state_of, generators)) != seeded
             spent = sum(seconds[1:])
             if spent > slow or (len(digests) >= 4 and spent > phase):
                 break
             rng.seed_globals(SEED, owned)
-            seeded, began = list(map(rng.raw_state_of, generators)), now()
+            seeded, began = list(map(rng.raw_state_of, generators)), self._now()
         return digests, seconds
 
 
