@@ -59,8 +59,8 @@ def test_a_plain_script_is_tuned_and_its_config_applied(tmp_path):
 
 def test_two_ranks_under_torchrun(tmp_path):
     write(tmp_path / "train.py", TRAIN)
-    plain = json.loads(python(*torchrun(), "train.py", 1, cwd=tmp_path).stdout)
-    tuned = cli("run", "--", sys.executable, *torchrun(), "train.py", 1, cwd=tmp_path)
+    plain = json.loads(python(*torchrun(), "train.py", 3, cwd=tmp_path).stdout)
+    tuned = cli("run", "--", sys.executable, *torchrun(), "train.py", 3, cwd=tmp_path)
     assert json.loads(tuned.stdout) == {**plain, "workers": True}
     assert tuned.stderr.count("== train") == 1 and "per process" in tuned.stderr
 
