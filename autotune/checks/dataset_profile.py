@@ -35,7 +35,7 @@ from autotune.platform import system
 from autotune.platform.procfs import run_queue_clock
 from autotune.process.failures import EmptyLoader
 from autotune.process.forking import warning_at_fork
-from autotune.process.messages import MessageFile
+from autotune.process.messages import MessageFile, Note
 from autotune.schema.records import Growth, Part
 from autotune.state.values import is_shared
 
@@ -87,10 +87,12 @@ def profile_dataset(
     modules = (str(type(value).__module__) for value in held if "tokenizers" in sys.modules)
     found.fork_warning = warning_at_fork(any(name.startswith("tokenizers") for name in modules))
     with answered_from(store, loader):
-        if not _look_for_effects(reader, found, slow, phase, in_training):
-            return found
-    digests, hook = found.digests, epoch_hook(loader)
-    assert found.warm_seconds is not None
+        _look_for_effects(reader, found, slow, phase, in_training)
+    hook, digests = epoch_hook(loader), found.digests
+    found.epoch_hook = hook.__qualname__ if hook else other_change(loader)
+    if found.warm_seconds is None:
+        return found
+    messages.send(Note(found))
     samples = reader.from_start(skip=len(digests) if plan else 0)
     whole = ReadProfile((Part("reading", "read", found.cold_seconds),))
     size = round(plan.indices_per_entry) if plan and reader.gains_by_batches(found) else 1
@@ -100,7 +102,6 @@ def profile_dataset(
         with answered_from(store, loader):
             found.growth = measure_growth(loader, plan, samples, phase / 2)
     found.indices_read = reader.furthest
-    found.leaves_no_trace &= not found.growth.kept_per_sample
     if plan and found.warm_seconds < found.cold_seconds / 2 and not _bounds_a_cache(loader, plan):
         found.stays_warm = median(reader.seeded(len(digests))[1]) < found.cold_seconds / 2
     # Only a setter is called: another hook may rotate files.
@@ -120,8 +121,8 @@ def profile_dataset(
 
 def _look_for_effects(
     reader: "_Reader", found: DatasetProfile, slow: float, phase: float, in_training: bool
-) -> bool:
-    """Fills `found` in. False where reads are too slow for more."""
+) -> None:
+    """Fills `found` in, but for a second read where reads are too slow."""
     loader, plan, messages = reader.loader, reader.plan, reader.messages
     writes, handles = SideEffectCheck(loader, plan), _handles()
     digests, seconds = reader.seeded(COMPARED_SAMPLES, slow, phase)
@@ -129,12 +130,10 @@ def _look_for_effects(
         raise EmptyLoader
     found.digests, found.indices_read, found.draws = digests, len(digests), reader.has_drawn
     found.first_seconds, found.cold_seconds = seconds[0], median(seconds[1:] or seconds)
-    hook = epoch_hook(loader)
-    found.epoch_hook = hook.__qualname__ if hook else other_change(loader)
     if found.cold_seconds > slow:
         writes.judge.observe(lambda: None)
         found.effects = writes.outcome(is_a_cache=False, repeats=True, in_training=in_training)
-        return False
+        return
 
     again: list[Digest] = []
 
@@ -148,8 +147,6 @@ def _look_for_effects(
     found.effects = writes.outcome(found.second_read_is_cached, digests == again, in_training)
     found.leaves_no_trace = writes.judge.only_overwrites and _handles() == handles
     found.steady_parts = {p for p in digests[0] if all(a.get(p) == b.get(p) for a, b in pairs)}
-
-    return True
 
 
 class _Reader:

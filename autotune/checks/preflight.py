@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 
 STREAM_SECONDS = 0.6
 CHAIN_PARTS = 3
+LEAD_SECONDS = 0.3  # for the profile, whose start a loop with no workers waits for
 HURRIED_SAMPLES, HURRIED_SECONDS = 6, 0.03  # while a training loop waits for its first batch
 EMPTY = (
     "The loader is empty: it gives no batch. Check the dataset's path and filters, and that"
@@ -139,7 +140,8 @@ class Preflight:
         asked, compare = self._comparison(HURRIED_SAMPLES, workers=2)
         tasks = [self._profiling(HURRIED_SECONDS, in_training=True, store=store)]
         tasks += [partial(_answered, store, self.source.inner, task) for task in (compare, probe)]
-        outcomes = self.supervisor.run_together(tasks, self.budget / 6)
+        lead = 0.0 if self.source.given.num_workers else LEAD_SECONDS
+        outcomes = self.supervisor.run_together(tasks, self.budget / 6, lead)
         if isinstance(outcomes, Failure):
             return self.summary(failure=outcomes), None
         profile, reads, probed = cast(tuple[DatasetProfile, WorkerReads, Measured], outcomes)

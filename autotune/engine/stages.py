@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import multiprocessing
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -10,6 +12,7 @@ from operator import attrgetter
 from typing import Any
 
 from autotune.loaders import torch_internals
+from autotune.platform.system import is_running
 from autotune.state.walk import Reads
 
 Fetch = Callable[[Any], object]  # what the sampler gave in, a batch out
@@ -70,6 +73,14 @@ class WorkerStart:
         resume = partial(self.stages[0].resume, start, self.stages) if self.stages else lambda: True
         torch_internals.fetch_in_worker_through(partial(through, self.stages), resume)
         start()
+        _exit_if_orphaned()
+
+
+def _exit_if_orphaned() -> None:
+    """torch's worker notes its parent next, and would wait without end for another to die."""
+    parent = multiprocessing.parent_process()
+    if parent and parent.pid != os.getppid() and not is_running(parent.pid or 0):
+        os._exit(1)
 
 
 def with_stages(init: Callable[[int], None] | None, *stages: Stage) -> WorkerStart:

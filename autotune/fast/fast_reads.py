@@ -88,22 +88,24 @@ class FastReads:
     def _look(self, dataset: object, found: Shortcuts) -> DatasetState:
         return DatasetState(dataset, found, self.fast_options.static_data)
 
-    def look_at(self, loader: DataLoader, why_no_samples: str = "") -> Shortcuts:
+    def survey(self, loader: DataLoader, why_no_samples: str = "") -> Shortcuts:
         limits, deadline = self._limits or read_limits(), SYSTEM_CLOCK.now() + SURVEY_SECONDS
         with (
             rng.keeping_states(rng.global_generators()),
             closing(Supervisor(limits, deadline, SYSTEM_CLOCK)) as supervisor,
         ):
-            found = survey(
-                loader,
-                supervisor,
-                self.fast_options,
-                SURVEY_SECONDS / 4,
-                why_no_samples,
-                self._waits,
+            patience = SURVEY_SECONDS / 4
+            return survey(
+                loader, supervisor, self.fast_options, patience, why_no_samples, self._waits
             )
-        self.adopt(loader.dataset, found)
-        return found
+
+    def size_calls_anew(self, fast_options: FastOptions, keeps_them: bool) -> None:
+        """For a store that was opened before the survey."""
+        self.fast_options = fast_options
+        if self.calls and not self.calls.is_kept:
+            self.calls.grow_to(self._room_for_calls())
+        if not keeps_them:
+            self.calls, self._has_tried_calls = None, False
 
     def begin_epoch(self, loader: DataLoader, settings: Settings) -> None:
         """Before workers copy the dataset."""
@@ -118,17 +120,16 @@ class FastReads:
             self._prepare_samples(loader, settings)
         self.note_epoch()
 
+    def _room_for_calls(self) -> int:
+        found = self.found
+        is_sized = found and found.calls and found.is_in_memory
+        limits = self._limits or read_limits()
+        room = found.room if found and is_sized else cache_capacity(limits, None, 0)
+        return min(room, self.fast_options.most_bytes or room)
+
     def _open_calls(self) -> None:
-        fast_options, limits, self._has_tried_calls = (
-            self.fast_options,
-            self._limits or read_limits(),
-            True,
-        )
-        room = (
-            self.found.room
-            if self.found and self.found.calls and self.found.is_in_memory
-            else cache_capacity(limits, None, 0)
-        )
+        fast_options, limits = self.fast_options, self._limits or read_limits()
+        self._has_tried_calls = True
         try:
             if not system.FORKS:
                 raise OSError(0, system.NEEDS_LINUX)
@@ -136,7 +137,7 @@ class FastReads:
                 self.calls = kept_store(fast_options.keep_dir, fast_options.keep_limit)
             else:
                 job = _key_of(_job()) if limits.ranks > 1 else None
-                self.calls = store_of_the_job(min(room, fast_options.most_bytes or room), job)
+                self.calls = store_of_the_job(self._room_for_calls(), job)
             self._counted = self.calls.header().counts
         except OSError as error:
             log.warning("autotune: the call cache is off: %s", printable(str(error.strerror)))
@@ -154,7 +155,7 @@ class FastReads:
             self.fast_options = self.fast_options._replace(
                 knobs=frozenset(k for k in READ_KNOBS if getattr(settings, k)) - {"call_cache"}
             )
-            found = self.look_at(loader)
+            self.adopt(loader.dataset, found := self.survey(loader))
             if settings.sample_cache and not (found.cut or found.can_batch or self.why_off):
                 self._turn_off(found.why_no_cache)
         if (

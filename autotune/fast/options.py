@@ -19,6 +19,7 @@ class FastOptions(NamedTuple):
     keep_dir: str | None = None
     keep_limit: int | None = None
     knobs: frozenset[str] = frozenset(READ_KNOBS)  # that may be used
+    hit_cpu: float = 0.0  # of a sample, as measured where the call cache is full already
 
 
 def open_knobs(space: SearchSpace) -> frozenset[str]:

@@ -33,6 +33,7 @@ from search_spaces.knobs import SAMPLE_KNOBS
 
 log = logging.getLogger(__name__)
 
+WORTH_REFILLING = 2  # times as fast, that the sample cache must be to replace a full call cache
 TOO_LARGE = (
     "under a tenth of the data would fit. A larger memory_limit or sample_cache_dir makes room"
 )
@@ -126,6 +127,7 @@ def _try_reads(
     calls = replace(
         costs.found, rows=rows, ranks=limits.ranks, room=min(room, fast_options.most_bytes or room)
     )
+    calls = replace(calls, hit_cpu=fast_options.hit_cpu or calls.hit_cpu)
     found = found if "sample_cache" in knobs else replace(found, cut="")
     samples, calls = (beside_all_workers(one, limits, batch_bytes) for one in (found, calls))
     return _joined(samples, calls, fast_options)
@@ -151,9 +153,10 @@ def _joined(samples: Shortcuts, calls: Shortcuts, fast_options: FastOptions) -> 
     by_cut = samples.share * samples.hit_cpu + (1 - samples.share) * whole if samples.cut else whole
     if samples.cut and samples.share < 1 - WORTH_CACHING:
         found = replace(found, cut="", why_no_cache=TOO_LARGE)
-    if not calls.calls or (by_calls > WORTH_CACHING * whole and not fast_options.keep_dir):
+    is_there = fast_options.keep_dir or fast_options.hit_cpu
+    if not calls.calls or (by_calls > WORTH_CACHING * whole and not is_there):
         return found
-    if found.cut and by_calls > AS_GOOD * by_cut:
+    if found.cut and by_calls > (WORTH_REFILLING if fast_options.hit_cpu else AS_GOOD) * by_cut:
         return replace(found, calls=calls.calls) if fast_options.keep_dir else found
     costs = {
         name: getattr(calls, name)

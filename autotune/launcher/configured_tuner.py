@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from torch.utils.data import DataLoader
 
 from autotune.live.announce import say
@@ -39,7 +41,9 @@ class ConfiguredTuner(LiveTuner):
         """For a stream that has passed its checks."""
         self.why_untuned, self.wanted = None, self.configured
 
-    def run_preflight(self, loader: DataLoader, plan: IndexPlan, walk: ReadWalk) -> None:
+    def run_preflight(
+        self, loader: DataLoader, plan: Callable[[], IndexPlan], walk: ReadWalk
+    ) -> None:
         is_first = self.checks.probe is None
         super().run_preflight(loader, plan, walk)
         found, is_asked = self.workload.shortcuts, self.space.sample_cache == (True,)

@@ -1,21 +1,25 @@
-"""The preflight of a loader that is in training: run before its first epoch, and again whenever
+"""The preflight of a loader that is in training: run as its first epoch begins, and again whenever
 its reads could do something that the last one did not see."""
 
 import multiprocessing
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
 from autotune.checks.clearance import Clearance
+from autotune.checks.crossing import judge_profile
 from autotune.checks.dataset_profile import DatasetProfile
 from autotune.checks.file_writes import StopBeforeWrites, without_writes
 from autotune.checks.preflight import Check, Preflight
 from autotune.diagnosis.observed import FULL
 from autotune.engine.stages import with_stages
 from autotune.fast.calls.store import CallStore
+from autotune.fast.survey import HELD_BACK
 from autotune.loaders.index_plan import IndexPlan, epoch_samples
 from autotune.loaders.rebuild import settings_of, stock_copy
 from autotune.loaders.source import Source
@@ -27,10 +31,21 @@ from autotune.process.messages import MessageFile
 from autotune.process.open_files import open_files
 from autotune.process.stand_ins import inherited_channels
 from autotune.process.supervisor import Supervisor
-from autotune.schema.records import Effort, Limits, Trial, Workload
+from autotune.schema.records import Effort, Limits, Shortcuts, Trial, Workload
 from autotune.state.walk import ReadWalk
 
 PROBE = Effort(min_seconds=0.0, max_seconds=0.1, precision=1.0, steps=3)
+
+
+class Verdict(NamedTuple):
+    check: Check
+    profile: DatasetProfile
+    probe: Trial
+    shortcuts: Shortcuts | None = None  # if they were surveyed along with it
+
+    @property
+    def why_no_samples(self) -> str:
+        return HELD_BACK * self.check.clearance.limits_workers
 
 
 class LiveChecks:
@@ -72,36 +87,58 @@ class LiveChecks:
         reads = tuple((cpu, min(blocked, most)) for cpu, blocked in timing.reads)
         return replace(trial, timing=replace(timing, reads=reads))
 
-    def run(
+    def task(
         self,
         loader: DataLoader,
-        plan: IndexPlan,
+        plan: Callable[[], IndexPlan],
         walk: ReadWalk,
         workload: Workload,
         limits: Limits,
         store: CallStore | None,
-    ) -> Check:
-        loader, given, began = stock_copy(loader), settings_of(loader), self._clock.now()
+    ) -> Callable[[Callable[[], None]], Verdict]:
+        """It changes nothing here, so a fork may run it. It calls its argument as soon as reads are
+        known to leave nothing behind that would keep workers out."""
+        self._covered |= _circumstances(walk, loader.num_workers > 0)
+        return partial(self._run, stock_copy(loader), plan, workload, limits, store)
+
+    def _run(
+        self,
+        loader: DataLoader,
+        draw_plan: Callable[[], IndexPlan],
+        workload: Workload,
+        limits: Limits,
+        store: CallStore | None,
+        on_harmless: Callable[[], None],
+    ) -> Verdict:
+        given, began, plan = settings_of(loader), self._clock.now(), draw_plan()
         if system.FORKS and not given.num_workers:  # as added workers will be
             set_worker_context(loader, multiprocessing.get_context("fork"))
+
+        def look_at(profile: Any) -> None:
+            if profile.leaves_no_trace and not judge_profile(profile, given).limits_workers:
+                on_harmless()
+
         source = Source(loader, {})
         one = given.change(num_workers=1, prefetch_factor=1, pin_memory=False)
         setup = TrialSetup(source, one.change(persistent_workers=True), workload, plan, 1)
         with closing(Supervisor(limits, began + self._budget / 2, self._clock)) as supervisor:
+            supervisor.on_note = look_at
             preflight = Preflight(source, supervisor, self._budget)
             preflight.adopt(plan)
             check, probed = preflight.check_in_parallel(
                 without_writes(partial(_probe, setup)), store
             )
-        self.clearance, self.profile = check.clearance, preflight.profile
+        probe = Trial(one, "probe", self._clock.now() - began, "none", failure=check.failure)
+        if probed:
+            probe = replace(probe, timing=probed.timing, footprint=probed.footprint)
+        return Verdict(check, preflight.profile, probe)
+
+    def adopt(self, verdict: Verdict) -> None:
+        self.clearance, self.profile = verdict.check.clearance, verdict.profile
+        self.probe = verdict.probe
         self.known_writes = tuple(
             dict.fromkeys((*self.known_writes, *self.profile.effects.written))
         )
-        self._covered |= _circumstances(walk, given.num_workers > 0)
-        self.probe = Trial(one, "probe", self._clock.now() - began, "none", failure=check.failure)
-        if probed:
-            self.probe = replace(self.probe, timing=probed.timing, footprint=probed.footprint)
-        return check
 
 
 def _probe(setup: TrialSetup, messages: MessageFile) -> Measured:

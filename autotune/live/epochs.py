@@ -10,14 +10,14 @@ import torch
 from torch.utils.data import DataLoader
 
 from autotune.checks.crossing import stale_workers
-from autotune.engine.order import EpochOrder
+from autotune.engine.order import END, EpochOrder
 from autotune.engine.seeding import BatchSeeds, generators_of
 from autotune.live.forwarding import Forwarding, give_up, guarded
 from autotune.live.loop_meter import LoopMeter
 from autotune.live.segment import Epoch, Segment
 from autotune.live.stopwatch import TimedEpoch
 from autotune.live.tuner import LiveTuner
-from autotune.live.watch import Diverged, OrderDiverged, Outdated, Watch, WorkersCopy
+from autotune.live.watch import Diverged, OrderDiverged, Outdated, WorkersCopy
 from autotune.loaders.batches import size_of
 from autotune.loaders.describe import length_of
 from autotune.loaders.index_plan import Entry, IndexPlan
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 # Workers start anew where a file has changed: this often at once, and once in so many batches.
 RELOADS, RELOAD_EVERY = 2, 50
 SIZED_EVERY = 8  # batches, to notice that they have grown
+LOOK_EVERY = 4  # batches, at whether checks that were put off should begin
 STUCK_PATIENCE = 0.3  # seconds for workers to end, where one is known to hang
 
 
@@ -55,7 +56,9 @@ class Epochs(Forwarding, Restartable):
             indices = iter(sampler)
         order = EpochOrder(sampler, indices, self._tuner.given.queued)
         # A copy: the loader may hold this iterator, and a cycle would keep workers alive.
-        self._epoch = Epoch(stock_copy(loader), order, self._base_seeds, self._number)
+        loader_copy = stock_copy(loader)
+        new_watch = partial(self._tuner.new_watch, loader_copy)
+        self._epoch = Epoch(loader_copy, order, self._base_seeds, self._number, new_watch)
         self._delivered, self._got, self._reloads = 0, 0.0, 0
         self._counted_until = self._tuner.clock.now()
         self._tuner.rebuilds.note(loader, self._is_open)
@@ -63,7 +66,7 @@ class Epochs(Forwarding, Restartable):
         self._in_steps = 0.0
         self._ran_with: set[tuple[Settings, int]] = set()
         self._meter: LoopMeter | None = None
-        self._begun = self._has_ended = False
+        self._begun = self._has_ended = self._awaits_verdict = False
         self._is_torn = False  # by Ctrl-C or a signal handler, which the loop may catch
         if loader.num_workers:
             order.ask(-1)
@@ -83,6 +86,10 @@ class Epochs(Forwarding, Restartable):
         while self._segments:
             self._segments.pop().stop()
         with guarded(tuner):
+            if tuner.head_start and tuner.head_start.is_verdict_due(tuner):
+                in_effect = tuner.end_head_start()
+                if kept:
+                    kept.settings = in_effect or kept.settings
             if kept and self._keeps(kept):
                 tuner.refresh_shortcuts(epoch.loader, keeps_workers=True)
                 epoch.is_seeded, epoch.reads = tuner.is_seeded, tuner.shortcuts.reads
@@ -98,7 +105,7 @@ class Epochs(Forwarding, Restartable):
             tuner.refresh_shortcuts(epoch.loader)
             epoch.reads = tuner.shortcuts.reads
             if tuner.given.num_workers and tuner.is_seeded and not tuner.is_exact:
-                self._workers_copy = WorkersCopy(epoch.loader, tuner.seconds_at_stake())
+                self._workers_copy = self._copy_of_new_workers()
             elif tuner.is_seeded and not tuner.given.num_workers:
                 epoch.seeds = BatchSeeds(generators_of(walk.generators))
                 epoch.reads_are_random = tuner.passes.reads_are_random or bool(tuner.why_untuned)
@@ -112,7 +119,13 @@ class Epochs(Forwarding, Restartable):
             alone.feed.is_open = alone.settings == tuner.wanted
             self._deliver_from(alone)
         else:
-            self._deliver_from(self._start(tuner.wanted))
+            self._deliver_from(self._start(tuner.settings_to_begin_with()))
+
+    def _copy_of_new_workers(self) -> WorkersCopy:
+        tuner, loader = self._tuner, self._epoch.loader
+        if tuner.head_start and tuner.head_start.loader is loader:
+            return tuner.head_start.copy
+        return WorkersCopy(ReadWalk(loader, whole=True), tuner.seconds_at_stake())
 
     def _keeps(self, persistent: Segment) -> bool:
         tuner = self._tuner
@@ -139,17 +152,52 @@ class Epochs(Forwarding, Restartable):
         """Runs the preflight if it is due, and returns what reads use."""
         tuner, epoch = self._tuner, self._epoch
         walk = ReadWalk(epoch.loader)
-        if tuner.needs_preflight(walk) and (entries := epoch.order.around(position)):
-            tuner.run_preflight(epoch.loader, IndexPlan.of(epoch.loader, entries), walk)
-        saved = tuner.checks.inline_seconds()
-        epoch.new_watch = partial(
-            Watch, epoch.loader, tuner.checks.known_writes, tuner.space.static_data, saved
-        )
+        if tuner.needs_preflight(walk) and (position or epoch.order.expected(0) is not END):
+            self._run_preflight(position, walk)
         return walk
+
+    def _run_preflight(self, position: int, walk: ReadWalk) -> None:
+        """Not on samples that the user's workers are reading, which might hide a first read."""
+        epoch, ahead = self._epoch, position + self._tuner.given.queued
+        self._tuner.run_preflight(
+            epoch.loader, lambda: IndexPlan.of(epoch.loader, epoch.order.around(ahead)), walk
+        )
+
+    def _begin_checks_if_due(self) -> None:
+        tuner, head = self._tuner, self._tuner.head_start
+        if head and head.are_checks_due(tuner, self._segments[0].reads):
+            self._run_preflight(self._delivered, ReadWalk(self._epoch.loader))
+
+    def _take_verdict(self) -> None:
+        """In mid-epoch. It may have come in while another pass ran."""
+        tuner, epoch, segment = self._tuner, self._epoch, self._segments[0]
+        in_effect: Settings | None = segment.settings
+        with guarded(tuner):
+            if tuner.head_start:
+                if self._delivered % LOOK_EVERY == 1:
+                    self._begin_checks_if_due()
+                if not (tuner.head_start and tuner.head_start.is_verdict_due(tuner)):
+                    return
+                if self._meter and not tuner.is_idle:
+                    self._learn(epoch_ended=False)
+                in_effect = tuner.end_head_start()
+                tuner.shortcuts.begin_epoch(epoch.loader, keeps_workers=False)
+                segment.settings = in_effect or segment.settings
+            else:
+                in_effect = None if tuner.shortcuts.knobs else in_effect
+            epoch.reads = tuner.shortcuts.reads
+        self._awaits_verdict, meter = False, self._meter
+        if not self._is_brief:
+            self._switch(even_to_the_same=in_effect is None)
+        if segment is self._segments[0] and segment.feed.is_open:
+            self._deliver_from(segment, meter)
+        else:
+            self._meter = None
 
     def _start(self, settings: Settings) -> Segment:
         """After the segments that there are."""
         position = self._segments[-1].feed.end if self._segments else self._delivered
+        self._epoch.open_untuned = self._tuner.open_untuned if self._tuner.is_unchecked else None
         segment = Segment(self._epoch, settings, position, self._tuner.auditor)
         try:
             segment.start(self._tuner.is_measuring)
@@ -172,19 +220,24 @@ class Epochs(Forwarding, Restartable):
         self._epoch.reads_are_random = True  # so that nothing is read twice
         return self._start(self._tuner.given)
 
-    def _deliver_from(self, segment: Segment) -> None:
+    def _deliver_from(self, segment: Segment, meter: LoopMeter | None = None) -> None:
+        """`meter` is one that is measuring it already."""
         tuner, epoch = self._tuner, self._epoch
         self._batches, self._meter, self._got = segment.batches, None, 0.0
         tuner.passes.in_use = segment.settings
         self._ran_with.add((segment.settings, tuner.retunes))
-        if effort := tuner.effort_for(segment.settings):
+        self._awaits_verdict |= tuner.head_start is not None
+        if meter:
+            self._meter, meter.settings, meter.workload = meter, segment.settings, tuner.workload
+        elif effort := tuner.effort_for(segment.settings):
             whole_epoch = not self._delivered
             self._meter = LoopMeter.of(tuner, segment.settings, segment, whole_epoch, effort)
         if epoch.seeds and not segment.settings.num_workers:
             # What the loop does while there are no workers says whether there may be some.
-            is_open, epoch.watch = tuner.is_measuring and not tuner.why_untuned, None
+            is_open, epoch.watch = tuner.is_measuring and not tuner.is_unchecked, None
+            is_open &= not tuner.why_untuned
             with guarded(tuner), suppress(Diverged):  # which is said once workers are wanted
-                epoch.watch = epoch.new_watch() if is_open and epoch.new_watch else None
+                epoch.watch = epoch.new_watch() if is_open else None
 
     def _next(self) -> object:
         tuner = self._tuner
@@ -193,6 +246,8 @@ class Epochs(Forwarding, Restartable):
         self._epoch.order.ask(self._delivered)
         if not self._begun:
             self._begin()
+        if self._awaits_verdict and self._delivered and self._segments and not self._has_ended:
+            self._take_verdict()
         if self._meter and self._meter.is_done():
             self._learn(epoch_ended=False)
         asked = tuner.clock.now()
@@ -302,6 +357,7 @@ class Epochs(Forwarding, Restartable):
         stretch = tuner.time.sums.since(self._sums)
         if stretch.batches != self._delivered or self._pass != tuner.passes.count:
             return  # another pass of this loader ran meanwhile
+        tuner.passes.note_whole()
         (settings, tuning), *others = self._ran_with
         seconds = stretch.seconds + last_step
         stretch = stretch._replace(seconds=seconds, waited=max(0.0, seconds - self._in_steps))
@@ -327,6 +383,7 @@ class Epochs(Forwarding, Restartable):
         with guarded(self._tuner):
             if meter and (trial := meter.trial(epoch_ended)):
                 self._tuner.learn(trial)
+                self._begin_checks_if_due()
         if not epoch_ended:
             self._switch()
         if not (self._tuner.is_measuring or any(s.settings.num_workers for s in self._segments)):

@@ -1,5 +1,6 @@
 """What the passes over one loader have done. Only their iterators write it."""
 
+import math
 from collections import deque
 
 from autotune.schema.records import Settings
@@ -12,6 +13,7 @@ class PassLog:
         self.count = 0
         self.in_use: Settings | None = None  # which may lag behind what the tuner wants
         self.reads_are_random = False
+        self._first_whole = math.inf  # the number of the first pass that gave all its batches
         self._lengths: deque[int] = deque(maxlen=BRIEF_PASSES + 1)  # the last is open
 
     def begin(self) -> None:
@@ -20,6 +22,13 @@ class PassLog:
 
     def note_delivered(self, batches: int) -> None:
         self._lengths[-1] = batches
+
+    def note_whole(self) -> None:
+        self._first_whole = min(self._first_whole, self.count)
+
+    @property
+    def follows_a_whole_one(self) -> bool:
+        return self.count > self._first_whole
 
     def were_brief(self, most_batches: int) -> bool:
         """Those before the one that has just begun."""

@@ -34,6 +34,8 @@ class ProgramTime:
         self._clock = clock
         self.loop_seconds = self.own_seconds = self.waited_seconds = self._in_this_loader = 0.0
         self.batches = 0
+        self._first = self.sums  # after the first batch of the last pass
+        self._is_new_pass = True
         self._older = self._newer = self.sums  # at earlier calls of `recent`
         self._doublings = [self.sums] * 2  # as the count of batches last reached a power of two
 
@@ -45,6 +47,8 @@ class ProgramTime:
         self.batches += 1
         self.waited_seconds += waited
         self.loop_seconds += seconds
+        if self._is_new_pass:
+            self._first, self._is_new_pass = self.sums, False
         if not self.batches & (self.batches - 1):
             self._doublings = [self._doublings[-1], self.sums]
 
@@ -62,6 +66,13 @@ class ProgramTime:
         if self.loop_seconds - self._newer.seconds >= RECENT_SECONDS:
             self._older, self._newer = self._newer, self.sums
         return self.sums.since(self._older)
+
+    def begin_pass(self) -> None:
+        self._is_new_pass = True
+
+    def since_the_first_batch(self) -> Stretch:
+        """Of the last pass that has had one."""
+        return self.sums.since(self._first)
 
     def later_part(self) -> Stretch:
         """The last half to three quarters of the batches."""

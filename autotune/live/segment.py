@@ -52,16 +52,19 @@ class Epoch:
     order: EpochOrder
     base_seeds: torch.Generator  # in the state from which the user's workers would be seeded
     number: int  # among those of persistent workers
+    new_watch: Callable[[], Watch]
     is_seeded: bool = False  # batch by batch; else it is loaded exactly as the user's loader does
     is_exact: bool = False  # no batch is seeded, and none that draws may come from other workers
     salt: int = 0
     reads: FastReads | None = None
+    open_untuned: Callable[[DataLoader, MakeIterator], Iterator[Any]] | None = (
+        None  # in their place
+    )
     # Where the user has no workers:
     seeds: BatchSeeds | None = None
     reads_are_random: bool = False
     draws_natively: bool = False
     watch: Watch | None = None
-    new_watch: Callable[[], Watch] | None = None
 
 
 class IndexFeed:
@@ -143,8 +146,10 @@ class Segment(Iterator[object]):
             make = partial(
                 torch_internals.WatchedIterator, on_wait=on_wait, around_shutdown=shut_down_workers
             )
-        reads = epoch.reads if any(settings.read_knobs) else None
-        self.batches = reads.make_iterator(loader, settings, make) if reads else make(loader)
+        if epoch.reads and settings.is_fast:
+            self.batches = epoch.reads.make_iterator(loader, settings, make)
+        else:
+            self.batches = epoch.open_untuned(loader, make) if epoch.open_untuned else make(loader)
         if isinstance(self.batches, ReusedPass):  # its workers may be those of an earlier segment
             first: Any = self.batches.first_loader
             self._quarantine = getattr(first.multiprocessing_context, "quarantine", None)
@@ -162,7 +167,6 @@ class Segment(Iterator[object]):
             keys = None if epoch.is_exact else SharedKeys(context)
             return InPlaceOfWorkers(keys, epoch.loader.num_workers)
         if not epoch.watch or epoch.watch.has_read_here:  # which may have made tables of its own
-            assert epoch.new_watch
             if epoch.watch:
                 epoch.watch.check_loop()
             epoch.watch = epoch.new_watch()

@@ -1,7 +1,7 @@
 """The knobs of `fast` during training.
 
-They are on from the first batch, where the dataset allows them: a trial without the cache would
-leave holes in it. The user's own settings run later, once the training can afford that.
+They are on as soon as the dataset is known to allow them: a trial without the cache would leave
+holes in it. The user's own settings run later, once the training can afford that.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from statistics import median
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -21,11 +22,13 @@ from autotune.fast.fast_reads import FastReads
 from autotune.fast.options import fast_options_of, open_knobs, opens_shortcuts
 from autotune.fast.store import Field
 from autotune.platform import system
-from autotune.schema.records import CacheUse, Limits, Settings, Shortcuts, Workload
+from autotune.schema.records import CacheUse, Limits, Settings, Shortcuts, Timing, Workload
 from autotune.search.grid import lay_out
 from search_spaces import SearchSpace
 from search_spaces.knobs import READ_KNOBS, SAMPLE_KNOBS
 
+KEEPS_UP = "with the call cache, the loop waits too little for another to pay"
+UNSURVEYED = 1 / 4  # of the memory, for a call cache whose worth and neighbours are not yet known
 FILLED = 0.5  # of the samples that the cache can hold: from here on an epoch is a later one
 
 
@@ -47,11 +50,44 @@ class LiveShortcuts:
             return kept_store(folder, limit) if folder and system.FORKS else None
         return None
 
-    def look_at(
-        self, loader: DataLoader, workload: Workload, limits: Limits, why_no_samples: str = ""
+    def survey(
+        self,
+        loader: DataLoader,
+        limits: Limits,
+        why_no_samples: str = "",
+        beside: Timing | None = None,
+        is_urgent: bool = True,
+    ) -> Shortcuts:
+        """`beside` has timed the loop with a full call cache."""
+        options, reads = self._fast_options, beside.reads if beside else ()
+        if beside and reads:
+            options = options._replace(
+                hit_cpu=median(cpu for cpu, _ in reads) / beside.samples_per_batch
+            )
+        why = why_no_samples or KEEPS_UP * (not is_urgent)
+        return FastReads(options, limits, waits=False).survey(loader, why)
+
+    def begin_unchecked(self, limits: Limits) -> None:
+        """Until `end_unchecked`, passes are untuned ones."""
+        modest = self._fast_options._replace(most_bytes=int(UNSURVEYED * limits.memory))
+        self.untuned = FastReads(modest, limits, waits=False)
+
+    def end_unchecked(self, is_tuned: bool) -> bool:
+        """True if the workers that run are filling a store which is of no further use."""
+        assert self.untuned
+        keeps_calls = not is_tuned or "call_cache" in self.knobs
+        is_wasted = not keeps_calls and self.untuned.call_counts().get("new", 0) > 0
+        self.untuned.size_calls_anew(self._fast_options, keeps_calls)
+        if is_tuned:
+            self.untuned, self.untuned_knobs = None, ()
+        return is_wasted
+
+    def adopt(
+        self, loader: DataLoader, found: Shortcuts, workload: Workload, limits: Limits
     ) -> Workload:
-        self.reads = FastReads(self._fast_options, limits, waits=False)
-        found = self.reads.look_at(loader, why_no_samples)
+        """What passes have begun before the survey goes on: their slots, store and workers."""
+        self.reads = self.untuned or FastReads(self._fast_options, limits, waits=False)
+        self.reads.adopt(loader.dataset, found)
         grid = lay_out(self._space, Settings(), {}, replace(workload, shortcuts=found), limits)
         self.knobs = {knob: value for knob in READ_KNOBS if (value := max(grid.of(knob)))}
         is_filling = self.on(Settings()).caches
@@ -82,6 +118,17 @@ class LiveShortcuts:
         reads = self.reads or self.untuned
         return reads.hit_share if reads else None
 
+    @property
+    def answers_calls(self) -> bool:
+        """Whether the untuned passes make calls that the store has, or has room for."""
+        counts = self.untuned.call_counts() if self.untuned else {}
+        return bool(counts) and counts["hits"] + counts["new"] > 0 and not counts["full"]
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether an earlier run has filled the store."""
+        return bool(self.kept_store) and (self.hit_share or 0) > FILLED
+
     def close(self) -> None:
         self.reads, self.knobs = None, {}
 
@@ -109,9 +156,9 @@ class LiveShortcuts:
         return replace(known, is_filling=not store.is_full and store.header[Field.HELD] < enough)
 
     def if_warm(self, known: Shortcuts | None) -> Shortcuts | None:
-        """An earlier run may have filled the store, which shows in the first trial."""
-        is_warm = known and known.is_filling and not known.cut and (self.hit_share or 0) > FILLED
-        return replace(known, is_filling=False) if known and is_warm and self.kept_store else known
+        """That shows in the first trial."""
+        is_warm = known and known.is_filling and not known.cut and self.is_warm
+        return replace(known, is_filling=False) if known and is_warm else known
 
     def use(self, found: Shortcuts | None, first_speed: float | None) -> CacheUse | None:
         if not (found and found.is_cached and self.on(Settings()).caches):

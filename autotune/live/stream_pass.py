@@ -17,7 +17,6 @@ from autotune.live.stream_rest import counted, rest_of
 from autotune.live.stream_tuning import (
     UNTIL_AN_EPOCH_ENDS,
     StreamTuning,
-    is_disposable,
     may_be_tuned,
 )
 from autotune.live.stream_watch import StreamWatch
@@ -41,7 +40,7 @@ class StreamPass(Forwarding):
         self._marks = array("Q")  # of the samples that the loop has had
         self._rest: Iterator[object] | None = None
         self._length = length_of(self._loader)
-        self._may_start_over = is_disposable(tuner) and torch.is_grad_enabled()
+        self._may_start_over = tuner.is_disposable and torch.is_grad_enabled()
         self._watch: StreamWatch | None = None
         self._begin(tuner.given if tuner.begin_epoch() else self._chosen())
 

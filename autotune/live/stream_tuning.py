@@ -1,6 +1,5 @@
 """Chooses a stream's settings as each epoch begins. In mid-epoch, its workers hold its position."""
 
-import math
 from operator import attrgetter
 from typing import Any
 
@@ -51,7 +50,7 @@ class StreamTuning:
                     self.begin_tuning(loader, tuner, tuner.trials[-1])
             elif not tuner.why_untuned:
                 self._hold_to_what_was_checked(loader, tuner)
-            if not tuner.why_untuned and is_disposable(tuner):
+            if not tuner.why_untuned and tuner.is_disposable:
                 tuner.start_round_if_due()
             self._clear_wanted(loader, tuner)
         except Diverged as error:
@@ -145,17 +144,12 @@ class StreamTuning:
             tuner.add_finding(finding)
 
 
-def is_disposable(tuner: LiveTuner) -> bool:
-    """Under `--tune-only`, where no cost is too high and a stream may start over."""
-    return tuner.policy.confirm_cost == math.inf
-
-
 def has_asked_for_workers(tuner: LiveTuner) -> bool:
     """A preset's choice is not the user's."""
     space, queue_of = tuner.space, attrgetter("num_workers", "prefetch_factor")
     is_a_presets = queue_of(space) in [queue_of(SearchSpace.of(name)) for name in PRESETS]
     is_asked = space.num_workers not in ("keep", "auto") and not is_a_presets
-    return is_asked or tuner.is_configured or is_disposable(tuner)
+    return is_asked or tuner.is_configured or tuner.is_disposable
 
 
 def why_no_other_count(loader: DataLoader, tuner: LiveTuner) -> str | None:

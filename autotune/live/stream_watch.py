@@ -5,7 +5,7 @@ import inspect
 import io
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from types import FunctionType
 
 from torch.utils.data import DataLoader
@@ -15,6 +15,7 @@ from autotune.checks.clearance import Clearance
 from autotune.live.watch import Diverged, changed_by_loop
 from autotune.loaders import rng
 from autotune.loaders.describe import datasets_in
+from autotune.loaders.patches import class_slot, patched, to
 from autotune.loaders.reachable import reachable
 from autotune.schema.records import Finding, Settings
 from autotune.state.probes import is_within
@@ -22,6 +23,7 @@ from autotune.state.snapshot import FREE_SECONDS, Snapshot
 from autotune.state.walk import ReadWalk
 
 _asked_for_state: weakref.WeakSet[type] = weakref.WeakSet()
+_notices: weakref.WeakValueDictionary[type, "_Notice"] = weakref.WeakValueDictionary()
 
 
 class StreamWatch:
@@ -35,8 +37,7 @@ class StreamWatch:
         self._kinds: list[type] = [type(dataset) for dataset in datasets_in(loader.dataset)]
         self._by_loop: set[str] = set()
         self._by_reads: set[str] = set()
-        for kind in self._kinds:
-            _notice_state_dict(kind)
+        self._notices = [_notices.get(kind) or _Notice(kind) for kind in self._kinds]
 
     def before_read(self) -> None:
         self._by_loop.update(self._state.changes() if self._state else ())
@@ -75,17 +76,20 @@ def held_iterator(loader: DataLoader) -> str | None:
     return next((kind.__name__ for kind in running), None)
 
 
-@functools.cache
-def _notice_state_dict(kind: type) -> None:
-    """Every Hugging Face stream has the method, so only a call shows that it matters."""
-    usual = inspect.getattr_static(kind, "state_dict", None)
-    if not isinstance(usual, FunctionType):
-        return
+class _Notice:
+    """Of calls to a class's `state_dict`, for as long as a watch holds it. Every Hugging Face
+    stream has the method, so only a call shows that it matters."""
 
-    @functools.wraps(usual)
-    def state_dict(*arguments: object, **options: object) -> object:
-        _asked_for_state.add(kind)
-        return usual(*arguments, **options)
+    def __init__(self, kind: type) -> None:
+        usual, _notices[kind] = inspect.getattr_static(kind, "state_dict", None), self
+        if not isinstance(usual, FunctionType):
+            return
 
-    with suppress(TypeError):  # a class that is written in C
-        setattr(kind, "state_dict", state_dict)  # noqa: B010
+        @functools.wraps(usual)
+        def state_dict(*arguments: object, **options: object) -> object:
+            _asked_for_state.add(kind)
+            return usual(*arguments, **options)
+
+        with suppress(TypeError), ExitStack() as stack:  # a class that is written in C
+            stack.enter_context(patched([to(class_slot(kind, "state_dict"), state_dict)]))
+            weakref.finalize(self, stack.pop_all().close)

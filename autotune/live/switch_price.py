@@ -5,8 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from autotune.model.memory import MemoryForecast
 from autotune.model.predictor import Predictor
 from autotune.schema.records import Settings, Trial
+
+
+def fit_side_by_side(forecast: MemoryForecast, *both: Settings) -> bool:
+    limits = forecast.limits
+    room = min(limits.memory, limits.shared_memory or limits.memory)
+    return sum(map(forecast.host_bytes, both)) < room
 
 
 @dataclass(frozen=True)
@@ -22,15 +29,14 @@ class SwitchPrice:
     def of(
         cls, predictor: Predictor, trials: Sequence[Trial], current: Settings, wanted: Settings
     ) -> SwitchPrice:
-        speeds, limits = predictor.speeds([current, wanted]), predictor.limits
+        speeds = predictor.speeds([current, wanted])
         startup = max(trial.timing.startup_seconds for trial in trials if trial.timing)
         growth = max(1.0, wanted.num_workers / max(1, current.num_workers))
-        both = sum(map(predictor.forecast.host_bytes, (current, wanted)))
         return cls(
             startup * growth**0.5 if predictor.is_safe(current) else 0.0,
             1 - speeds[current] / speeds[wanted],
             predictor.timings[current][-1].period,
-            both < min(limits.memory, limits.shared_memory or limits.memory),
+            fit_side_by_side(predictor.forecast, current, wanted),
         )
 
     def is_repaid(self, trained: float, batches_left: int | None, next_epoch: int | None) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import logging
+import math
 import os
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,13 +18,13 @@ from torch.utils.data import DataLoader, get_worker_info
 from autotune.cache import entry_in
 from autotune.engine.passes import MakeIterator
 from autotune.fast.options import open_knobs
-from autotune.fast.survey import HELD_BACK
 from autotune.live import growth, outcome
 from autotune.live.announce import Publisher
 from autotune.live.audit import Auditor
-from autotune.live.checks import LiveChecks
+from autotune.live.checks import LiveChecks, Verdict
 from autotune.live.drift import DriftDetector
 from autotune.live.first_workers import first_workers, workers_to_fill
+from autotune.live.head_start import HeadStart
 from autotune.live.identity import Rebuilds
 from autotune.live.pass_log import PassLog
 from autotune.live.program_time import ProgramTime
@@ -32,7 +33,8 @@ from autotune.live.rounds import Rounds
 from autotune.live.run_directory import RunDirectory
 from autotune.live.shortcuts import LiveShortcuts
 from autotune.live.stopwatch import Stopwatch
-from autotune.live.switch_price import SwitchPrice
+from autotune.live.switch_price import SwitchPrice, fit_side_by_side
+from autotune.live.watch import Watch
 from autotune.loaders.index_plan import IndexPlan
 from autotune.loaders.rebuild import settings_of
 from autotune.loaders.torch_internals import is_intercepted
@@ -49,6 +51,7 @@ from autotune.schema.records import (
     Finding,
     Limits,
     Settings,
+    Shortcuts,
     Trial,
     Workload,
 )
@@ -64,6 +67,7 @@ log = logging.getLogger(__name__)
 
 SURPLUS = 2  # times the workers that fill the cores
 OUTRUN = 3  # times the batches
+LAST_SECONDS = 5.0  # that a program which has ended waits for its checks, for the report
 BAD_GUESS = 3  # times the expected wait
 _tuners: weakref.WeakSet[LiveTuner] = weakref.WeakSet()
 
@@ -94,6 +98,9 @@ class LiveTuner:
         self.stopwatch, self.rebuilds = Stopwatch(), Rebuilds()
         self.shortcuts, self.auditor = LiveShortcuts(self.space), Auditor(policy, clock)
         self.checks = LiveChecks(policy.live_preflight_seconds, clock)
+        self.head_start: HeadStart | None = None  # until the first checks are in
+        self.is_unchecked = False  # since then, or refused by them: the passes are untuned ones
+        self._early: Trial | None = None  # of the head start, for a program that ends with no other
         self._rounds, self._growth = Rounds(policy), growth.BatchGrowth()
         self._adds_workers = True  # False once the probe has shown that they would not pay
         self._since = self.retunes = self._batches_when_settled = 0
@@ -142,22 +149,103 @@ class LiveTuner:
     def begin_epoch(self) -> bool:
         """True for a loop that takes a batch or two from each iterator: too few for workers."""
         self.passes.begin()
+        self.time.begin_pass()
         is_brief = self.passes.were_brief(self.policy.brief_batches)
         return is_brief and not self.given.persistent_workers
 
     def needs_preflight(self, walk: ReadWalk) -> bool:
+        if self.head_start:
+            return self.head_start.are_checks_due(self)
         if self.why_untuned or (self.wanted == self.given and self.checks.probe):
             return False
         return not self.checks.cover(walk, self.given.num_workers > 0)
 
-    def run_preflight(self, loader: DataLoader, plan: IndexPlan, walk: ReadWalk) -> None:
-        is_first, given = self.checks.probe is None, self.given
-        self.is_seeded &= not is_first
-        store = self.shortcuts.kept_store
-        check = self.checks.run(loader, plan, walk, self.workload, self.limits, store)
+    def run_preflight(
+        self, loader: DataLoader, plan: Callable[[], IndexPlan], walk: ReadWalk
+    ) -> None:
+        """The first may give the training a head start, for `end_head_start` to end."""
+        shortcuts, limits, head = self.shortcuts, self.limits, self.head_start
+        if not (head or self.checks.probe):
+            head = None if self._waits_for_checks() else HeadStart.of(loader, walk)
+            self.is_seeded = False
+        # Starting so many may cost more than waiting for the verdict.
+        is_surplus = shortcuts.are_open and self.given.num_workers > SURPLUS * (limits.cores + 1)
+        if head and not (self.head_start or is_surplus or head.are_checks_due(self)):
+            return self._begin_head_start(head)
+        check = self.checks.task(loader, plan, walk, self.workload, limits, shortcuts.kept_store)
+        if not head:
+            return self._judge(loader, check(lambda: None))
+        head.begin_checks(self, loader, walk, check)
+        if not head.lets_reads_begin():
+            return self._judge(loader, head.verdict())
+        if not self.head_start:
+            self._begin_head_start(head)
+        if is_surplus:
+            self.end_head_start()
+
+    def _waits_for_checks(self) -> bool:
+        """Its settings are known already, or its workers could not be changed in mid-epoch."""
+        is_known = bool(self.trials) or self.is_configured
+        return is_known or self.is_disposable or (self.is_exact and self.given.num_workers > 0)
+
+    def _begin_head_start(self, head: HeadStart) -> None:
+        """Batches are seeded whatever the verdict: when it comes must change no number."""
+        self.head_start, self.is_seeded, self.is_unchecked = head, True, True
+        self.shortcuts.begin_unchecked(self.limits)
+
+    @property
+    def is_disposable(self) -> bool:
+        """Under `--tune-only`, where no cost is too high and a stream may start over."""
+        return self.policy.confirm_cost == math.inf
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the loop has had its batches at once, but for the first of this pass."""
+        since = self.time.since_the_first_batch()
+        return since.waited <= self.policy.idle_waiting * since.seconds
+
+    def end_head_start(self) -> Settings | None:
+        """Waits for the verdict. Returns what the batches so far were in effect loaded with, or
+        None if their workers must go."""
+        head, self.head_start, ran_with = self.head_start, None, self.shortcuts.untuned_knobs
+        assert head
+        self._judge(head.loader, head.verdict())
+        self.is_unchecked, found = bool(self.why_untuned), self.workload.shortcuts
+        if found and found.calls and not found.cut and self.passes.follows_a_whole_one:
+            self.note_workload(shortcuts=replace(found, is_filling=False))
+        is_wasted = self.shortcuts.end_unchecked(not self.is_unchecked)
+        in_effect = self.given.change(**{k: True for k in ran_with if k in self.shortcuts.knobs})
+        if self.checks.probe and not self.why_untuned:
+            forecast = MemoryForecast([self.checks.probe], self.workload, self.limits)
+            self.price = SwitchPrice(
+                may_overlap=fit_side_by_side(forecast, self.given, self.wanted)
+            )
+        self._early = head.trial and replace(head.trial, settings=in_effect)
+        if self.is_idle or head.is_timed_when_full:  # else the checks may have slowed it
+            self._learn_early_trial()
+        return None if is_wasted else in_effect
+
+    def _learn_early_trial(self) -> None:
+        early, self._early = self._early, None
+        if early and not any(trial.timing for trial in self.trials):
+            self.learn(early)
+
+    def finish(self) -> None:
+        """As the program ends."""
+        if RunDirectory.of_this_program():
+            if (head := self.head_start) and head.trial and head.has_verdict(LAST_SECONDS):
+                self.end_head_start()
+            elif head and head.trial:
+                self.stop_tuning("the program ended before it was checked", for_safety=True)
+                self._early = head.trial
+            self._learn_early_trial()
+        self.reporter.update(self, afresh=True, is_last=True)
+
+    def _judge(self, loader: DataLoader, verdict: Verdict) -> None:
+        is_first, given = not self.checks.probe, self.given
+        check, probe = verdict.check, verdict.probe
+        self.checks.adopt(verdict)
         self.workload = replace(check.workload, shortcuts=self.workload.shortcuts)
-        probe = self.checks.probe
-        assert probe
         others = (given.change(num_workers=count) for count in (1, given.num_workers + 1))
         if check.failure:
             self.trials.append(probe)
@@ -173,8 +261,7 @@ class LiveTuner:
             self.is_seeded = True
             self._keep_the_draws()
             if self.shortcuts.are_open:
-                why = HELD_BACK * self.checks.clearance.limits_workers
-                self.workload = self.shortcuts.look_at(loader, self.workload, self.limits, why)
+                self._adopt_shortcuts(loader, verdict.why_no_samples, verdict.shortcuts)
             self.wanted = self.shortcuts.on(self.wanted)
             if self.trials or self.is_configured:
                 return
@@ -182,6 +269,12 @@ class LiveTuner:
                 self._choose_first_workers(probe)
             elif self.shortcuts.knobs and probe.timing and probe.timing.reads:
                 self._leave_out_surplus(workers_to_fill(self.limits.cores, probe.timing.reads))
+
+    def _adopt_shortcuts(
+        self, loader: DataLoader, why_no_samples: str = "", found: Shortcuts | None = None
+    ) -> None:
+        found = found or self.shortcuts.survey(loader, self.limits, why_no_samples)
+        self.workload = self.shortcuts.adopt(loader, found, self.workload, self.limits)
 
     def _keep_the_draws(self) -> None:
         """Under `exact`, other workers are for reads that draw nothing."""
@@ -194,6 +287,10 @@ class LiveTuner:
             kept = dict.fromkeys(("num_workers", "prefetch_factor"), "keep")
             self.space = self.space.model_copy(update=kept)
             self.wanted = given.change(pin_memory=self.wanted.pin_memory)
+
+    def new_watch(self, loader: DataLoader) -> Watch:
+        checks = self.checks
+        return Watch(loader, checks.known_writes, self.space.static_data, checks.inline_seconds())
 
     def seconds_at_stake(self) -> float:
         """That other workers might save in an epoch, by a low guess."""
@@ -211,10 +308,15 @@ class LiveTuner:
         if now != before:
             self.workload = replace(self.workload, shortcuts=now)
             if before.cut and not now.cut and "call_cache" in open_knobs(self.space):
-                why = now.why_no_cache  # the call cache needs nothing of the dataset
-                self.workload = self.shortcuts.look_at(loader, self.workload, self.limits, why)
+                self._adopt_shortcuts(
+                    loader, now.why_no_cache
+                )  # which needs nothing of the dataset
                 self.shortcuts.begin_epoch(loader, keeps_workers=False)
-            self.wanted = self.shortcuts.on(self.wanted)
+            in_use = self.passes.in_use  # what was to be tried next is outdated with the trials
+            self.wanted = self.shortcuts.on(
+                in_use if in_use and in_use.num_workers and in_use.reuse_workers else self.wanted
+            )
+            self.price = SwitchPrice()
             self.start_over()
 
     def estimate_shortcuts(self, loader: DataLoader) -> None:
@@ -224,7 +326,7 @@ class LiveTuner:
         if not (is_due and RunDirectory.of_this_program()) or self.checks.clearance.limits_workers:
             return
         if report and report.run.recommended.waiting > self.policy.idle_waiting:
-            self.workload = self.shortcuts.look_at(loader, self.workload, self.limits)
+            self._adopt_shortcuts(loader)
             self.reporter.publish_again(self)
 
     def add_finding(self, finding: Finding) -> None:
@@ -283,7 +385,7 @@ class LiveTuner:
         inline = self.checks.inline_seconds(self.workload.cached_seconds)
         most = first_workers(probe, inline, self.workload, self.limits.cores, self.policy)
         self._adds_workers = most > 0
-        if self.checks.profile.leaves_no_trace:
+        if self.checks.profile.leaves_no_trace and not self.workload.growth.kept_per_sample:
             return  # the loader as given runs first, which measures it
         modest = [
             s
@@ -304,6 +406,7 @@ class LiveTuner:
         """From now on, the loader as it was given."""
         log.debug("keeping the loader's own settings: %s", why)
         self.why_untuned, self.wanted, self.drift = why, self.given, None
+        self.head_start = None
         self._rounds.cancel()
         self._since, self.settled = len(self.trials), False
         self.is_held_for_safety = for_safety
@@ -379,6 +482,8 @@ class LiveTuner:
 
     def effort_for(self, settings: Settings) -> Effort | None:
         """How long to measure the loop with these settings. None where there is no need."""
+        if self.head_start and not self.head_start.wants_a_trial(self):
+            return None
         if not self._rounds.awaits(settings):
             if self.settled or any(t.settings == settings for t in self.recent_trials):
                 return None
@@ -388,6 +493,8 @@ class LiveTuner:
         return replace(effort, min_batches=max(effort.min_batches, period))
 
     def learn(self, trial: Trial) -> None:
+        if self.head_start:
+            return self.head_start.note_trial(self, trial)
         trial = self.checks.without_lock_waits(self._rounds.counted(trial), self.limits.cores)
         log.debug("%s", describe_trial(trial))
         self.trials.append(trial)
@@ -438,8 +545,21 @@ class LiveTuner:
         trained = self.clock.now() - self.began
         if not self.price.seconds or self.price.seconds < self.policy.free_switch * trained:
             return True
-        next_epoch = (self.workload.batches or 0) if self.given.persistent_workers else None
+        in_use = self.passes.in_use or self.given
+        are_kept = in_use.num_workers and in_use.keeps_workers
+        next_epoch = (self.workload.batches or 0) if are_kept else None
         return self.price.is_repaid(trained, batches_left, next_epoch)
+
+    def settings_to_begin_with(self) -> Settings:
+        """Where workers are reused, other ones are not free at an epoch's start either."""
+        in_use = self.passes.in_use
+        stays = (
+            in_use
+            and in_use.num_workers
+            and in_use.reuse_workers
+            and in_use == self.shortcuts.on(in_use)
+        )
+        return in_use if in_use and stays and not self.repays_a_switch(0) else self.wanted
 
     def _settle(self) -> None:
         self.settled, self._batches_when_settled = True, self.time.batches
@@ -481,4 +601,4 @@ def _update_reports() -> None:
     for tuner in list(_tuners):
         if tuner.pid == os.getpid():
             with suppress(Exception):  # the last report stands, and the program ends as it would
-                tuner.reporter.update(tuner, afresh=True, is_last=True)
+                tuner.finish()

@@ -54,8 +54,8 @@ class WorkersCopy:
     """The state that the user's own workers copy as they start. Workers that start later would see
     what the loop has changed since. `saved_seconds` is what other workers might save."""
 
-    def __init__(self, loader: DataLoader, saved_seconds: float) -> None:
-        walk, self._changed = ReadWalk(loader, whole=True), list[str]()
+    def __init__(self, walk: ReadWalk, saved_seconds: float) -> None:
+        self._changed: list[str] = []
         self._state = None if objection(walk, saved_seconds) else Snapshot(walk)
 
     @property

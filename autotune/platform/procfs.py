@@ -142,3 +142,10 @@ def leave_out(count: int) -> None:
     """Bytes that this thread has read for this package, from `bytes_read`."""
     if counter := getattr(_thread, "counter", None):
         counter.own_bytes += count
+
+
+def give_the_session_this_niceness() -> None:
+    """Linux may share the cores among sessions first, whatever their processes' niceness."""
+    if niceness := os.nice(0):
+        with suppress(OSError):
+            Path("/proc/self/autogroup").write_text(str(niceness))

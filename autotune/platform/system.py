@@ -55,3 +55,10 @@ def has_avx2() -> bool:
     with suppress(OSError), open("/proc/cpuinfo") as info:
         return any(" avx2" in line for line in itertools.islice(info, 40))
     return False
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

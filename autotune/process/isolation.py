@@ -9,7 +9,7 @@ from contextlib import suppress
 from multiprocessing import process, queues, util
 from pathlib import Path
 
-from autotune.platform import system
+from autotune.platform import procfs, system
 
 _kept: list[object] = []
 
@@ -47,6 +47,7 @@ def isolate(scratch: Path, log: Path) -> None:
     if system.HAS_SIGNALS:
         with suppress(OSError):  # a fresh interpreter has its own session already
             os.setsid()
+        procfs.give_the_session_this_niceness()
         signal.set_wakeup_fd(-1)
         # A checkpoint-on-signal handler of the job must not run in a trial.
         for number in handled_signals() - {signal.SIGINT}:

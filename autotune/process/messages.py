@@ -32,11 +32,17 @@ class StepMemory(NamedTuple):
     bytes: int
 
 
+class Note(NamedTuple):
+    """A part of the result, ahead of it."""
+
+    value: object
+
+
 class Finished(NamedTuple):
     result: object
 
 
-Message = Alive | WorkersStarted | Baseline | StepMemory | Finished | Failure
+Message = Alive | WorkersStarted | Baseline | StepMemory | Note | Finished | Failure
 
 
 class MessageFile:

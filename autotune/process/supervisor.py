@@ -12,6 +12,7 @@ import psutil
 from autotune.machine.clock import Clock
 from autotune.machine.limits import free_memory
 from autotune.platform import system
+from autotune.process.background import leave_if_unwanted
 from autotune.process.child import Child
 from autotune.process.cleanup import Cleanup, end_family, family_of, is_alive
 from autotune.process.deadlock import DEADLOCK, DeadlockDetector
@@ -23,6 +24,7 @@ from autotune.process.messages import (
     Awaited,
     Finished,
     MessageFile,
+    Note,
     StepMemory,
     WorkersStarted,
 )
@@ -54,6 +56,7 @@ class _Watched:
     waits_for: Awaited = "batch"
     outcome: Finished | None = None
     memory: TreeMemory | None = None
+    has_noted: bool = False
     step_bytes: int = 0  # what the step took is not loading's
     workers: list[int] = field(default_factory=list)
 
@@ -65,6 +68,7 @@ class Supervisor:
         """`tick` is called a few times a second while children run. Close it after use."""
         self.limits, self.deadline, self.clock, self.tick = limits, deadline, clock, tick
         self.cleanup = Cleanup()
+        self.on_note: Callable[[object], None] = lambda note: None
         self.used: set[Use] = set()  # what the last children tried of the program's own channels
 
     def close(self) -> None:
@@ -79,13 +83,14 @@ class Supervisor:
         return outcomes if isinstance(outcomes, Failure) else outcomes[0]
 
     def run_together(
-        self, tasks: Sequence[Callable[[MessageFile], Outcome]], patience: float
+        self, tasks: Sequence[Callable[[MessageFile], Outcome]], patience: float, lead: float = 0.0
     ) -> list[Outcome] | Failure:
-        """The first failure ends them all."""
+        """The first failure ends them all. The first task runs alone until its first note, for at
+        most `lead` seconds."""
         if self.remaining() <= 0:
             return OUT_OF_TIME
         watched: list[_Watched] = []
-        self.used = set()
+        self.used, failed = set(), None
         try:
             for task in tasks:
                 try:
@@ -99,7 +104,9 @@ class Supervisor:
                         failure = Failure("unpicklable", failure.reason)
                     return failure
                 self.cleanup.watch(one.child.pid for one in watched)
-            if failed := self._watch(watched, patience):
+                if len(watched) == 1 and (failed := self._lead(watched[0], patience, lead)):
+                    break
+            if failed := failed or self._watch(watched, patience):
                 if self.used - {"log"}:
                     failed = replace(failed, cause="inherited")
                 log.debug("a child failed (%s): %s", failed.state, failed.reason)
@@ -116,6 +123,14 @@ class Supervisor:
             child, due, DeadlockDetector(self.clock), now + SILENCE_SECONDS, now - began
         )
 
+    def _lead(self, one: _Watched, patience: float, seconds: float) -> Failure | None:
+        until = self.clock.now() + seconds
+        while self.clock.now() < until and not (one.has_noted or one.outcome):
+            self.clock.sleep(0.004)
+            if failure := self._poll(one, patience):
+                return failure
+        return None
+
     def _watch(self, watched: list[_Watched], patience: float) -> Failure | None:
         free_before, began = free_memory()[0], self.clock.now()
         forking = sum(one.fork_seconds for one in watched)  # a count takes about as long
@@ -126,6 +141,7 @@ class Supervisor:
                     return failure
             if all(one.outcome for one in watched):
                 return None
+            leave_if_unwanted()
             now = self.clock.now()
             if now > self.deadline:
                 return OUT_OF_TIME
@@ -162,6 +178,9 @@ class Supervisor:
                 case Baseline():
                     with suppress(psutil.Error):
                         one.memory = TreeMemory(one.child.pid, message)
+                case Note(value):
+                    one.has_noted = True
+                    self.on_note(value)
                 case StepMemory(count):
                     one.step_bytes = count
                 case Alive(awaits):

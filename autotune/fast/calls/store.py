@@ -80,6 +80,7 @@ class CallStore:
         self._slots, self._mapped = self.header().slots, memoryview(b"")
         self.counts: Counter[str] = Counter()  # of this process, until `save_counts`
         self.is_full = False  # as far as this process knows
+        self._room = self._capacity = 0  # that this process has given it, and last saw in all
 
     def __reduce__(self) -> tuple[object, ...]:
         """For a worker that is spawned."""
@@ -100,10 +101,15 @@ class CallStore:
 
     def resize(self, capacity: int, is_added: bool = False) -> None:
         with files.locked(self._descriptor):
-            header = self.header()
+            header, self._room = self.header(), capacity + self._room * is_added
             self._save(header := header._replace(capacity=capacity + header.capacity * is_added))
             if not self.is_kept and header.capacity > os.fstat(self._descriptor).st_size:
                 os.ftruncate(self._descriptor, header.capacity)
+
+    def grow_to(self, room: int) -> None:
+        """Beside what other ranks have added."""
+        if room > self._room:
+            self.resize(room - self._room, is_added=True)
 
     def _find(self, key: int) -> tuple[int, int]:
         """Where its slot is, or an empty one, or 0; and where its entry is, or 0."""
@@ -173,6 +179,7 @@ class CallStore:
             if self._least_free and end // LOOK_EVERY > header.end // LOOK_EVERY:
                 if free_memory()[0] < self._least_free:
                     self._save(header := header._replace(capacity=header.end))
+            self._capacity = header.capacity
             if end > header.capacity:
                 return 0
             self._save(header._replace(end=end))
@@ -184,6 +191,7 @@ class CallStore:
             return
         with suppress(OSError), files.locked(self._descriptor):
             header = self.header()
+            self.is_full &= header.capacity <= self._capacity
             totals = {name: min(2**62, old + counts[name]) for name, old in header.counts.items()}
             self._save(header._replace(counts=totals))
 

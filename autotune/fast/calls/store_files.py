@@ -16,13 +16,14 @@ from autotune.schema.units import GIB
 
 KEPT_NAME = "loader-autotune-{}.store"  # with the format's version
 KEPT_BYTES, KEPT_SHARE = 100 * GIB, 0.5  # unless the user sets a limit: this, or of what is free
+GROWTH = 4  # times its first capacity, for which a store in memory has keys
 
 _open: weakref.WeakValueDictionary[tuple[int, str], CallStore] = weakref.WeakValueDictionary()
 
 
 def private_store(capacity: int, name: str = "own") -> CallStore:
     descriptor = files.memory_file(f"{files.OWN_PREFIX}calls-{name}")
-    format_file(descriptor, capacity)
+    format_file(descriptor, GROWTH * capacity)
     store = CallStore(descriptor, False, int(KEPT_FREE * free_memory()[0]))
     store.resize(capacity)
     return store

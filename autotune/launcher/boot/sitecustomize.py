@@ -34,6 +34,9 @@ def _import_hook() -> ModuleType | None:
         print(f"autotune: {sys.executable} runs untuned: {error!r}", file=sys.stderr)
         return None
     finally:
+        if not gc.get_freeze_count():  # as old objects, ours do not bring such a collection on
+            gc.freeze()
+            gc.unfreeze()
         if collects:
             gc.enable()
     vars(hook)["import_seconds"] = time.perf_counter() - began
