@@ -167,11 +167,14 @@ def test_each_call_is_answered_the_second_time(name):
     time.sleep(0.03)
     for call in CALLS[name]:
         stage = LibraryStage(store := private_store(2**22), False)
+        counts = []
         for _ in range(2):
             with stage.opened(NO_READS):
                 seen_and_spoilt(call, name)
-        counts = store.header().counts
-        assert counts["hits"] >= counts["new"] > 0, CALLS[name].index(call)
+            counts.append(store.header().counts)
+        first, both = counts  # a read that opens one file twice has a hit the first time too
+        assert both["new"] == first["new"] > 0, CALLS[name].index(call)
+        assert both["hits"] == 2 * first["hits"] + first["new"], CALLS[name].index(call)
 
 
 @pytest.fixture(params=["a.jpg", "b.png"])

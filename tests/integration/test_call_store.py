@@ -87,3 +87,14 @@ def test_the_command_shows_it_and_clears_nothing_else(tmp_path):
 def test_version_1_opens_whole(tmp_path):
     shutil.unpack_archive(FIXTURES / "store-v1.zip", tmp_path)
     assert whole_entries(kept_store(str(tmp_path), None), range(3)) == 3
+
+
+def test_a_full_store_fills_on_once_it_has_grown():
+    fill(store := private_store(2**20), range(200))
+    store.save_counts()
+    assert store.is_full
+    store.grow_to(2**22)
+    store.counts["full"] += 1
+    store.save_counts()
+    fill(store, range(200))
+    assert not store.is_full and whole_entries(store, range(200)) == 200

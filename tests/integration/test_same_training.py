@@ -142,7 +142,7 @@ def test_what_reads_print_comes_out_in_its_place(capsys):
 
 def test_the_loops_own_frames_are_no_part_of_a_read():
     batches = iter(adaptive(DataLoader(Rows(400, lambda index: slow(index, 0.008)), 4)))
-    next(batches)
+    list(batches)
     names = " ".join(part.name for part in batches._tuner.checks.profile.reads.parts)
     assert "slow" in names and "Epochs" not in names
 

@@ -1,0 +1,147 @@
+"""The training begins before its checks are in. A file holds the checks up, so no clock does."""
+
+import gc
+import math
+import os
+import random
+import time
+from dataclasses import replace
+from multiprocessing import Value
+from pathlib import Path
+
+import faults
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from autotune.platform import system
+from kit import QUICK_LIVE, Rows, adaptive, python, slow, wait_for, write
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not system.FORKS, reason="it needs a fork")]
+NEVER_WAITS = replace(QUICK_LIVE, head_start=math.inf)
+
+
+class Gated(Dataset):
+    """In the workers of a check, which have a session of their own, reads wait for the gate."""
+
+    def __init__(self, gate, fails=False, draws=True):
+        self.gate, self.session, self.fails, self.draws = str(gate), os.getsid(0), fails, draws
+        self.scale = 1
+
+    def __len__(self):
+        return 160
+
+    def __getitem__(self, index):
+        if get_worker_info() and os.getsid(0) != self.session:
+            while not os.path.exists(self.gate):
+                time.sleep(0.01)
+            assert not self.fails
+        return slow(index * self.scale, 0.002), random.random() if self.draws else 0.0
+
+
+def let_the_checks_end(loader, gate):
+    Path(gate).touch()
+    wait_for(loader._autotune_tuner.head_start.has_verdict)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize(("workers", "space"), [(0, None), (1, "fast"), (2, None)])
+def test_when_the_verdict_comes_changes_no_number(tmp_path, workers, space, fails):
+    def train(verdict_at):
+        torch.manual_seed(0)
+        random.seed(0)
+        data = Gated(gate := tmp_path / str(verdict_at), fails)
+        plain = DataLoader(data, 4, shuffle=True, num_workers=workers)
+        loader, seen = adaptive(plain, space=space, _policy=NEVER_WAITS), []
+        for _ in range(3):
+            for batch in loader:
+                seen.append([column.tolist() for column in batch])
+                if len(seen) == verdict_at:
+                    let_the_checks_end(loader, gate)
+        tuner = loader._autotune_tuner
+        assert tuner.checks.probe and bool(tuner.why_untuned) == fails
+        return seen, random.random()
+
+    assert train(1) == train(40) == train(55)
+
+
+def test_a_loop_that_waits_for_data_leaves_half_an_epoch_to_be_tuned_on(tmp_path):
+    loader = adaptive(DataLoader(Gated(gate := tmp_path / "gate"), 4, num_workers=1))
+    for number, _ in enumerate(loader, 1):
+        assert (loader._autotune_tuner.checks.probe is None) == (number <= 20)
+        if number == 20:
+            gate.touch()
+
+
+def test_a_survey_of_a_dataset_that_has_changed_since_is_not_used(tmp_path):
+    data = Gated(gate := tmp_path / "gate", draws=False)
+    loader = adaptive(DataLoader(data, 4, num_workers=1), space="fast", _policy=NEVER_WAITS)
+    assert [batch[0][1].item() for batch in loader][:2] == [1, 5]
+    data.scale, data.draws = 3, True
+    let_the_checks_end(loader, gate)
+    first, second = (list(loader) for _ in range(2))
+    assert not loader._autotune_tuner.workload.shortcuts.cut
+    assert first[0][0].tolist() == second[0][0].tolist() == [0, 3, 6, 9]
+    assert first[0][1].tolist() != second[0][1].tolist()
+
+
+def test_a_read_that_would_keep_workers_out_is_not_made_here():
+    class Opens(Dataset):
+        file = None
+
+        def __len__(self):
+            return 80
+
+        def __getitem__(self, index):
+            self.file = self.file or open(__file__, "rb")  # noqa: SIM115
+            return slow(os.pread(self.file.fileno(), 1, index)[0], 0.005)
+
+    loader = adaptive(DataLoader(data := Opens(), 4), _policy=NEVER_WAITS)
+    assert len(list(loader)) == 20 and data.file is None
+
+
+def test_checks_do_not_run_beside_reads_of_shared_memory():
+    epoch = Value("i", 0)
+    loader = adaptive(DataLoader(Rows(80, lambda index: index + epoch.value), 4, num_workers=1))
+    next(iter(loader))
+    assert loader._autotune_tuner.checks.probe
+
+
+def test_dropping_the_loader_ends_its_checks(tmp_path):
+    with faults.leaving_nothing():
+        loader = adaptive(DataLoader(Gated(tmp_path / "never"), 4), _policy=NEVER_WAITS)
+        next(iter(loader))
+        assert loader._autotune_tuner.head_start
+        del loader
+        gc.collect()
+
+
+@pytest.mark.parametrize(("ending", "code"), [("pass", 0), ("os.kill(os.getpid(), 9)", -9)])
+def test_the_checks_end_with_the_program(ending, code):
+    with faults.leaving_nothing() as folder:
+        script = f"""
+            import os, sys
+            sys.path += [{str(Path(__file__).parent)!r}, {str(Path(faults.__file__).parent)!r}]
+            from test_head_start import *
+            batches = iter(adaptive(DataLoader(Gated("never"), 4), _policy=NEVER_WAITS))
+            next(batches)
+            assert batches._tuner.head_start
+            {ending}
+        """
+        python(write(folder / "train.py", script), code=code, TMPDIR=str(folder))
+
+
+def test_a_worker_whose_parent_dies_as_it_starts_does_not_stay(tmp_path):
+    script = """
+        import os, time
+        from torch.utils.data import DataLoader
+        from autotune.engine.stages import with_stages
+
+        def end_the_parent(worker, parent=os.getpid()):
+            os.kill(parent, 9)
+            while os.getppid() == parent:
+                time.sleep(0.01)
+
+        list(DataLoader(range(8), num_workers=1, worker_init_fn=with_stages(end_the_parent)))
+    """
+    python(write(tmp_path / "train.py", script), code=-9)  # which waits for its output to end
