@@ -20,6 +20,7 @@ from autotune.engine.stages import Layer, Stage, WorkerStart, with_stages
 from autotune.engine.starting_point import SAVED_SECONDS, StartingPoint
 from autotune.loaders import rng, torch_internals
 from autotune.loaders.rebuild import stock_copy
+from autotune.process.open_files import release_locks_and_ports
 from autotune.state.snapshot import CHECK_SHARE
 from autotune.state.values import are_equal
 
@@ -44,6 +45,7 @@ class Restarting(Stage):
     def start(self, worker: int, init: Callable[[], None]) -> None:
         if not self._resumes:
             gc.freeze()  # a collection would copy every page of objects that it has inherited
+            release_locks_and_ports()
             self._first = StartingPoint(self._reads, self._init, in_a_fork=True)
             self._states = list(map(rng.state_of, self._first.generators))
         self._worker = worker

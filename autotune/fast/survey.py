@@ -34,6 +34,7 @@ from search_spaces.knobs import SAMPLE_KNOBS
 log = logging.getLogger(__name__)
 
 WORTH_REFILLING = 2  # times as fast, that the sample cache must be to replace a full call cache
+FAILED = "trying it failed"
 TOO_LARGE = (
     "under a tenth of the data would fit. A larger memory_limit or sample_cache_dir makes room"
 )
@@ -60,7 +61,7 @@ def survey(
     if supervisor.used:
         found = none_because("reads use a connection or a pipe of the program's")
     elif isinstance(found, Failure):
-        found = none_because(f"trying it failed ({found.reason})")
+        found = none_because(f"{FAILED} ({found.reason})")
     if why_no_kernels and found.kernels:
         found = replace(found, kernels=(), why_no_kernels=why_no_kernels)
     log.debug("%s", found)

@@ -19,7 +19,7 @@ from autotune.checks.preflight import Check, Preflight
 from autotune.diagnosis.observed import FULL
 from autotune.engine.stages import with_stages
 from autotune.fast.calls.store import CallStore
-from autotune.fast.survey import HELD_BACK
+from autotune.fast.survey import FAILED, HELD_BACK
 from autotune.loaders.index_plan import IndexPlan, epoch_samples
 from autotune.loaders.rebuild import settings_of, stock_copy
 from autotune.loaders.source import Source
@@ -42,6 +42,13 @@ class Verdict(NamedTuple):
     profile: DatasetProfile
     probe: Trial
     shortcuts: Shortcuts | None = None  # if they were surveyed along with it
+
+    @property
+    def met_an_error(self) -> bool:
+        """As it would if the program had removed a file meanwhile."""
+        if failure := self.check.failure:
+            return failure.state == "error" and not failure.cause
+        return bool(self.shortcuts and self.shortcuts.why_no_cache.startswith(FAILED))
 
     @property
     def why_no_samples(self) -> str:

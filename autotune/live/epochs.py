@@ -174,10 +174,10 @@ class Epochs(Forwarding, Restartable):
         in_effect: Settings | None = segment.settings
         with guarded(tuner):
             if tuner.head_start:
-                if self._delivered % LOOK_EVERY == 1:
-                    self._begin_checks_if_due()
-                if not (tuner.head_start and tuner.head_start.is_verdict_due(tuner)):
-                    return
+                if not tuner.head_start.is_verdict_due(tuner):
+                    return (
+                        self._begin_checks_if_due() if self._delivered % LOOK_EVERY == 1 else None
+                    )
                 if self._meter and not tuner.is_idle:
                     self._learn(epoch_ended=False)
                 in_effect = tuner.end_head_start()

@@ -6,6 +6,7 @@ Until their verdict the loader has the user's own settings, and the knobs that s
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from multiprocessing.synchronize import SemLock
 from typing import TYPE_CHECKING
@@ -44,6 +45,7 @@ class HeadStart:
         self.is_timed_when_full = False  # that one, with a call cache that an epoch has filled
         self._trials_pass = self._checked_from = 0
         self._checks: Background[Verdict] | None = None
+        self._is_second_try = False
         self._is_urgent = False  # else they get only what the training leaves of the cores
 
     @classmethod
@@ -70,7 +72,7 @@ class HeadStart:
         workers, cores = tuner.given.num_workers, tuner.limits.cores
         if self._checks:
             return False
-        if workers < cores or "call_cache" not in open_knobs(tuner.space):
+        if self._is_second_try or workers < cores or "call_cache" not in open_knobs(tuner.space):
             return True
         if self.is_timed_when_full or tuner.time.loop_seconds > tuner.policy.checks_put_off:
             return True
@@ -90,7 +92,7 @@ class HeadStart:
         shortcuts, limits = tuner.shortcuts, tuner.limits
         full = self.trial.timing if self.trial and self.is_timed_when_full else None
         self._is_urgent = not full or full.waiting > tuner.policy.worth_refilling
-        self._checked_from = tuner.time.batches
+        self._checked_from = self._checked_from if self._is_second_try else tuner.time.batches
 
         def task(on_harmless: Callable[[], None]) -> Verdict:
             os.nice(0 if self._is_urgent else NICE)
@@ -118,12 +120,20 @@ class HeadStart:
         """A short epoch that waits for data must leave some batches to be tuned on."""
         batches = tuner.workload.batches or tuner.policy.live.min_batches_if_uneven
         is_far = tuner.time.batches - self._checked_from >= tuner.policy.head_start * batches
-        return (self._is_urgent and is_far and not tuner.is_idle) or self.has_verdict()
+        must_wait = self._is_urgent and is_far and not tuner.is_idle
+        if not (self._checks and (must_wait or self.has_verdict())):
+            return False
+        if self._checks.result().met_an_error and not self._is_second_try:
+            self._checks, self._is_second_try = None, True  # on the program as it is now
+        return self._checks is not None
 
     def has_verdict(self, seconds: float = 0.0) -> bool:
-        """The signal may end the first wait."""
-        checks = self._checks
-        return checks is not None and (checks.is_done(seconds) or checks.is_done(seconds))
+        """Waits that long for it."""
+        deadline = time.monotonic() + seconds
+        while self._checks and not self._checks.is_done(max(0.0, deadline - time.monotonic())):
+            if time.monotonic() >= deadline:
+                return False
+        return self._checks is not None
 
     def verdict(self) -> Verdict:
         """Waits for it. A survey of a dataset that the loop may have changed since is left out."""

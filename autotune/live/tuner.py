@@ -6,6 +6,7 @@ import atexit
 import logging
 import math
 import os
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -230,14 +231,17 @@ class LiveTuner:
         if early and not any(trial.timing for trial in self.trials):
             self.learn(early)
 
-    def finish(self) -> None:
-        """As the program ends."""
+    def finish(self, patience: float) -> None:
+        """As the program ends. It waits that long for checks that its report lacks."""
         if RunDirectory.of_this_program():
-            if (head := self.head_start) and head.trial and head.has_verdict(LAST_SECONDS):
-                self.end_head_start()
-            elif head and head.trial:
-                self.stop_tuning("the program ended before it was checked", for_safety=True)
-                self._early = head.trial
+            if (head := self.head_start) and head.trial:
+                with self.time.tuning():
+                    is_checked = head.has_verdict(patience) and not head.verdict().met_an_error
+                if is_checked:
+                    self.end_head_start()
+                else:
+                    self.stop_tuning("the program ended before it was checked", for_safety=True)
+                    self._early = head.trial
             self._learn_early_trial()
         self.reporter.update(self, afresh=True, is_last=True)
 
@@ -598,7 +602,9 @@ class LiveTuner:
 
 @atexit.register
 def _update_reports() -> None:
+    has_failed = hasattr(sys, "last_value")  # as with Ctrl-C
+    deadline = SYSTEM_CLOCK.now() + LAST_SECONDS * (not has_failed)
     for tuner in list(_tuners):
         if tuner.pid == os.getpid():
             with suppress(Exception):  # the last report stands, and the program ends as it would
-                tuner.finish()
+                tuner.finish(deadline - SYSTEM_CLOCK.now())

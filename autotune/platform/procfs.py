@@ -47,6 +47,13 @@ def status_flags(descriptor: int) -> int:
     return fcntl.fcntl(descriptor, fcntl.F_GETFL)
 
 
+def holds_an_inherited_lock(descriptor: int) -> bool:
+    """One that lasts until every process has closed the file."""
+    lines = Path(f"/proc/self/fdinfo/{descriptor}").read_text().splitlines()
+    locks = (line.split() for line in lines if line.startswith("lock:"))
+    return any(words[2] in ("FLOCK", "OFDLCK") and words[5] != str(os.getpid()) for words in locks)
+
+
 def thread_count() -> int:
     return len(os.listdir("/proc/self/task"))
 

@@ -19,6 +19,7 @@ from autotune.process import openmp
 from autotune.process.failures import failure_of
 from autotune.process.forking import forget_garbage, quiet_fork
 from autotune.process.isolation import handled_signals
+from autotune.process.quarantine import Quarantine
 
 ENDING_SECONDS = 10.0  # that the task gets to end its children
 
@@ -39,17 +40,19 @@ class Background(Generic[Result]):
         self.has_signalled = False
         self._outcome: list[Result] = []
         self._deadline, parent = time.monotonic() + patience, os.getpid()
+        quarantine = Quarantine(trains=True)  # its children copy what is shared, each for itself
         self._pipe, sender = Pipe(duplex=False)
         is_released = openmp.release_pool()
         with quiet_fork() as mask:
             pid = os.fork()
         if not pid:
-            _serve(task, sender, parent, mask, is_released)
+            _serve(task, sender, parent, mask, is_released, quarantine)
         sender.close()
         weakref.finalize(self, _end, parent, pid)
+        self.is_done(ENDING_SECONDS)  # until it has let go of the program's locks and channels
 
     def is_done(self, seconds: float = 0.0) -> bool:
-        """Waits that long for the end or the signal. Raises if the task has failed."""
+        """Waits that long for any news. Raises if the task has failed."""
         if not self._outcome and self._pipe.poll(seconds):
             try:
                 kind, value = self._pipe.recv()
@@ -75,11 +78,14 @@ def _serve(
     parent: int,
     mask: set[int],
     is_released: bool,
+    quarantine: Quarantine,
 ) -> NoReturn:
     try:
         _wanted_by.append(parent)
         forget_garbage()
         signal.set_wakeup_fd(-1)
+        quarantine.enter()
+        sender.send(("started", None))
         for number in handled_signals():  # Ctrl-C too is for the program to act on
             signal.signal(number, lambda *_: None)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -1,7 +1,12 @@
 """Cuts a fork off from what it would share with its parent, so that killing it is harmless."""
 
 from autotune.platform.mappings import MappingCopies
-from autotune.process.open_files import discard_logs, open_files, take_own_positions
+from autotune.process.open_files import (
+    discard_logs,
+    open_files,
+    release_locks_and_ports,
+    take_own_positions,
+)
 from autotune.process.stand_ins import StandIns
 
 
@@ -19,6 +24,7 @@ class Quarantine:
     def enter(self) -> None:
         self.stand_ins.install()
         take_own_positions(self.files)
+        release_locks_and_ports()
         if self._copies:
             discard_logs(self.files)
             self._copies.install()

@@ -10,7 +10,8 @@ import socket
 import stat
 import sys
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Literal
 
 from autotune.platform.files import close_in
@@ -108,14 +109,25 @@ def inodes_of(*descriptors: int) -> set[int]:
 
 def _is_conversation(descriptor: int) -> bool:
     """Datagrams need no reply, and torch means its shared-memory manager to be shared."""
-    blocks = os.get_blocking(descriptor)
-    peer = socket.socket(fileno=descriptor)
-    try:
+    with _socket_of(descriptor) as peer:
         with suppress(OSError):  # not connected
             if "torch-shm-dir" in str(peer.getpeername()):
                 return False
         return peer.type != socket.SOCK_DGRAM
+
+
+def is_listening(descriptor: int) -> bool:
+    with _socket_of(descriptor) as own:
+        return bool(own.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN))
+
+
+@contextmanager
+def _socket_of(descriptor: int) -> Iterator[socket.socket]:
+    blocks = os.get_blocking(descriptor)
+    wrapper = socket.socket(fileno=descriptor)
+    try:
+        yield wrapper
     finally:
-        peer.detach()
+        wrapper.detach()
         if socket.getdefaulttimeout() is not None:  # the wrapper has made it non-blocking
             os.set_blocking(descriptor, blocks)

@@ -57,6 +57,7 @@ class _Watched:
     outcome: Finished | None = None
     memory: TreeMemory | None = None
     has_noted: bool = False
+    has_failed: bool = False
     step_bytes: int = 0  # what the step took is not loading's
     workers: list[int] = field(default_factory=list)
 
@@ -107,6 +108,10 @@ class Supervisor:
                 if len(watched) == 1 and (failed := self._lead(watched[0], patience, lead)):
                     break
             if failed := failed or self._watch(watched, patience):
+                if (
+                    lead and failed.state != "memory" and not watched[0].has_failed
+                ):  # its note must not depend on who is faster
+                    self._lead(watched[0], patience, self.remaining())
                 if self.used - {"log"}:
                     failed = replace(failed, cause="inherited")
                 log.debug("a child failed (%s): %s", failed.state, failed.reason)
@@ -127,7 +132,9 @@ class Supervisor:
         until = self.clock.now() + seconds
         while self.clock.now() < until and not (one.has_noted or one.outcome):
             self.clock.sleep(0.004)
+            leave_if_unwanted()
             if failure := self._poll(one, patience):
+                one.has_failed = True
                 return failure
         return None
 
@@ -138,6 +145,7 @@ class Supervisor:
         while True:
             for one in watched:
                 if failure := self._poll(one, patience):
+                    one.has_failed = True
                     return failure
             if all(one.outcome for one in watched):
                 return None

@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import random
+import socket
 import time
 from dataclasses import replace
 from multiprocessing import Value
@@ -56,7 +57,9 @@ def test_when_the_verdict_comes_changes_no_number(tmp_path, workers, space, fail
         for _ in range(3):
             for batch in loader:
                 seen.append([column.tolist() for column in batch])
-                if len(seen) == verdict_at:
+                if len(seen) == verdict_at or (
+                    len(seen) == 100 and loader._autotune_tuner.head_start
+                ):
                     let_the_checks_end(loader, gate)
         tuner = loader._autotune_tuner
         assert tuner.checks.probe and bool(tuner.why_untuned) == fails
@@ -105,6 +108,59 @@ def test_checks_do_not_run_beside_reads_of_shared_memory():
     loader = adaptive(DataLoader(Rows(80, lambda index: index + epoch.value), 4, num_workers=1))
     next(iter(loader))
     assert loader._autotune_tuner.checks.probe
+
+
+def test_which_check_ends_first_changes_no_number(tmp_path):
+    session, failed = os.getsid(0), tmp_path / "failed"
+
+    def train(profile_waits):
+        def read(index):
+            if get_worker_info():
+                os.makedirs(failed, exist_ok=True)
+                raise RuntimeError
+            if profile_waits and os.getsid(0) != session:
+                wait_for(failed.exists)
+                time.sleep(0.1)
+            return random.random()
+
+        random.seed(0)
+        return [batch.tolist() for batch in adaptive(DataLoader(Rows(40, read), 4))]
+
+    assert train(True) == train(False)
+
+
+def test_a_file_that_goes_while_the_checks_run_is_not_blamed_on_workers(tmp_path):
+    class Rotated(Gated):
+        def __getitem__(self, index):
+            return super().__getitem__(index), len(Path(self.shard).read_bytes())
+
+    data = Rotated(gate := tmp_path / "gate")
+    data.shard = str(write(tmp_path / "first", "1"))
+    loader = adaptive(DataLoader(data, 4, num_workers=1), _policy=NEVER_WAITS)
+    list(loader)
+    os.rename(data.shard, tmp_path / "second")
+    data.shard = str(tmp_path / "second")
+    for _ in range(2):
+        let_the_checks_end(loader, gate)
+        list(loader)
+        if not loader._autotune_tuner.head_start:
+            break
+    assert loader._autotune_tuner.checks.probe and not loader._autotune_tuner.why_untuned
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("mode", ["w", "w+"])
+def test_what_the_program_closes_after_a_pass_is_free(tmp_path, workers, mode):
+    import fcntl
+
+    plain = DataLoader(Gated(tmp_path / "never"), 4, num_workers=workers)
+    loader, address = adaptive(plain, space="fast", _policy=NEVER_WAITS), f"\0{tmp_path}"
+    for _ in range(2):
+        with open(tmp_path / "output", mode) as file, socket.socket(socket.AF_UNIX) as server:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            server.bind(address)
+            server.listen()
+            assert len(list(loader)) == 40 and loader._autotune_tuner.head_start
 
 
 def test_dropping_the_loader_ends_its_checks(tmp_path):

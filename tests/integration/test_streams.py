@@ -1,5 +1,6 @@
 """Streams under `adaptive` and `autotune run`: tuned between epochs, where the samples stay."""
 
+import gc
 import os
 import random
 import time
@@ -137,10 +138,13 @@ def test_a_stream_that_the_loop_changes_or_saves_gets_no_workers(capsys):
         def state_dict(self):
             return {}
 
+    usual = Steered.state_dict
     assert epochs(Steered(), 2, lambda data: vars(data).update(pace=data.pace + 1))[1] == [0, 0]
     assert "changed-in-loop" in capsys.readouterr().err
     assert epochs(Steered(), 2)[1][1] > 0
     assert epochs(Steered(), 2, lambda data: data.state_dict())[1] == [0, 0]
+    gc.collect()
+    assert Steered.state_dict is usual
 
 
 def test_epochs_that_are_cut_short_keep_their_samples():
