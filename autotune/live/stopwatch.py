@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from autotune.live.program_time import Stretch
 from autotune.model.statistics import relative_error
-from autotune.schema.records import PooledResult, Settings, Timing
+from autotune.schema.records import PooledResult, Settings, Timing, Trial
 
 KEPT_EPOCHS = 16  # the latest, beside the first
 
@@ -49,6 +49,19 @@ class Stopwatch:
             for number, epoch in self._epochs.items()
             if number > 1 and (epoch.settings, epoch.tuning) == (settings, tuning)
         ]
+
+
+def at_one_batch_size(trials: list[Trial], of_an_epoch: float | None) -> list[Trial]:
+    """Where batches differ in size, a trial's speed would show which ones fell to it."""
+    timings = [trial.timing for trial in trials if trial.timing]
+    samples = sum(timing.samples_per_batch * timing.batches for timing in timings)
+    size = of_an_epoch or samples / sum(timing.batches for timing in timings)
+
+    def scaled(timing: Timing) -> Timing:
+        speed = timing.samples_per_second * size / timing.samples_per_batch
+        return replace(timing, samples_per_second=speed, samples_per_batch=size)
+
+    return [replace(trial, timing=trial.timing and scaled(trial.timing)) for trial in trials]
 
 
 def timed_by(epochs: Sequence[TimedEpoch], result: PooledResult, trial: Timing) -> PooledResult:

@@ -33,7 +33,7 @@ from autotune.live.reporter import Reporter
 from autotune.live.rounds import Rounds
 from autotune.live.run_directory import RunDirectory
 from autotune.live.shortcuts import LiveShortcuts
-from autotune.live.stopwatch import Stopwatch
+from autotune.live.stopwatch import Stopwatch, at_one_batch_size
 from autotune.live.switch_price import SwitchPrice, fit_side_by_side
 from autotune.live.watch import Watch
 from autotune.loaders.index_plan import IndexPlan
@@ -389,8 +389,11 @@ class LiveTuner:
         inline = self.checks.inline_seconds(self.workload.cached_seconds)
         most = first_workers(probe, inline, self.workload, self.limits.cores, self.policy)
         self._adds_workers = most > 0
-        if self.checks.profile.leaves_no_trace and not self.workload.growth.kept_per_sample:
-            return  # the loader as given runs first, which measures it
+        is_harmless = (
+            self.checks.profile.leaves_no_trace and not self.workload.growth.kept_per_sample
+        )
+        if is_harmless and (self.is_idle or not self.shortcuts.knobs):
+            return  # the loader runs on as given, which measures it
         modest = [
             s
             for s in predictor.untried()
@@ -502,6 +505,8 @@ class LiveTuner:
         trial = self.checks.without_lock_waits(self._rounds.counted(trial), self.limits.cores)
         log.debug("%s", describe_trial(trial))
         self.trials.append(trial)
+        if not (self.given.batch_size or self.workload.samples or self.workload.stream):
+            self.trials = at_one_batch_size(self.trials, self.stopwatch.samples_per_batch())
         self.note_workload(shortcuts=self.shortcuts.if_warm(self.workload.shortcuts))
         ranking, current = self.ranking(), trial.settings
         if self._rounds.to_run:

@@ -112,13 +112,16 @@ def test_the_resize_is_proven_against_this_pillow(name):
 def test_a_stage_of_the_users_that_calls_the_functions(mode):
     def stage(image):
         size, filters = [random.randint(1, 40), random.randint(1, 40)], list(InterpolationMode)
-        image = functional.resized_crop(image, 0, 0, 30, 30, size, random.choice(filters))
-        image = functional.resize(image, random.randint(1, 40))
-        return functional.to_tensor(image) if random.random() < 0.5 else image
+        cropped = functional.resized_crop(image, 0, 0, 30, 30, size, kind := random.choice(filters))
+        image = functional.resize(cropped, random.randint(1, 40))
+        is_converted = random.random() < 0.5
+        has_kernel = kind.value.removesuffix("-exact") in resizing.FILTERS
+        with_kernels.extend(filter(None, [has_kernel, image is not cropped, is_converted]))
+        return functional.to_tensor(image) if is_converted else image
 
-    draw = random.Random(0)
+    draw, with_kernels = random.Random(0), []
     fused = assert_as_written(stage, [picture(draw, mode) for _ in range(100)])
-    assert (fused > 100) == (mode != "RGBA")
+    assert fused == (0 if mode == "RGBA" else len(with_kernels) // 2)  # each also runs as written
 
 
 def test_the_blends_are_proven_against_this_pillow():

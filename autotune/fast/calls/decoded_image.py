@@ -83,10 +83,16 @@ class DecodedImage:
         self._answers.keep(DECODER, key, array, None, self._seconds, source_bytes)
         self._seconds = 0.0
 
-    def _keep_whole(self) -> None:
+    def _keep_whole(self, content: bytes | None = None) -> None:
         if self._stored is None and not (self._is_whole or self._answers.store.is_full):
             self._is_whole = True
-            self._keep(self._key(DECODER), _packed(self._image()))
+            self._keep(self._key(DECODER), _packed(self._image(), content))
+
+    def tobytes(self) -> bytes:
+        if self._stored is not None:
+            return self._stored.tobytes()
+        self._keep_whole(content := self._image().tobytes())
+        return content
 
     def view(self) -> np.ndarray:
         self._keep_whole()
@@ -118,8 +124,10 @@ class DecodedImage:
         return result
 
 
-def _packed(image: Any) -> np.ndarray:
-    return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, -1)
+def _packed(image: Any, content: bytes | None = None) -> np.ndarray:
+    return np.frombuffer(content or image.tobytes(), np.uint8).reshape(
+        image.height, image.width, -1
+    )
 
 
 class _Content(io.BytesIO):

@@ -77,6 +77,18 @@ def convert(
     return usual(image, *given, **named)
 
 
+def tobytes(
+    answers: Answers, usual: Callable[..., Any], image: Any, /, *given: Any, **named: Any
+) -> Any:
+    """By which NumPy reads an image. The store holds these very bytes."""
+    if not (given or named) and _is_stock(image) and image.mode in ("L", "RGB"):
+        pixels.load(image)
+        if isinstance(unread := pixels.unread_pixels(image), DecodedImage):
+            if (image.mode, image.size) == (image.im.mode, image.im.size):
+                return unread.tobytes()
+    return usual(image, *given, **named)
+
+
 def _is_stock(image: Any) -> bool:
     return type(image).__module__.startswith("PIL.")
 
@@ -128,4 +140,5 @@ CALLS = {
     "PIL.ImageFile:ImageFile.load": load,
     "PIL.Image:Image.convert": convert,
     "PIL.Image:Image.resize": resize,
+    "PIL.Image:Image.tobytes": tobytes,
 }

@@ -68,7 +68,8 @@ def table_for(stages: Sequence[tuple[Any, tuple[str, ...]]], mode: str) -> Table
     key: list[object] = [mode, torch.get_default_dtype()]
     for stage, names in stages:
         key.append(type(stage))
-        key += (_frozen(getattr(stage, name)) for name in names)
+        for name in names:
+            key.append(_frozen(getattr(stage, name)))
     try:
         return _tables[tuple(key)]
     except TypeError:  # a setting of an unusual kind
@@ -87,8 +88,8 @@ def table_for(stages: Sequence[tuple[Any, tuple[str, ...]]], mode: str) -> Table
 
 def _frozen(value: Any) -> object:
     """A list, which has no hash, for one that cannot be frozen."""
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return value.dtype, tuple(value.tolist()) if value.ndim == 1 else []
     if type(value) in (list, tuple):  # a tensor among them would count by its identity
         return tuple(value) if _NUMBERS.issuperset(map(type, value)) else []
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return value.dtype, tuple(value.tolist()) if value.ndim == 1 else []
     return value

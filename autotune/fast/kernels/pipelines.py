@@ -11,10 +11,11 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from time import thread_time
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -44,15 +45,24 @@ _METHODS = ("forward", "__call__", "transform", "_transform", "get_params", "mak
 ResizeIsCached = Callable[[Any, tuple[int, int]], bool]
 
 
-class _Run(NamedTuple):
+@dataclass
+class _Run:
     """Known stages that follow each other."""
 
     moves: list[tuple[Any, geometry.Stage]]
     ending: list[tuple[Any, tuple[str, ...]]]
 
-    @property
+    @cached_property
     def stages(self) -> list[Any]:
         return [stage for stage, _ in (*self.moves, *self.ending)]
+
+    @cached_property
+    def kind(self) -> tuple[object, ...]:
+        return (*map(type, self.stages), *(move for _, move in self.moves))
+
+    @cached_property
+    def after_the_first(self) -> _Run:
+        return _Run(self.moves[1:], self.ending)
 
 
 def _name_if_stock(stage: Any) -> tuple[str, str] | None:
@@ -166,7 +176,7 @@ class Pipelines:
             pixels.load(image)
             size = geometry.resized_size(run.moves[0][0], *image.size)
             if size and self.resize_is_cached(image, size):
-                image, run = run.moves[0][0](image), run._replace(moves=run.moves[1:])
+                image, run = run.moves[0][0](image), run.after_the_first
         return self._inside(self._run_known, run, image)
 
     def _inside(self, work: Callable[..., Any], *arguments: object) -> Any:
@@ -178,13 +188,13 @@ class Pipelines:
             self._is_in_a_run = was
 
     def _run_known(self, run: _Run, image: Any) -> Any:
-        kind = (image.mode, *map(type, stages := run.stages), *(move for _, move in run.moves))
+        kind, stages = (image.mode, run.kind), run.stages
         if self.seconds is not None:
             self.known.update(dict.fromkeys(map(_name_of, stages)))
         if kind in self._failed or not stages or not kernels():
             return _as_written(stages, image)
-        self._calls[kind] += 1
-        if self._calls[kind] > FIRST_CHECKS and self._calls[kind] % CHECK_EVERY:
+        count = self._calls[kind] = self._calls[kind] + 1
+        if count > FIRST_CHECKS and count % CHECK_EVERY:
             return _fused(run, image)
         return self._checked(run, image, kind)
 
