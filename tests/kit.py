@@ -24,7 +24,9 @@ QUICK = SearchPolicy(
     quick=Effort(0.08, 0.2, 0.1), careful=Effort(0.12, 0.25, 0.1), min_rounds=2, student_t=(1.0,)
 )
 QUICK_LIVE = SearchPolicy(
-    live=Effort(0.02, 0.05, 1.0, min_cycles=1), live_baseline=Effort(0.02, 0.05, 1.0, min_batches=4)
+    live=Effort(0.02, 0.05, 1.0, min_cycles=1),
+    live_baseline=Effort(0.02, 0.05, 1.0, min_batches=4),
+    head_start=0,  # so that the batch at which workers come does not depend on the machine's load
 )
 
 

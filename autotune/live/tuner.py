@@ -187,7 +187,8 @@ class LiveTuner:
     def _waits_for_checks(self) -> bool:
         """Its settings are known already, or its workers could not be changed in mid-epoch."""
         is_known = bool(self.trials) or self.is_configured
-        return is_known or self.is_disposable or (self.is_exact and self.given.num_workers > 0)
+        keeps_workers = self.is_exact and self.given.num_workers > 0
+        return is_known or keeps_workers or self.is_disposable or not self.policy.head_start
 
     def _begin_head_start(self, head: HeadStart) -> None:
         """Batches are seeded whatever the verdict: when it comes must change no number."""

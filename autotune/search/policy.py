@@ -60,7 +60,7 @@ class SearchPolicy:
     confirm_cost: float = 0.02  # of the time trained, that confirmation rounds may lose,
     confirm_savings: float = 0.05  # plus this share of the time that tuning has saved
     live_preflight_seconds: float = 180.0  # scales the waits for a slow first read
-    head_start: float = 0.5  # of an epoch, that a loop which waits for data may have unchecked
+    head_start: float = 0.25  # of an epoch, that a loop which waits for data may have unchecked
     checks_put_off: float = 30.0  # seconds, at most, while the call cache fills on busy cores
     worth_refilling: float = (
         0.35  # the wait, with a full call cache, at which another is looked for

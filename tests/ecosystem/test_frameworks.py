@@ -73,7 +73,7 @@ def test_lightnings_logger_gets_the_metrics(package, tmp_path):
             def configure_optimizers(self):
                 return torch.optim.SGD(self.parameters(), lr=0.0)
 
-        model, loader = Model(), autotune.adaptive(kit.slow_loader())
+        model, loader = Model(), kit.adaptive(kit.slow_loader())
         model.layer = torch.nn.Linear(4, 1)
         pl.Trainer(
             max_steps=30, accumulate_grad_batches=2, log_every_n_steps=10, accelerator="cpu",

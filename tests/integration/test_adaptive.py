@@ -175,14 +175,14 @@ def test_a_file_opened_between_epochs_is_noticed(tmp_path):
 def test_a_fault_falls_back_and_loses_no_batch(fault, monkeypatch, capsys):
     class Dying(Slow):
         def __getitem__(self, index):
-            if fault == "worker" and index == 200 and get_worker_info():
+            if fault == "worker" and index == 700 and get_worker_info():
                 os._exit(1)
             return super().__getitem__(index)
 
     if fault == "ours":
         monkeypatch.setattr(LiveTuner, "learn", lambda *_: 1 / 0)
-    batches = run_epochs(autotune.adaptive(DataLoader(Dying(400), 8)), step=0.01)
-    assert torch.cat([batch[1] for batch in batches]).tolist() == list(range(400))
+    batches = run_epochs(autotune.adaptive(DataLoader(Dying(800), 8)), step=0.01)
+    assert torch.cat([batch[1] for batch in batches]).tolist() == list(range(800))
     assert "going back to your loader" in capsys.readouterr().err
 
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -12,7 +13,7 @@ from autotune import LoaderConfig
 from autotune.launcher import configured
 from autotune.live import dispatch
 from autotune.live.run_directory import RunOptions
-from kit import adaptive
+from kit import QUICK_LIVE, adaptive
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +49,10 @@ def in_an_empty_folder_and_the_same_start_method_afterwards(tmp_path, monkeypatc
 @pytest.mark.parametrize("seed", sorted({*range(int(os.environ.get("PROGRAMS", 24))), *RARE}))
 def test_it_prints_the_same(seed, capsys):
     program = Program.from_seed(seed)
-    assert program.run(WAYS[seed % 4], seconds=0.003) == program.run(), program
+    way = WAYS[seed % 4]
+    if way is not under_config and seed not in RARE and seed // 4 % 2:
+        way = partial(way, _policy=replace(QUICK_LIVE, head_start=0.25))
+    assert program.run(way, seconds=0.003) == program.run(), program
     said = capsys.readouterr().err
     is_held = any(words in said for words in ("not-adapted", "going back", "after all"))
     assert not (program.is_harmless and is_held), (program, said)

@@ -69,7 +69,8 @@ def test_when_the_verdict_comes_changes_no_number(tmp_path, workers, space, fail
 
 
 def test_a_loop_that_waits_for_data_leaves_half_an_epoch_to_be_tuned_on(tmp_path):
-    loader = adaptive(DataLoader(Gated(gate := tmp_path / "gate"), 4, num_workers=1))
+    plain = DataLoader(Gated(gate := tmp_path / "gate"), 4, num_workers=1)
+    loader = adaptive(plain, _policy=replace(QUICK_LIVE, head_start=0.5))
     for number, _ in enumerate(loader, 1):
         assert (loader._autotune_tuner.checks.probe is None) == (number <= 20)
         if number == 20:
@@ -105,7 +106,10 @@ def test_a_read_that_would_keep_workers_out_is_not_made_here():
 
 def test_checks_do_not_run_beside_reads_of_shared_memory():
     epoch = Value("i", 0)
-    loader = adaptive(DataLoader(Rows(80, lambda index: index + epoch.value), 4, num_workers=1))
+    loader = adaptive(
+        DataLoader(Rows(80, lambda index: index + epoch.value), 4, num_workers=1),
+        _policy=NEVER_WAITS,
+    )
     next(iter(loader))
     assert loader._autotune_tuner.checks.probe
 
@@ -124,7 +128,9 @@ def test_which_check_ends_first_changes_no_number(tmp_path):
             return random.random()
 
         random.seed(0)
-        return [batch.tolist() for batch in adaptive(DataLoader(Rows(40, read), 4))]
+        return [
+            batch.tolist() for batch in adaptive(DataLoader(Rows(40, read), 4), _policy=NEVER_WAITS)
+        ]
 
     assert train(True) == train(False)
 
