@@ -15,6 +15,7 @@ _OPTIMISTIC_RECEIVE = 1e-4
 _OPTIMISTIC_STARTUP_PER_WORKER = 0.005
 _OPTIMISTIC_GAIN = 0.9  # of pinning, and of fewer threads
 _OPTIMISTIC_INLINE_CPU = 0.3  # of a worker's, which also writes the batch to shared memory
+_OPTIMISTIC_BESIDE_SLOTS = 0.7  # the same, where that memory is not fresh
 _PARALLEL = 1.15  # cores: a step that keeps more busy uses its threads
 _SATURATED = 0.8  # of its threads: one that keeps as many busy could use more
 _FEW_WORKERS = 3
@@ -51,7 +52,9 @@ def costs_for(
     reads = _pooled_reads(with_workers or inline, size, crowding)
     cpu, blocked = reads.mean(axis=0)
     inline_cpu = [fmean(cpu for cpu, _ in t.reads) * scale(s) for s, t in inline if t.reads]
-    inline_read = blocked + min(inline_cpu, default=_OPTIMISTIC_INLINE_CPU * cpu)
+    had_slots = all(settings.shared_slots for settings, _ in with_workers)
+    hoped_share = _OPTIMISTIC_BESIDE_SLOTS if had_slots else _OPTIMISTIC_INLINE_CPU
+    inline_read = blocked + min(inline_cpu, default=hoped_share * cpu)
     step, step_cpu, device = _step_cost(target, runs)
 
     def typical(name: str, hoped: float) -> float:
