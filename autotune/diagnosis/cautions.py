@@ -188,9 +188,10 @@ def about_certainty(run: Run) -> Iterator[Finding]:
     best = run.recommended
     if not best.confirmed:
         remedy = "Raise time_budget"
+        doubt = "bore the recommendation out, so its speed may be flattering"
         if run.step == "live":
             remedy = "Let the program run for longer, or use `autotune run --tune-only`,"
-        doubt = "bore the recommendation out, so its speed may be flattering"
+            doubt = "of your own settings could confirm the gain"
         if best.settings == run.given:
             doubt = "could show whether other settings are faster"
         yield Finding(

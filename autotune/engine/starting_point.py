@@ -28,15 +28,19 @@ class StartingPoint:
         is_blind = objection(walk, SAVED_SECONDS) or walk.native_draws or walk.unseedable
         self.memory = None if is_blind else Snapshot(walk)
         self._folder, self._environment = os.getcwd(), dict(os.environ)
-        self._rest = self._the_rest()
+        self._first_surroundings = self._surroundings()
 
-    def _the_rest(self) -> object:
+    def _surroundings(self) -> object:
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         return modes, os.getcwd(), dict(os.environ), list(map(rng.raw_state_of, self.generators))
 
     def has_moved(self) -> bool:
         """In the training process."""
-        return not self.memory or bool(self.memory.changes()) or self._rest != self._the_rest()
+        return (
+            not self.memory
+            or bool(self.memory.changes())
+            or self._first_surroundings != self._surroundings()
+        )
 
     def go_back(self, drops_files: bool) -> bool:
         """In a worker: drops what libraries' objects have noted. False if reads have left anything

@@ -85,10 +85,11 @@ class Publisher:
             self._directory.remove(self._file)
 
 
-def announce(in_use: PooledResult, urgent: Iterable[Finding]) -> None:
+def announce(in_use: PooledResult, is_filling: bool, urgent: Iterable[Finding]) -> None:
     """`urgent` are the findings that are worth a line in the log of a training."""
     if is_lead_rank() and not RunDirectory.of_this_program():
         speed = f"{format_rate(in_use.samples_per_second)} samples/s, waiting {in_use.waiting:.0%}"
-        say(f"settled on {describe_settings(in_use.settings)}: {speed}")
+        when = ", while the cache fills" if is_filling else ""
+        say(f"settled on {describe_settings(in_use.settings)}: {speed}{when}")
         for finding in urgent:
             say(f"{finding.code}: {finding.message}")

@@ -64,7 +64,7 @@ class Epochs(Forwarding, Restartable):
         self._tuner.rebuilds.note(loader, self._is_open)
         self._sums, self._samples = self._tuner.time.sums, 0  # before this epoch, and in it
         self._in_steps = 0.0
-        self._ran_with: set[tuple[Settings, int]] = set()
+        self._ran_with: set[tuple[Settings | None, int]] = set()
         self._meter: LoopMeter | None = None
         self._begun = self._has_ended = self._awaits_verdict = False
         self._is_torn = False  # by Ctrl-C or a signal handler, which the loop may catch
@@ -225,7 +225,8 @@ class Epochs(Forwarding, Restartable):
         tuner, epoch = self._tuner, self._epoch
         self._batches, self._meter, self._got = segment.batches, None, 0.0
         tuner.passes.in_use = segment.settings
-        self._ran_with.add((segment.settings, tuner.retunes))
+        has_more_knobs = tuner.head_start and tuner.shortcuts.untuned_knobs
+        self._ran_with.add((None if has_more_knobs else segment.settings, tuner.retunes))
         self._awaits_verdict |= tuner.head_start is not None
         if meter:
             self._meter, meter.settings, meter.workload = meter, segment.settings, tuner.workload

@@ -1,5 +1,6 @@
 """Turns the user's own loop into trials."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -44,8 +45,9 @@ class LoopMeter:
         effort: Effort,
         clock: Clock,
         in_other_loaders: Callable[[], float] = float,
+        cores: float = math.inf,
     ) -> None:
-        self._effort, self._clock = effort, clock
+        self._effort, self._clock, self._cores = effort, clock, cores
         self.settings, self.workload, self._segment = settings, workload, segment
         self._in_other_loaders = in_other_loaders
         self._others: list[float] = []  # that clock, as each batch came
@@ -65,8 +67,10 @@ class LoopMeter:
         whole_epoch: bool,
         effort: Effort,
     ) -> "LoopMeter":
-        others = tuner.time.in_other_loaders
-        return cls(settings, tuner.workload, segment, whole_epoch, effort, tuner.clock, others)
+        others, cores = tuner.time.in_other_loaders, tuner.limits.cores * tuner.limits.ranks
+        return cls(
+            settings, tuner.workload, segment, whole_epoch, effort, tuner.clock, others, cores
+        )
 
     def take(self, batches: Iterator[object]) -> object:
         if self._probe:
@@ -122,7 +126,7 @@ class LoopMeter:
             meter.started = meter.marks[0].asked
         per_batch = samples_per_batch(settings, self.workload, self._sizes)
         seen = Observation(settings, self.workload, [meter], self._ramp, reads, per_batch)
-        seen = replace(seen, crowding=self._load.crowding())
+        seen = replace(seen, crowding=self._load.crowding(), cores=self._cores)
         timing = self._without_other_loaders(probe.applied_to(estimate(seen)))
         if ranks_on_node() == 1:  # ranks cannot tell each other from other programs
             timing = replace(timing, other_cores=self._load.cores(descendants(psutil.Process())))

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 from autotune.diagnosis.conclusion import conclude
 from autotune.diagnosis.findings import Evidence
-from autotune.live import stopwatch
+from autotune.live import choices, stopwatch
 from autotune.live.program_time import lost_seconds
 from autotune.live.run_directory import RunDirectory
+from autotune.live.shortcuts import LiveShortcuts
 from autotune.model.predictor import Predictor
 from autotune.schema.records import Finding, PooledResult, Program, Run, Settings, Workload
+from autotune.schema.units import format_rate
 from autotune.search.decision import Ranking
 from search_spaces.knobs import READ_KNOBS
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from autotune.live.tuner import LiveTuner
 
 SUMMED_ERROR = 0.15  # of a speed that is added up from two measurements
+NOTABLE_GAIN = 1.2
 
 
 def run_of(tuner: LiveTuner, ranking: Ranking, best: PooledResult) -> Run:
@@ -114,8 +117,12 @@ def urgent_findings(tuner: LiveTuner, best: PooledResult) -> tuple[Finding, ...]
     """Those that are worth a line in the log of a training."""
     found = tuple(tuner.checks.clearance.findings)
     if tuner.shortcuts.untuned_knobs:
-        found += (_also_on(tuner.shortcuts.untuned_knobs, tuner.shortcuts.hit_share),)
-    if best.waiting > 0.5 and not best.settings.num_workers and tuner.has_ruled_out_workers():
+        found += (_also_on(tuner.shortcuts, best),)
+    if (
+        best.waiting > 0.5
+        and not best.settings.num_workers
+        and choices.has_ruled_out_workers(tuner)
+    ):
         found += (NO_LATER_WORKERS,)
     return (_not_adapted(tuner, best.waiting), *found) if tuner.why_untuned else found
 
@@ -157,10 +164,17 @@ def kept_for_exactness(given: Settings) -> Finding:
     return Finding("exact", message)
 
 
-def _also_on(knobs: tuple[str, ...], hits: float | None) -> Finding:
-    answered = "" if hits is None else f" The call cache has answered {hits:.0%} of the calls."
+def _also_on(shortcuts: LiveShortcuts, best: PooledResult) -> Finding:
+    knobs, hits, before = shortcuts.untuned_knobs, shortcuts.hit_share, shortcuts.filling_speed
     message = f"It had {', '.join(knobs)} turned on, so no figure here is that of the plain loader."
-    return Finding("shortcuts", message + answered)
+    if hits is not None and not shortcuts.is_filling(None):
+        message += f" The call cache has answered {hits:.0%} of the calls."
+        if before and (gain := best.samples_per_second / before) > NOTABLE_GAIN:
+            message += (
+                f" The loop is now {gain:.1f}x as fast as while that filled, at"
+                f" {format_rate(before)} samples/s."
+            )
+    return Finding("shortcuts", message)
 
 
 NO_LATER_WORKERS = Finding(

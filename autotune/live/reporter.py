@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autotune.cache import read_entry, write_entry
-from autotune.live import outcome
+from autotune.live import choices, outcome
 from autotune.live.announce import Publisher, announce
 from autotune.live.run_directory import LoaderReport, RunDirectory
 from autotune.schema.records import Limits, Run, Settings
@@ -21,7 +21,7 @@ class Reporter:
 
     def __init__(self, publisher: Publisher, entry: Path | None) -> None:
         self._publisher, self._entry = publisher, entry
-        self._announced: Settings | None = None
+        self._announced: tuple[Settings, bool] | None = None  # and whether a cache was filling
 
     @property
     def report(self) -> LoaderReport | None:
@@ -48,18 +48,23 @@ class Reporter:
     def publish(self, tuner: LiveTuner, run: Run, is_last: bool = False) -> None:
         self._publisher.publish(run, tuner.is_final, tuner.checks, tuner.why_untuned)
         self._write(tuner, is_last)
-        if tuner.settled and self._announced != tuner.wanted:
-            self._announced = tuner.wanted
+        before, now = (
+            self._announced,
+            (tuner.wanted, tuner.shortcuts.is_filling(run.workload.shortcuts)),
+        )
+        if tuner.settled and now != before:
+            self._announced = now
             results = (run.recommended, *run.others)
             in_use = next((r for r in results if r.settings == tuner.wanted), run.recommended)
             urgent = {finding.code for finding in outcome.urgent_findings(tuner, run.recommended)}
-            announce(in_use, [finding for finding in run.findings if finding.code in urgent])
+            are_said = before and before[0] == tuner.wanted
+            announce(in_use, now[1], [f for f in run.findings if f.code in urgent and not are_said])
 
     def publish_again(self, tuner: LiveTuner, is_last: bool = False) -> None:
         """The same recommendation, with all that is known by now."""
         timed = [trial.settings for trial in tuner.recent_trials if trial.timing]
         if self.report and (best := self.report.run.recommended).settings in timed:
-            return self.publish(tuner, outcome.run_of(tuner, tuner.ranking(), best), is_last)
+            return self.publish(tuner, outcome.run_of(tuner, choices.ranking(tuner), best), is_last)
         self._write(tuner, is_last)
 
     def update(self, tuner: LiveTuner, afresh: bool = False, is_last: bool = False) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from autotune.live.program_time import ProgramTime, lost_seconds
-from autotune.schema.records import Settings, Trial
+from autotune.schema.records import PooledResult, Settings, Trial
 from autotune.search.decision import Ranking
 from autotune.search.policy import SearchPolicy
 
@@ -34,8 +34,9 @@ class Rounds:
         """While a contest with the user's settings is open, the faster side is used."""
         predictor, self.challenger = ranking.predictor, None
         for contest in ranking.contests():
-            own, theirs = map(predictor.pooled, (contest.challenger, contest.incumbent))
-            is_ahead = own.samples_per_second > (1 + self._policy.tie) * theirs.samples_per_second
+            is_ahead = self._is_ahead(
+                *map(predictor.pooled, (contest.challenger, contest.incumbent))
+            )
             if contest.outcome == "open" and (is_ahead or contest.rounds):
                 self.challenger = contest.challenger
                 return contest.challenger
@@ -43,6 +44,18 @@ class Rounds:
         if began_with_others and predictor.given in predictor.untried():
             self.challenger = best
         return best
+
+    def recommended(self, ranking: Ranking) -> PooledResult | None:
+        """Shortcuts that the training runs with, and that are ahead, are not reported as unused."""
+        best = next(iter(ranking.standings()), None)
+        if best and best.settings == ranking.predictor.given and self.challenger:
+            own = ranking.predictor.pooled(self.challenger)
+            if own.settings.is_fast and self._is_ahead(own, best):
+                return replace(own, confirmed=False)
+        return best
+
+    def _is_ahead(self, own: PooledResult, theirs: PooledResult) -> bool:
+        return own.samples_per_second > (1 + self._policy.tie) * theirs.samples_per_second
 
     def start_if_affordable(
         self,
@@ -67,6 +80,7 @@ class Rounds:
     def _expected(self, own: Trial, given: Settings, speed: float) -> Trial:
         assert own.timing
         period = own.timing.samples_per_batch / speed
-        batches = given.queued + self._policy.live.min_batches
+        # A queue is used up before the timing begins, and another after it ends.
+        batches = 2 * given.queued + max(self._policy.live.min_batches, 2 * given.num_workers)
         timing = replace(own.timing, period=period, batches=batches)
         return replace(own, timing=timing, seconds=batches * period + timing.startup_seconds)

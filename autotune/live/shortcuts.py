@@ -41,6 +41,7 @@ class LiveShortcuts:
         self.keeps_writes = False  # of the user's own workers, as plain Python would
         self.untuned: FastReads | None = None  # for passes that no search decides
         self.untuned_knobs: tuple[str, ...] = ()
+        self.filling_speed: float | None = None  # of such passes, in samples a second
 
     @cached_property
     def kept_store(self) -> CallStore | None:
@@ -123,6 +124,17 @@ class LiveShortcuts:
         """Whether the untuned passes make calls that the store has, or has room for."""
         counts = self.untuned.call_counts() if self.untuned else {}
         return bool(counts) and counts["hits"] + counts["new"] > 0 and not counts["full"]
+
+    def is_filling(self, found: Shortcuts | None) -> bool:
+        """Whether later epochs will find more in a cache than this one does."""
+        if self.untuned_knobs:
+            return self.answers_calls and (self.hit_share or 0) < FILLED
+        return bool(found and found.is_filling)
+
+    def note_timing(self, timing: Timing | None) -> None:
+        is_first = self.filling_speed is None and (self.hit_share or 0) < FILLED
+        if timing and is_first and self.answers_calls:
+            self.filling_speed = timing.samples_per_second
 
     @property
     def is_warm(self) -> bool:

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import atexit
 import logging
 import math
 import os
-import sys
-import weakref
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,12 +15,11 @@ from torch.utils.data import DataLoader, get_worker_info
 from autotune.cache import entry_in
 from autotune.engine.passes import MakeIterator
 from autotune.fast.options import open_knobs
-from autotune.live import growth, outcome
+from autotune.live import choices, growth, outcome, tuners
 from autotune.live.announce import Publisher
 from autotune.live.audit import Auditor
 from autotune.live.checks import LiveChecks, Verdict
 from autotune.live.drift import DriftDetector
-from autotune.live.first_workers import first_workers, workers_to_fill
 from autotune.live.head_start import HeadStart
 from autotune.live.identity import Rebuilds
 from autotune.live.pass_log import PassLog
@@ -39,13 +34,11 @@ from autotune.live.watch import Watch
 from autotune.loaders.index_plan import IndexPlan
 from autotune.loaders.rebuild import settings_of
 from autotune.loaders.torch_internals import is_intercepted
-from autotune.machine import device as devices
 from autotune.machine.clock import SYSTEM_CLOCK, Clock
 from autotune.machine.fingerprint import take_fingerprint
 from autotune.machine.limits import read_limits
 from autotune.machine.ranks import process_group
 from autotune.model.memory import MemoryForecast
-from autotune.model.predictor import Predictor
 from autotune.schema.files import PathLike
 from autotune.schema.records import (
     Effort,
@@ -57,8 +50,6 @@ from autotune.schema.records import (
     Workload,
 )
 from autotune.schema.wording import describe_settings, describe_trial
-from autotune.search.decision import Ranking
-from autotune.search.grid import lay_out
 from autotune.search.policy import DEFAULT_POLICY, SearchPolicy
 from autotune.search.proposals import propose
 from autotune.state.walk import ReadWalk
@@ -66,11 +57,7 @@ from search_spaces import SearchSpace
 
 log = logging.getLogger(__name__)
 
-SURPLUS = 2  # times the workers that fill the cores
 OUTRUN = 3  # times the batches
-LAST_SECONDS = 5.0  # that a program which has ended waits for its checks, for the report
-BAD_GUESS = 3  # times the expected wait
-_tuners: weakref.WeakSet[LiveTuner] = weakref.WeakSet()
 
 
 class LiveTuner:
@@ -86,7 +73,7 @@ class LiveTuner:
         exact: bool = False,
     ) -> None:
         self.space, self.is_exact = space or SearchSpace(), exact
-        self._cache, self._memory_limit = cache, memory_limit
+        self._cache, self.memory_limit = cache, memory_limit
         self.policy, self.clock, self.pid = policy, clock, os.getpid()
         self.trials: list[Trial] = []
         self.has_started = self.settled = self.is_held_for_safety = False
@@ -103,18 +90,18 @@ class LiveTuner:
         self.is_unchecked = False  # since then, or refused by them: the passes are untuned ones
         self._early: Trial | None = None  # of the head start, for a program that ends with no other
         self._rounds, self._growth = Rounds(policy), growth.BatchGrowth()
-        self._adds_workers = True  # False once the probe has shown that they would not pay
+        self.adds_workers = True  # False once the probe has shown that they would not pay
         self._since = self.retunes = self._batches_when_settled = 0
 
     def start(self, loader: DataLoader, workload: Workload, why_untuned: str | None) -> None:
         """At the first epoch."""
         self.given = self.wanted = settings_of(loader)
         self.workload, self.why_untuned, self.began = workload, why_untuned, self.clock.now()
-        others = self._sharers()
-        self._limits: Limits = others[0]._limits if others else read_limits(self._memory_limit)
+        others = tuners.sharing_with(self)
+        self._limits: Limits = others[0]._limits if others else read_limits(self.memory_limit)
         self.fingerprint = take_fingerprint(loader)
         self.has_started, self.is_seeded = True, not why_untuned
-        _tuners.add(self)
+        tuners.add(self)
         if self.space.num_workers in ("keep", (self.given.num_workers,)) and not workload.stream:
             self.is_exact = True  # seeding batches serves only to make the count not matter
         self.shortcuts.keeps_writes = self.is_exact and self.given.num_workers > 0
@@ -129,16 +116,13 @@ class LiveTuner:
     def _cache_entry(self) -> Path | None:
         if self._cache is None or self.why_untuned:
             return None
-        identity = ("adaptive", self.fingerprint, self.given, self._memory_limit)
+        identity = ("adaptive", self.fingerprint, self.given, self.memory_limit)
         other_space = [self.space] if self.space != SearchSpace() else []
         return entry_in(self._cache, *identity, *other_space, *["exact"] * self.is_exact)
 
-    def _sharers(self) -> list[LiveTuner]:
-        return [t for t in _tuners if t is not self and t._memory_limit == self._memory_limit]
-
     @property
     def limits(self) -> Limits:
-        taken = sum(tuner.reserved for tuner in self._sharers())
+        taken = sum(tuner.reserved for tuner in tuners.sharing_with(self))
         return replace(self._limits, memory=max(0, self._limits.memory - taken))
 
     def open_untuned(self, loader: DataLoader, make: MakeIterator) -> Iterator[Any]:
@@ -170,7 +154,9 @@ class LiveTuner:
             head = None if self._waits_for_checks() else HeadStart.of(loader, walk)
             self.is_seeded = False
         # Starting so many may cost more than waiting for the verdict.
-        is_surplus = shortcuts.are_open and self.given.num_workers > SURPLUS * (limits.cores + 1)
+        is_surplus = shortcuts.are_open and self.given.num_workers > choices.SURPLUS * (
+            limits.cores + 1
+        )
         if head and not (self.head_start or is_surplus or head.are_checks_due(self)):
             return self._begin_head_start(head)
         check = self.checks.task(loader, plan, walk, self.workload, limits, shortcuts.kept_store)
@@ -251,17 +237,10 @@ class LiveTuner:
         check, probe = verdict.check, verdict.probe
         self.checks.adopt(verdict)
         self.workload = replace(check.workload, shortcuts=self.workload.shortcuts)
-        others = (given.change(num_workers=count) for count in (1, given.num_workers + 1))
         if check.failure:
             self.trials.append(probe)
-            why = f"workers failed in a trial ({check.failure.reason})"
-            self.stop_tuning(why, for_safety=bool(check.clearance.findings))
-        elif not any(self._permits(other) for other in others if other != given):
-            self.stop_tuning("other workers could change what the program sees", for_safety=True)
-        elif given.persistent_workers and self.checks.profile.effects.lasting_writes:
-            self.stop_tuning("new workers would lose what reads have written", for_safety=True)
-        elif not self._permits(self.wanted) and self.wanted != given:
-            self.stop_tuning("workers would now change the data", for_safety=True)
+        if why := choices.why_held_back(self, check):
+            self.stop_tuning(why, for_safety=not check.failure or bool(check.clearance.findings))
         elif is_first:
             self.is_seeded = True
             self._keep_the_draws()
@@ -272,8 +251,8 @@ class LiveTuner:
                 return
             if not given.num_workers:
                 self._choose_first_workers(probe)
-            elif self.shortcuts.knobs and probe.timing and probe.timing.reads:
-                self._leave_out_surplus(workers_to_fill(self.limits.cores, probe.timing.reads))
+            else:
+                self.wanted = choices.without_surplus(self, probe)
 
     def _adopt_shortcuts(
         self, loader: DataLoader, why_no_samples: str = "", found: Shortcuts | None = None
@@ -347,7 +326,7 @@ class LiveTuner:
         """For workers that can no longer be replaced, so that the search would never end."""
         if self.settled or not (self.passes.in_use and (report := self.reporter.report)):
             return
-        if report.run.recommended.settings in self.ranking().predictor.timings:
+        if report.run.recommended.settings in choices.ranking(self).predictor.timings:
             self.wanted, self.settled = self.passes.in_use, True
             self._rounds.cancel()
             self.reporter.publish_again(self)
@@ -367,9 +346,8 @@ class LiveTuner:
             return False
         wanted, self.checks.probe = self.wanted, regrown
         self.start_over()
-        smaller = [s for s in self._candidates() if s.num_workers <= wanted.num_workers and fits(s)]
-        modest = [s for s in smaller if s.queued <= 2 * s.num_workers]
-        self.wanted = max(modest, key=lambda s: (s.num_workers, s.queued), default=self.given)
+        fitting = filter(fits, choices.with_workers(self))
+        self.wanted = choices.largest_modest(fitting, wanted.num_workers) or self.given
         self.price = SwitchPrice()
         return True
 
@@ -381,34 +359,17 @@ class LiveTuner:
         return lambda settings: forecast.exceeded(settings) is None
 
     def _choose_first_workers(self, probe: Trial) -> None:
-        if (
-            self.wanted.batched_reads or not self._candidates()
-        ):  # moving a batch from a worker costs more than making it
-            self._adds_workers = False
-            return
-        predictor = self.ranking().predictor
-        inline = self.checks.inline_seconds(self.workload.cached_seconds)
-        most = first_workers(probe, inline, self.workload, self.limits.cores, self.policy)
-        self._adds_workers = most > 0
-        is_harmless = (
-            self.checks.profile.leaves_no_trace and not self.workload.growth.kept_per_sample
-        )
+        most = choices.most_first_workers(self, probe)
+        self.adds_workers = most > 0
+        is_harmless = self.checks.profile.leaves_no_trace
+        is_harmless &= not self.workload.growth.kept_per_sample
         if is_harmless and (self.is_idle or not self.shortcuts.knobs):
             return  # the loader runs on as given, which measures it
-        modest = [
-            s
-            for s in predictor.untried()
-            if s.num_workers <= most and s.queued <= 2 * s.num_workers
-        ]
-        self.wanted = max(modest, key=lambda s: (s.num_workers, s.queued), default=self.wanted)
+        predictor = choices.ranking(self).predictor
+        if most:
+            self.wanted = choices.largest_modest(predictor.untried(), most) or self.wanted
         self.reserved = predictor.forecast.host_bytes(self.wanted)
         log.debug("starting with %s", describe_settings(self.wanted))
-
-    def _leave_out_surplus(self, enough: int) -> None:
-        """Far more workers than the cores can feed would each pay for a start and for buffers."""
-        fewer = self.wanted.change(num_workers=enough + 1)
-        if self.given.num_workers > SURPLUS * fewer.num_workers and fewer in self._candidates():
-            self.wanted = fewer
 
     def stop_tuning(self, why: str, for_safety: bool = False) -> None:
         """From now on, the loader as it was given."""
@@ -447,47 +408,6 @@ class LiveTuner:
         """With the settings in use, since those that are wanted could not be checked."""
         self.wanted = self.passes.in_use or self.given
 
-    def _permits(self, settings: Settings) -> bool:
-        return self.checks.clearance.permits(settings, self.given, self.given)
-
-    def _candidates(self) -> list[Settings]:
-        space = self.space
-        if devices.device_in_use().why_no_pinning:
-            space = space.model_copy(update={"pin_memory": "keep"})
-        grid = lay_out(space, self.given, {}, replace(self.workload, shortcuts=None), self.limits)
-        shortened = dict.fromkeys(map(self.shortcuts.on, grid.settings()))
-        return [s for s in shortened if s.num_workers and self._permits(s)]
-
-    def ranking(self) -> Ranking:
-        # The probe had no step, so only its memory counts.
-        trials = [replace(self.checks.probe, timing=None)] if self.checks.probe else []
-        trials += self.recent_trials
-        limits, candidates = self.limits, self._candidates()
-        # A read in this process may open a handle that breaks later workers.
-        has_read_here = any(t.timing and not t.settings.num_workers for t in self.trials)
-        own = list(dict.fromkeys([self.given, self.shortcuts.on(self.given)]))
-        may_return = self.checks.profile.leaves_no_trace and (
-            self._adds_workers or self._was_a_bad_guess()
-        )
-        may_return |= self.workload.stream  # which is checked after such reads
-        if self.why_untuned:
-            candidates = [self.given]
-        elif has_read_here and not may_return:
-            candidates = own
-        elif has_read_here or (self.shortcuts.knobs and (may_return or self.given.num_workers)):
-            candidates = list(dict.fromkeys(candidates + own))
-        if self.workload.shortcuts and self.workload.shortcuts.is_filling and not self.why_untuned:
-            # Stock reads are the faster for now, and would never fill the cache.
-            candidates = [settings for settings in candidates if settings.caches]
-        # A leap that overshoots is paid for by the training, so the first one is shorter.
-        policy = replace(self.policy, first_leap=self.policy.first_workers)
-        return Ranking(Predictor(trials, candidates, self.given, self.workload, limits), policy)
-
-    def _was_a_bad_guess(self) -> bool:
-        """Whether loading takes far longer than the few reads by which workers were ruled out."""
-        waits = [t.timing.wait for t in self.trials if t.timing and not t.settings.num_workers]
-        return max(waits, default=0.0) > max(BAD_GUESS * self.checks.inline_seconds(), 0.005)
-
     def effort_for(self, settings: Settings) -> Effort | None:
         """How long to measure the loop with these settings. None where there is no need."""
         if self.head_start and not self.head_start.wants_a_trial(self):
@@ -495,12 +415,13 @@ class LiveTuner:
         if not self._rounds.awaits(settings):
             if self.settled or any(t.settings == settings for t in self.recent_trials):
                 return None
-        is_short = not settings.num_workers and self._adds_workers and not self.why_untuned
+        is_short = not settings.num_workers and self.adds_workers and not self.why_untuned
         effort = self.policy.live_baseline if is_short else self.policy.live
         period = max((len(t.timing.step_pattern) for t in self.trials if t.timing), default=0)
         return replace(effort, min_batches=max(effort.min_batches, period))
 
     def learn(self, trial: Trial) -> None:
+        self.shortcuts.note_timing(trial.timing)
         if self.head_start:
             return self.head_start.note_trial(self, trial)
         trial = self.checks.without_lock_waits(self._rounds.counted(trial), self.limits.cores)
@@ -509,7 +430,7 @@ class LiveTuner:
         if not (self.given.batch_size or self.workload.samples or self.workload.stream):
             self.trials = at_one_batch_size(self.trials, self.stopwatch.samples_per_batch())
         self.note_workload(shortcuts=self.shortcuts.if_warm(self.workload.shortcuts))
-        ranking, current = self.ranking(), trial.settings
+        ranking, current = choices.ranking(self), trial.settings
         if self._rounds.to_run:
             self.wanted = self._rounds.to_run[0]
             return
@@ -522,7 +443,7 @@ class LiveTuner:
         self.reserved = ranking.predictor.forecast.host_bytes(self.wanted)
         if proposal is None:
             self._settle()
-        recommended = next(iter(ranking.standings()), ranking.predictor.pooled(current))
+        recommended = self._rounds.recommended(ranking) or ranking.predictor.pooled(current)
         run = outcome.run_of(self, ranking, recommended)
         self.reporter.publish(self, run)
         if self.settled and recommended.settings == self.wanted and not self.why_untuned:
@@ -534,7 +455,7 @@ class LiveTuner:
             return
 
         def modelled_speed() -> float:
-            return self.ranking().predictor.modelled([self.given])[0]
+            return choices.ranking(self).predictor.modelled([self.given])[0]
 
         if self._rounds.start_if_affordable(
             self.given, self.recent_trials, self.time, modelled_speed
@@ -578,7 +499,7 @@ class LiveTuner:
         may_change = (
             self.wanted != self.given
             or self.wanted.num_workers
-            or (process_group() and self._adds_workers)
+            or (process_group() and self.adds_workers)
         )
         if timings and may_change and not self.why_untuned:
             self.drift = DriftDetector(timings[-1], self.wanted, self.retunes, self.policy)
@@ -596,21 +517,6 @@ class LiveTuner:
         self.settled, self.drift = False, None
         self._rounds.cancel()
 
-    def has_ruled_out_workers(self) -> bool:
-        """By a guess, where reads in this process now keep them out."""
-        may_come = self.checks.profile.leaves_no_trace or self.workload.stream
-        return not (self.why_untuned or may_come) and bool(self._candidates())
-
     @property
     def is_final(self) -> bool:
         return self.settled and self._rounds.challenger is None
-
-
-@atexit.register
-def _update_reports() -> None:
-    has_failed = hasattr(sys, "last_value")  # as with Ctrl-C
-    deadline = SYSTEM_CLOCK.now() + LAST_SECONDS * (not has_failed)
-    for tuner in list(_tuners):
-        if tuner.pid == os.getpid():
-            with suppress(Exception):  # the last report stands, and the program ends as it would
-                tuner.finish(deadline - SYSTEM_CLOCK.now())

@@ -17,6 +17,7 @@ MAX_READS = 256  # kept for the model
 PIECED_ERROR = 0.08  # of one that is put together from its parts
 WHOLE_EPOCH_ERROR = 0.05  # at most, of an epoch that was timed from start to end
 WARM_UP_STEPS = 3
+FEW_QUEUES = 3  # a window that is shorter may have been served from the queue
 ONCE_AMONG = 64  # batches: a single slow call among more is taken to be paid once
 PATIENCE = 3  # times an effort's longest, to learn whether a slow call of the step recurs
 
@@ -69,6 +70,7 @@ class Observation:
     samples_per_batch: float
     stop_seconds: float = 0.0  # shutting the workers down
     crowding: float = 0.0  # the loop's wait for a core, for each second of its CPU time
+    cores: float = math.inf  # that the loop and its workers can have
 
 
 def estimate(seen: Observation) -> Timing:
@@ -99,6 +101,8 @@ def estimate(seen: Observation) -> Timing:
     if usual_reads and not first.ended:
         # However full the queue still is, batches cannot keep coming faster than they are made.
         period = max(period, fmean(read.end - read.start for read in usual_reads) / active)
+        if len(window) < FEW_QUEUES * settings.queued:
+            period = max(period, fmean(read.cpu for read in usual_reads) / seen.cores)
 
     if workers:
         costs = [(read.cpu, read.blocked) for read in usual_reads]

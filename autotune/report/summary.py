@@ -165,6 +165,8 @@ def _verdict(run: Run) -> str:
     remedy = _NEXT[bound]
     if bound == "transfer" and all(trial.footprint.batch < MIB for trial in run.trials):
         remedy = "Larger batches would pay for that less often."
+    if bound == "cores" and not any(t.settings.num_workers for t in run.trials if t.timing):
+        remedy = "With no workers, loading has one core, and takes turns with the step."
     text = f"The job is bound by {BOUNDS[bound]}{was}. {remedy}"
     timing = run.timing(run.recommended.settings)
     if bound == "step" and timing and timing.other_loaders > timing.step:

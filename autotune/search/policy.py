@@ -58,13 +58,11 @@ class SearchPolicy:
     worth_a_switch: float = 0.04
     free_switch: float = 0.02  # of the time trained so far: a switch this cheap needs no gain
     confirm_cost: float = 0.02  # of the time trained, that confirmation rounds may lose,
-    confirm_savings: float = 0.05  # plus this share of the time that tuning has saved
+    confirm_savings: float = 0.02  # plus this share of the time that tuning has saved
     live_preflight_seconds: float = 180.0  # scales the waits for a slow first read
     head_start: float = 0.25  # of an epoch, that a loop which waits for data may have unchecked
     checks_put_off: float = 30.0  # seconds, at most, while the call cache fills on busy cores
-    worth_refilling: float = (
-        0.35  # the wait, with a full call cache, at which another is looked for
-    )
+    worth_refilling: float = 0.35  # the wait at which a full call cache may give way to another
     first_workers: int = 6  # at most, until some have been timed
     first_workers_gain: float = 0.15  # that they must promise before they are tried
     brief_batches: int = 3  # an iterator that is dropped after so few gets no workers

@@ -118,3 +118,17 @@ def test_run_tunes_saves_and_applies(tmp_path):
     applied = cli("run", "--config", "a.json", "train.py", cwd=tmp_path)
     assert applied.stdout.split() == [*tuned.stdout.split()[:3], "0.67"]
     assert "run --config" in cli("export", "a.json", cwd=tmp_path, code=2).stderr
+
+
+def test_the_log_does_not_give_a_filling_caches_speed_for_a_full_ones(capsys):
+    loader = adaptive(
+        make_loader(num_workers=1),
+        space={"sample_cache": True, "prefetch_factor": 2, "num_workers": 1},
+    )
+    said = []
+    for _ in range(3):
+        assert len(list(loader)) == 20
+        said.append([line for line in capsys.readouterr().err.splitlines() if "settled" in line])
+    first, later = said[0], said[1] + said[2]
+    assert first and all(line.endswith("while the cache fills") for line in first)
+    assert later and not any("fills" in line for line in later)

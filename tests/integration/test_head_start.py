@@ -207,3 +207,14 @@ def test_a_worker_whose_parent_dies_as_it_starts_does_not_stay(tmp_path):
         list(DataLoader(range(8), num_workers=1, worker_init_fn=with_stages(end_the_parent)))
     """
     python(write(tmp_path / "train.py", script), code=-9)  # which waits for its output to end
+
+
+def test_an_epoch_with_the_knobs_of_a_head_start_is_not_timed_as_the_users(tmp_path):
+    plain = DataLoader(Gated(gate := tmp_path / "gate"), 4, num_workers=1)
+    loader = adaptive(plain, space="fast", _policy=NEVER_WAITS)
+    for _ in range(3):
+        assert len(list(loader)) == 40
+    tuner = loader._autotune_tuner
+    assert tuner.stopwatch.samples_per_batch() == 4
+    assert not tuner.stopwatch.later_epochs(tuner.given, 0)
+    let_the_checks_end(loader, gate)

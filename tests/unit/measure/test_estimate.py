@@ -95,3 +95,14 @@ def test_a_trial_covers_whole_periods_of_the_step(every, phase, tmp_path):
 def test_a_cost_that_is_paid_once_is_left_out(when, tmp_path):
     timing = timed(lambda call: 1.0 if call == when else 0.005, tmp_path)
     assert timing.period == pytest.approx(0.005) and not timing.step_pattern
+
+
+@pytest.mark.parametrize(("batches", "speed"), [(16, 160), (64, 800)])
+def test_a_short_trial_is_no_faster_than_its_cores_can_read(batches, speed):
+    meter = Meter(FakeTime().clock)
+    meter.marks = [BatchTimes(i * 0.01, i * 0.01, i * 0.01 + 0.01, 0, 0) for i in range(batches)]
+    read = Read(0, 0.0, 0.04, 0, 0, 0)._replace(cpu=0.1)
+    reads = [read._replace(worker=i % 4) for i in range(batches)]
+    settings = Settings(8, num_workers=4, prefetch_factor=2)
+    seen = Observation(settings, Workload(stream=True), [meter], 2, reads, 8, cores=2)
+    assert estimate(seen).samples_per_second == pytest.approx(speed)

@@ -1,0 +1,69 @@
+"""What a training reports while its rounds have shown little."""
+
+from dataclasses import replace
+
+import pytest
+
+from autotune.diagnosis.conclusion import conclude
+from autotune.diagnosis.findings import Evidence
+from autotune.live.rounds import Rounds
+from autotune.model.costs import costs_for
+from autotune.model.predictor import Predictor
+from autotune.report.headline import headline
+from autotune.result import load_run
+from autotune.schema.records import Settings, Timing, Trial, Workload
+from autotune.search.decision import Ranking
+from autotune.search.policy import DEFAULT_POLICY
+from kit import FIXTURES
+
+LIVE = load_run(FIXTURES / "release-0.1.0" / "run-live.json")
+GIVEN, WORKLOAD = Settings(8, 2, 2), Workload(8000, 1000)
+
+
+def trial(settings, speed, stage="live"):
+    period, reads = 8 / speed, ((8 / speed, 0.0),)
+    timing = Timing(speed, 0.01, 8, 40, period, period - 0.001, 0.001, reads=reads)
+    return Trial(settings, stage, 1.0, "real", timing)
+
+
+def ranked(*trials):
+    tried = list(dict.fromkeys(one.settings for one in trials))
+    return Ranking(Predictor(trials, tried, GIVEN, WORKLOAD, LIVE.limits), DEFAULT_POLICY)
+
+
+@pytest.mark.parametrize(
+    ("change", "speed", "is_recommended"),
+    [
+        ({"fast_transforms": True}, 130, True),
+        ({"fast_transforms": True}, 101, False),
+        ({"num_workers": 3}, 130, False),
+    ],
+)
+def test_shortcuts_that_are_in_use_and_ahead_are_recommended(change, speed, is_recommended):
+    other, rounds = GIVEN.change(**change), Rounds(DEFAULT_POLICY)
+    ranking = ranked(trial(GIVEN, 100, "confirm"), trial(other, speed, "confirm"))
+    rounds.decide(ranking, began_with_others=True)
+    best = rounds.recommended(ranking)
+    assert best.settings == (other if is_recommended else GIVEN)
+    assert best.confirmed != is_recommended
+
+
+@pytest.mark.parametrize(
+    ("speeds", "claim"), [((300, 300, 300), "3.0x faster"), ((260, 300, 350), "About 3.0x as fast")]
+)
+def test_whole_epochs_speak_where_rounds_disagree(speeds, claim):
+    other = GIVEN.change(num_workers=4)
+    pairs = [(trial(GIVEN, 100, "confirm"), trial(other, speed, "confirm")) for speed in speeds]
+    ranking = ranked(*(one for pair in pairs for one in pair))
+    yours, best = map(ranking.predictor.pooled, (GIVEN, other))
+    best = replace(best, samples_per_second=300, error=0.01)
+    run = replace(LIVE, given=GIVEN, yours=yours, recommended=best, program=None, ranks=())
+    assert headline(conclude(run, ranking, Evidence((), is_final=False))).startswith(claim)
+
+
+def test_little_is_hoped_of_no_workers_where_workers_have_slots():
+    def hoped(settings):
+        timed = [trial(settings, 100)]
+        return costs_for(settings.change(num_workers=0), timed, WORKLOAD, 2).inline_read
+
+    assert 2 * hoped(GIVEN) < hoped(GIVEN.change(shared_slots=True)) < 0.08
