@@ -129,7 +129,7 @@ class LiveShortcuts:
         """Whether later epochs will find more in a cache than this one does."""
         if self.untuned_knobs:
             return self.answers_calls and (self.hit_share or 0) < FILLED
-        return bool(found and found.is_filling)
+        return bool(found and found.is_filling and self.knobs)
 
     def note_timing(self, timing: Timing | None) -> None:
         is_first = self.filling_speed is None and (self.hit_share or 0) < FILLED

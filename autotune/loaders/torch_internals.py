@@ -273,7 +273,9 @@ def fetch_in_worker_through(around: Around, resume: Callable[[], bool]) -> None:
     @functools.wraps(create)
     def create_fetcher(*arguments: Any) -> object:
         nonlocal is_first
-        if sys._getframe(1).f_code is not worker._worker_loop.__code__:
+        # A profiler may have wrapped torch's loop, or put a copy in its place.
+        caller, loop = sys._getframe(1), getattr(worker._worker_loop, "__code__", None)
+        if caller.f_globals is not vars(worker) and caller.f_code is not loop:
             return create(*arguments)
         follows, is_first = is_first or resume(), False
         own: Any = create(*arguments) if follows else None

@@ -132,3 +132,13 @@ def test_the_log_does_not_give_a_filling_caches_speed_for_a_full_ones(capsys):
     first, later = said[0], said[1] + said[2]
     assert first and all(line.endswith("while the cache fills") for line in first)
     assert later and not any("fills" in line for line in later)
+
+
+def test_a_profiler_may_wrap_torchs_worker_loop(monkeypatch):
+    module = torch.utils.data._utils.worker
+    usual = module._worker_loop
+    monkeypatch.setattr(module, "_worker_loop", lambda *given, **named: usual(*given, **named))
+    loader = adaptive(DataLoader(Data(read=read), 4, num_workers=2), space="fast")
+    for _ in range(2):
+        assert torch.cat([labels for _, labels in loader]).tolist() == list(range(48))
+    assert not loader._autotune_tuner.why_untuned and loader._autotune_tuner.shortcuts.hit_share
