@@ -34,6 +34,7 @@ from search_spaces.knobs import SAMPLE_KNOBS
 log = logging.getLogger(__name__)
 
 WORTH_REFILLING = 2  # times as fast, that the sample cache must be to replace a full call cache
+WORTH_COLD_STARTS = 3  # and to be filled in every run, beside a kept one
 FAILED = "trying it failed"
 TOO_LARGE = (
     "under a tenth of the data would fit. A larger memory_limit or sample_cache_dir makes room"
@@ -157,7 +158,8 @@ def _joined(samples: Shortcuts, calls: Shortcuts, fast_options: FastOptions) -> 
     is_there = fast_options.keep_dir or fast_options.hit_cpu
     if not calls.calls or (by_calls > WORTH_CACHING * whole and not is_there):
         return found
-    if found.cut and by_calls > (WORTH_REFILLING if fast_options.hit_cpu else AS_GOOD) * by_cut:
+    margin = WORTH_REFILLING if fast_options.hit_cpu else AS_GOOD
+    if found.cut and by_calls > (WORTH_COLD_STARTS if fast_options.keep_dir else margin) * by_cut:
         return replace(found, calls=calls.calls) if fast_options.keep_dir else found
     costs = {
         name: getattr(calls, name)

@@ -37,3 +37,11 @@ def test_workers_come_first_where_most_reads_would_remain(rows, room):
     limits = Limits(2, 300 * MIB, memory_source="memory_limit")
     found = replace(READS, rows=rows, room=cache_capacity(limits, None, 20 * MIB))
     assert beside_all_workers(found, limits, 20 * MIB).room == room * MIB
+
+
+@pytest.mark.parametrize(("by_calls", "cut"), [(0.0025, ""), (0.005, "whole")])
+def test_a_kept_store_gives_way_only_to_a_far_faster_cache(by_calls, cut):
+    samples = replace(READS, cut="whole", hit_cpu=0.001)
+    calls = replace(READS, calls=("imread",), hit_cpu=by_calls)
+    found = _joined(samples, calls, FastOptions(keep_dir="kept"))
+    assert (found.cut, found.calls) == (cut, ("imread",))
