@@ -145,6 +145,6 @@ def repeated_augmentation(kind: str, outcome: str, trusted: set[int] | None) -> 
     message = (
         f"Loading draws from {kind}, and every worker starts with it in the same state,"
         f" so all repeat the same random numbers, every epoch.{outcome} Seed it in worker_init_fn"
-        f" from get_worker_info().seed, then tune again. {OVERRIDE if trusted else ''}"
+        f" from get_worker_info().seed, then tune again. {OVERRIDE if trusted == {0} else ''}"
     )
     return Clearance(findings=[Finding("repeated-augmentation", message.strip())], trusted=trusted)

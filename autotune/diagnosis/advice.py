@@ -117,8 +117,10 @@ def on_start_up(run: Run, epoch_hook: str | None, is_rebuilt: bool) -> Iterator[
     timing, epoch = run.timing(settings), _epoch_seconds(run)
     if not (timing and epoch and settings.num_workers) or settings.keeps_workers:
         return
-    if timing.startup_seconds > 2 * NOTABLE * epoch:
+    if timing.startup_seconds > 2 * NOTABLE * epoch and "reuse_workers" not in run.also_on:
         remedy = "persistent_workers=True would pay that once."
+        if run.step == "live" and run.workload.stream:  # which is then no longer tuned
+            remedy += f" Set num_workers={settings.num_workers} along with it."
         if is_rebuilt:
             remedy = "The loader is built anew for each pass, so it cannot keep them."
         elif epoch_hook:

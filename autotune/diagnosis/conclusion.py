@@ -52,9 +52,7 @@ def conclude(run: Run, ranking: Ranking, evidence: Evidence) -> Run:
     if run.yours and chosen != run.given and run.recommended.confirmed:
         shown = compare(chosen, run.given, predictor.trials, ranking.policy.student_t)
         enough = shown and shown.rounds >= ranking.policy.min_rounds
-        # A training's whole epochs say more than a few short rounds that disagree.
-        is_outdone = shown and shown.is_wide and run.clear_gain
-        if enough and run.basis["speedup"] == "measured" and not is_outdone:
+        if enough and run.basis["speedup"] == "measured":
             run = replace(run, comparison=shown)
     if is_watched:
         timed = run.yours if run.given in predictor.timings else None

@@ -5,6 +5,7 @@ The program sees workers that restart, and pays for persistent ones.
 
 from __future__ import annotations
 
+import atexit
 import gc
 import multiprocessing
 import os
@@ -82,6 +83,7 @@ class KeptWorkers:
         # The collector would close their queues first, and then wait for workers that hear nothing.
         weakref.finalize(self, _stop_all, self._idle).atexit = False
         self._lock, self._strikes = threading.RLock(), 0
+        _keepers.add(self)
 
     def open(
         self,
@@ -120,6 +122,17 @@ class KeptWorkers:
         crew.timer.daemon = True
         with suppress(RuntimeError):  # the interpreter is ending
             crew.timer.start()
+
+
+_keepers: weakref.WeakSet[KeptWorkers] = weakref.WeakSet()
+
+
+@atexit.register
+def _stop_the_idle() -> None:
+    """Python would terminate them, and their sockets would stay in the temporary folder."""
+    for kept in list(_keepers):
+        with suppress(Exception):
+            _stop_all(kept._idle)
 
 
 def _end_if_idle(reference: weakref.ref[KeptWorkers], crew: int) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from autotune.state.values import as_array
+from autotune.state.values import as_array, tensor_of
 
 CASTS = ("float", "double", "half", "long", "int", "bool", "clone")
 
@@ -70,7 +70,7 @@ def _gather(sample: Any, rows: np.ndarray) -> object:
     kind = type(sample)
     if kind is _Rows:
         # NumPy's gather takes one core. torch's would wake its threads for some microseconds.
-        batch = torch.from_numpy(_take(as_array(sample._tensor), rows)).contiguous()
+        batch = tensor_of(np.ascontiguousarray(_take(as_array(sample._tensor), rows)))
         for name in sample._casts:
             batch = getattr(batch, name)()
         return batch

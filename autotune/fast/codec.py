@@ -17,6 +17,7 @@ import torch
 
 from autotune.fast.store import ALIGNMENT, Pieces
 from autotune.loaders.reachable import is_users
+from autotune.state.values import as_array, tensor_of
 
 _START = struct.Struct("q8x")  # where in the record its pickle starts
 _RECORD = pickle.PickleBuffer(bytearray())  # is the whole record when the pickle is loaded
@@ -73,9 +74,11 @@ class _Encoder(pickle.Pickler):
             return _as_subclass, (tensor.as_subclass(torch.Tensor), type(tensor), vars(tensor))
         if tensor.dtype is torch.bfloat16:
             return torch.Tensor.view, (tensor.view(torch.int16), torch.bfloat16)
+        if tensor.is_floating_point() and tensor.element_size() == 1:
+            return torch.Tensor.view, (tensor.view(torch.uint8), tensor.dtype)
         if tensor.layout is not torch.strided or tensor.is_quantized or not tensor.numel():
             return NotImplemented
-        return _tensor, self._contents(tensor.numpy(force=True))
+        return _tensor, self._contents(as_array(tensor.resolve_neg()))
 
     def _contents(self, array: np.ndarray) -> tuple[object, ...]:
         """The order of the axes in memory is kept: later steps may round differently without."""
@@ -118,7 +121,8 @@ def _array(
 
 
 def _tensor(record: Any, start: int, shape: Any, kind: str, back: list[int] | None) -> torch.Tensor:
-    return torch.from_numpy(_array(record, start, shape, kind, back))
+    tensor = tensor_of(np.ndarray(shape, kind, record, start))
+    return tensor if back is None else tensor.permute(back)
 
 
 def _as_subclass(plain: torch.Tensor, kind: Any, attributes: dict[str, object]) -> torch.Tensor:

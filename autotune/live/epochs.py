@@ -254,8 +254,8 @@ class Epochs(Forwarding, Restartable):
         asked = tuner.clock.now()
         batch = self._take()
         # A loop that knows the length never asks past the end.
-        if self._meter and self._delivered == tuner.workload.batches and self._meter.is_usable:
-            self._learn(epoch_ended=False)
+        if self._meter and self._delivered == tuner.workload.batches:
+            self._learn(epoch_ended=not self._meter.is_usable)
         if self._is_brief and self._delivered > tuner.policy.brief_batches:
             self._is_brief = False
             self._switch()

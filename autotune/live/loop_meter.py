@@ -114,7 +114,8 @@ class LoopMeter:
         """None where the epoch's end cut it too short."""
         meter, segment, settings = self._meter, self._segment, self.settings
         if epoch_ended and self._whole_epoch and meter.marks and not self._probe:
-            meter.ended = self._clock.now()
+            meter.assume_a_usual_step()
+            meter.ended = max(self._clock.now(), meter.marks[-1].done)
         elif not self.is_usable:
             return None
         probe = self._probe or DeviceProbe.of_this_loop(self._clock)

@@ -59,6 +59,13 @@ class Meter:
             self.marks.append(BatchTimes(self._asked, got, done, *cpu, *own))
             self._asked = done
 
+    def assume_a_usual_step(self) -> None:
+        """For a last batch that the loop has yet to get: its step counts as the one before."""
+        if self._open:
+            self.close_step()
+            before, last = self.marks[-2:]
+            self.marks[-1] = last._replace(done=last.got + before.step, step_cpu=before.step_cpu)
+
     def extend_step(self) -> None:
         """Count the time since the last mark, a wait for the device, as part of its step."""
         self._asked = self._clock.now()

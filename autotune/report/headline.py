@@ -2,7 +2,7 @@
 
 import math
 
-from autotune.schema.records import Run
+from autotune.schema.records import Comparison, Run
 from autotune.schema.units import format_rate, format_seconds, plural
 
 VAGUE = 0.15  # the standard error beyond which an unconfirmed ratio is not worth giving
@@ -26,6 +26,7 @@ def headline(run: Run) -> str:
         text = f"Keep your settings: no gain{_work(run)} could be shown"
     elif gain := run.clear_gain:
         basis = "unconfirmed" if run.basis["speedup"] == "measured" else "estimated"
+        basis = _interval(run.comparison) if run.comparison else basis
         text = f"About {_times(gain)}x as fast as your loader{_work(run)} ({basis})"
     elif run.basis["speedup"] != "measured":
         text = f"{speed}{_work(run)} (no gain is stated: the comparison rests on an estimate)"
@@ -42,7 +43,9 @@ def headline(run: Run) -> str:
 
 
 def _hedge(run: Run) -> str:
-    return "at least" if run.comparison and run.comparison.is_wide else "about"
+    return (
+        "at least" if run.comparison and run.comparison.is_wide and not run.clear_gain else "about"
+    )
 
 
 def _gain(run: Run) -> str:
@@ -56,8 +59,12 @@ def _gain(run: Run) -> str:
         claim = f"{_times(ratio)}x the speed of"
     else:
         claim = "No difference in speed could be shown from"
-    digits = 2 if ratio < 1.5 else 1
-    return f"{claim} your loader{_work(run)} (95% interval {low:.{digits}f} to {high:.{digits}f})"
+    return f"{claim} your loader{_work(run)} ({_interval(run.comparison)})"
+
+
+def _interval(shown: Comparison) -> str:
+    digits = 2 if shown.ratio < 1.5 else 1
+    return f"95% interval {shown.low:.{digits}f} to {shown.high:.{digits}f}"
 
 
 def _work(run: Run) -> str:
@@ -91,7 +98,7 @@ def about_the_comparison(run: Run) -> str:
     if run.basis["speedup"] != "measured":
         is_crowded = run.verdict and run.verdict.bound == "cores" and best.settings.num_workers
         if run.step == "live" and is_crowded and not yours.settings.num_workers:
-            return "The workers slow the step down, so yours may be much faster than estimated."
+            return "The workers share the cores with the step, so the estimate of yours is rough."
         if run.step == "live" and ratio < 1:
             return "By that estimate yours are faster. Time both before you rely on these."
         return f"By that estimate, these settings are {_times(ratio)}x as fast as yours."

@@ -117,9 +117,8 @@ def _cache(run: Run) -> str:
     found, best = run.workload.shortcuts, run.recommended
     if not (found and run.cache and best.settings.caches):
         return ""
-    kept = (
-        f"each sample {found.cut}" if found.cut else f"the results of {' and '.join(found.calls)}"
-    )
+    calls = " and ".join(filter(None, [", ".join(found.calls[:-1]), *found.calls[-1:]]))
+    kept = f"each sample {found.cut}" if found.cut else f"the results of {calls}"
     folder = run.cache.folder if found.cut else run.keep_dir
     size = format_bytes(found.cache_bytes * found.ranks)
     place = "memory" if found.is_in_memory else folder
@@ -236,7 +235,7 @@ def _code(run: Run) -> list[str]:
     config = config_of(run)
     if any(run.settings.read_knobs) or run.also_on or run.keep_dir:
         if run.program and run.program.seconds:
-            return ["# Once saved with -o loader.json: autotune run --config loader.json"]
+            return ["# To reuse this, save it with -o FILE, and then: autotune run --config FILE"]
         return ["# Save the config, then:", 'loader = autotune.load("loader.json").apply(loader)']
     arguments = [f"{k}={v}" for k, v in config.kwargs().items() if v is not None]
     lines = [f"DataLoader(..., {', '.join(arguments)})"] if arguments else []

@@ -443,7 +443,7 @@ class Run:
         program, shown, yours = self.program, self.comparison, self.yours
         if not (program and program.seconds and program.samples and yours):
             return None
-        if shown and shown.low > 1:
+        if shown and shown.low > 1 and not self.clear_gain:
             ratio = shown.low if shown.is_wide else shown.ratio
             saved = program.samples / self.recommended.samples_per_second * (ratio - 1)
             return saved - program.tuning_seconds
@@ -454,9 +454,10 @@ class Run:
 
     @property
     def clear_gain(self) -> float | None:
-        """Of a training loop, where no rounds have confirmed it, but errors cannot explain it."""
+        """Of a training loop, where no rounds have pinned it down, but errors cannot explain it."""
         best, yours, ratio = self.recommended, self.yours, self.speedup
-        if self.step != "live" or self.comparison or not (yours and ratio):
+        is_pinned_down = self.comparison and not self.comparison.is_wide
+        if self.step != "live" or is_pinned_down or not (yours and ratio):
             return None
         is_crowded = self.verdict and self.verdict.bound == "cores" and best.settings.num_workers
         if yours.replayed and is_crowded and not yours.settings.num_workers:

@@ -6,7 +6,7 @@ import itertools
 import mmap
 import pickle
 from collections import OrderedDict
-from functools import partial
+from functools import cache, partial
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
@@ -57,6 +57,18 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
     if plain.is_floating_point() and plain.dtype not in (torch.half, torch.float, torch.double):
         plain = plain.view(torch.int16 if plain.element_size() == 2 else torch.uint8)
     return np.from_dlpack(plain.resolve_conj())
+
+
+def tensor_of(array: np.ndarray) -> torch.Tensor:
+    """A copy of a contiguous array. One from `from_numpy` could not be resized."""
+    tensor = _empty_tensor(array.dtype).new_empty(array.shape)
+    layouts.copy_memory(tensor.data_ptr(), array.ctypes.data, array.nbytes)
+    return tensor
+
+
+@cache
+def _empty_tensor(kind: np.dtype[Any]) -> torch.Tensor:
+    return torch.from_numpy(np.empty(0, kind))
 
 
 def _owner_of(buffer: Any) -> Any:

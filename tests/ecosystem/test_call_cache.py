@@ -19,6 +19,7 @@ from PIL import Image, ImageDraw, ImageFile
 from scipy import signal
 
 from autotune.fast.calls import answers
+from autotune.fast.calls.store import CallStore, format_file
 from autotune.fast.calls.store_files import private_store
 from autotune.fast.library_stage import LibraryStage
 
@@ -139,8 +140,10 @@ def seen_and_spoilt(call, name):
         seen += (dict(value.getexif()),)
         value.paste(0, (0, 0, 5, 5))
     elif value is not None:
-        array = value.numpy() if isinstance(value, torch.Tensor) else value
-        seen = type(value), array.dtype, array.shape, array.strides, array.tobytes()
+        is_tensor = isinstance(value, torch.Tensor)
+        can_grow = value.untyped_storage().resizable() if is_tensor else None
+        array = value.numpy() if is_tensor else value
+        seen = type(value), array.dtype, array.shape, array.strides, array.tobytes(), can_grow
         array[...] = 0
     return None if value is None else seen
 
@@ -241,3 +244,56 @@ def test_the_loop_gets_real_images(kept_small):
     [image] = stage.fetch(NO_READS, name, lambda name: [loaded(name)])
     image.frombytes(before[::-1])
     assert image.tobytes() == before[::-1]
+
+
+def next_run():
+    """A stage over the store that earlier ones have kept in this folder."""
+    is_new, descriptor = not os.path.exists("kept"), os.open("kept", os.O_RDWR | os.O_CREAT)
+    if is_new:
+        format_file(descriptor, 2**24)
+    return LibraryStage(CallStore(descriptor, is_kept=True), False)
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_a_hit_can_be_resized_in_place(is_kept):
+    write("c.flac", 0)
+    time.sleep(0.03)
+    stage = next_run() if is_kept else LibraryStage(private_store(2**22), False)
+    for _ in range(2):
+        with stage.opened(NO_READS):
+            wave = soundfile.read("c.flac")[0]
+        wave.resize(2000, refcheck=False)
+    assert stage.answers.store.header().counts["hits"] == 1 and not wave[900:].any()
+
+
+@pytest.mark.parametrize(
+    "shrunk",
+    [
+        lambda side: np.array(Image.open("a.jpg").resize((side, side))),
+        lambda side: cv2.resize(cv2.imread("a.jpg"), (side, side), interpolation=cv2.INTER_AREA),
+    ],
+)
+def test_each_run_keeps_one_size_of_its_own(shrunk):
+    write("a.jpg", 0)
+    time.sleep(0.03)
+
+    def resizes_kept(*sides):
+        stage = next_run()
+        for side in sides:
+            with stage.opened(NO_READS):
+                answered = shrunk(side)
+            assert np.array_equal(answered, shrunk(side))
+        return sum(size for name, size in stage.answers.stored.items() if "resize" in name) // 3
+
+    runs = [(8, 9), (9, 10), (8, 9), (10,), (11,), (12,)]
+    assert [resizes_kept(*sides) for sides in runs] == [64, 81, 0, 100, 121, 0]
+
+
+def test_a_files_bytes_count_once_for_all_its_rows():
+    write("e.h5", 0)
+    time.sleep(0.03)
+    stage = LibraryStage(store := private_store(2**22), False)
+    with stage.opened(NO_READS), h5py.File("e.h5") as file:
+        rows = [file["rows"][number] for number in range(40)]
+    counted = store.header().counts["source_bytes"]
+    assert counted == pytest.approx(os.path.getsize("e.h5"), abs=len(rows))

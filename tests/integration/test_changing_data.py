@@ -8,6 +8,7 @@ import sqlite3
 import threading
 import time
 import urllib.request
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, get_worker_info
 
 import autotune
-from kit import Rows, Slow, adaptive, cli, codes, python, slow, tune, write
+from kit import QUICK_LIVE, Rows, Slow, adaptive, cli, codes, python, slow, tune, write
 
 pytestmark = pytest.mark.slow
 
@@ -341,10 +342,10 @@ def test_a_worker_that_is_killed_as_it_sends_a_batch_loses_nothing(capsys):
             threading.Timer(0.5, os.kill, (os.getpid(), 9)).start()
         return rows[0], bytes(2**20)
 
-    seen = []
-    for first, _ in adaptive(
-        DataLoader(Rows(240, lambda i: slow(i, 0.008)), 4, collate_fn=collate)
-    ):
+    # One choice and no rounds, so that the same workers run from long before that batch.
+    seen, plain = [], DataLoader(Rows(240, lambda i: slow(i, 0.008)), 4, collate_fn=collate)
+    steady = replace(QUICK_LIVE, confirm_cost=0, confirm_savings=0, drift_seconds=1e9)
+    for first, _ in adaptive(plain, space={"num_workers": 2, "prefetch_factor": 2}, _policy=steady):
         seen.append(slow(first, 1.5 * (first == 152)))
     assert seen == list(range(0, 240, 4)) and "going back" in capsys.readouterr().err
 

@@ -202,3 +202,16 @@ def test_a_loader_that_keeps_its_iterator_gets_a_report_under_fast(tmp_path):
     """
     run, done = recorded(tmp_path, script, "--space", "fast")
     assert "call_cache" in run.also_on and "Workers not tuned" in done.stderr
+
+
+@pytest.mark.programs
+def test_a_short_loader_that_is_stopped_at_its_length_gets_a_report(tmp_path):
+    script = """
+        import itertools, kit
+        loader = kit.DataLoader(kit.Slow(40, 0.01), 8, num_workers=2)
+        for _ in range(3):
+            for batch in itertools.islice(loader, len(loader)):
+                pass
+    """
+    run, _ = recorded(tmp_path, script, "--set", "prefetch_factor=2", "--set", "num_workers=2..3")
+    assert run.trials[0].timing.batches == 5

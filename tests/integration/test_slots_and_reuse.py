@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import sys
+import tempfile
 from functools import partial
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from autotune import LoaderConfig
 from autotune.engine import slots
 from autotune.loaders import torch_internals
-from kit import Rows, Stream
+from kit import Rows, Stream, python, write
 
 BOTH = LoaderConfig(shared_slots=True, reuse_workers=True)
 
@@ -191,3 +192,17 @@ def test_the_collector_leaves_idle_workers_their_queues_until_they_are_told_to_e
     monkeypatch.setattr(torch_internals, "shut_down_workers", shut_down)
     gc.collect()
     assert were_open == [True, True]
+
+
+@pytest.mark.programs
+def test_idle_workers_leave_no_socket_behind(tmp_path):
+    script = """
+        import autotune, kit, torch
+        plain = kit.DataLoader(kit.Rows(8, lambda index: torch.zeros(2**18)), 2, num_workers=1)
+        loader = autotune.LoaderConfig(reuse_workers=True).apply(plain)
+        assert len(list(loader)) == 4
+    """
+    write(tmp_path / "job.py", script)
+    with tempfile.TemporaryDirectory() as folder:  # tmp_path is too long for a socket's name
+        python("job.py", cwd=tmp_path, TMPDIR=folder)
+        assert not [name for name in os.listdir(folder) if name.startswith("pymp-")]

@@ -18,6 +18,7 @@ from autotune.state.files import UNTRUSTED, settled_signature_of, signature_of
 from autotune.state.values import is_plain
 
 WORTH_A_HIT = 3e-5, 4e-10  # a call must take these seconds, and so many for each byte it gives
+VARIANTS = 4  # of one call on one input, at most
 Packed = tuple[np.ndarray, object]  # an array, and a note that JSON can hold
 
 
@@ -27,6 +28,16 @@ class Source(NamedTuple):
     identity: object
     bytes: int
     file: str | int | None = None  # a path or a descriptor, which must be the same afterwards
+
+    def part(self, parts: int) -> Source:
+        """One of so many, for the count of the files' own bytes."""
+        return self._replace(bytes=self.bytes // max(1, parts))
+
+
+class Lookup(NamedTuple):
+    found: Packed | None
+    key: int | None = None  # under which a result may be kept,
+    label: object = None  # with this as the first part of its note
 
 
 def content(buffer: Any) -> Source:
@@ -96,23 +107,37 @@ class Answers:
         unpack: Callable[[np.ndarray, Any], Any] = lambda array, note: array,
         variant: object = None,
     ) -> Any:
-        """`arguments` are all else that the result depends on, the library's version too. Of
-        calls that differ only in their `variant`, the first is kept: it may be random."""
+        """`arguments` are all else that the result depends on, the library's version too. A
+        `variant` is an argument that may be drawn at random."""
         if source is None or not is_simple((arguments, variant)):
             return call()
-        key, variant = key_of(name, source, arguments), repr(variant)
-        if found := self.store.get(key):
-            if found[1][0] != variant:
-                return call()
-            self.store.counts["hits"] += 1
-            return unpack(np.require(found[0], requirements=("A", "W")), found[1][1])
+        found, key, label = self.find(name, source, arguments, repr(variant))
+        if found:
+            return unpack(np.require(found[0], requirements=("A", "W", "O")), found[1])
+        if key is None:
+            return call()
         result, seconds = self.timed(source, call)
         if seconds is not None and (packed := pack(result)):
             array, note = packed
             if is_worth_a_hit(seconds, array.nbytes):
-                size = source.bytes * (variant == "None")
-                self.keep(name, key, array, (variant, note), seconds, size)
+                size = source.bytes * (variant is None)
+                self.keep(name, key, array, (label, note), seconds, size)
         return result
+
+    def find(self, name: str, source: Source, arguments: object, variant: str) -> Lookup:
+        """Each run keeps the first variant that it meets, so an edited script gains too."""
+        store = self.store
+        for number in range(VARIANTS):
+            key = key_of(name, source, (arguments, number))
+            if not (found := store.get(key)):
+                return Lookup(None, key, (variant, store.run))
+            (own, run), note = found[1]
+            if own == variant:
+                store.counts["hits"] += 1
+                return Lookup((found[0], note))
+            if run == store.run:
+                break
+        return Lookup(None)
 
     def timed(self, source: Source, call: Callable[[], Any]) -> tuple[Any, float | None]:
         """Runs a call that has missed. No time comes with a result that cannot be kept."""

@@ -105,19 +105,17 @@ class DecodedImage:
         return self._unpacked(self._stored).im
 
     def resized(self, image: Any, variant: str, resize: Callable[[Any], Any]) -> Any:
-        """Of resizes that differ in their `variant`, the first is kept: it may be random."""
-        answers, key = self._answers, self._key(RESIZE)
-        found = answers.store.get(key)
-        if found and found[1] == variant:
-            answers.store.counts["hits"] += 1
-            return image._new(self._unpacked(found[0]).im)
+        answers = self._answers
+        found, key, label = answers.find(RESIZE, self._source, self._arguments, variant)
         if found:
+            return image._new(self._unpacked(found[0]).im)
+        if key is None:
             return resize(image)
         result, seconds = answers.timed(
             Source(None, 0), lambda: resize(image._new(self._image().im))
         )
         is_kept = seconds is not None and answers.keep(
-            RESIZE, key, _packed(result), variant, seconds, 0
+            RESIZE, key, _packed(result), (label, None), seconds, 0
         )
         if is_kept and self._is_new:
             self._keep(self._key("it decodes"), _NOTHING)

@@ -26,6 +26,7 @@ def rows(
             and dataset.name
         ):
             source = answers.file(file.id.get_vfd_handle())
+            source = source and source.part(len(dataset) if is_row else 1)
     arguments = source and (
         sys.modules["h5py"].__version__,
         dataset.name,

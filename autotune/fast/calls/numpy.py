@@ -16,6 +16,7 @@ def member(answers: Answers, usual: Callable[..., Any], archive: Any, name: obje
     file, source = getattr(archive.zip, "fp", None), None
     if type(file) is io.BufferedReader and not file.closed:
         source = answers.file(file.fileno())
+        source = source and source.part(len(archive.files))
     return answers.answer("np.load", source, (np.__version__, name), partial(usual, archive, name))
 
 

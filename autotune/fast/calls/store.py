@@ -7,8 +7,10 @@ in JSON and the array's bytes, so nothing in it runs. Nothing is overwritten or 
 from __future__ import annotations
 
 import json
+import math
 import mmap
 import os
+import secrets
 import struct
 import weakref
 from collections import Counter
@@ -74,7 +76,8 @@ class CallStore:
     """Takes the descriptor over. A store that `is_kept` outlives the job, and anything may happen
     to its file: it is never mapped, and checks its sums."""
 
-    def __init__(self, descriptor: int, is_kept: bool, least_free: int = 0) -> None:
+    def __init__(self, descriptor: int, is_kept: bool, least_free: int = 0, run: int = 0) -> None:
+        self.run = run or (secrets.randbits(32) if is_kept else 1)  # the same in its workers
         self._descriptor, self.is_kept, self._least_free = descriptor, is_kept, least_free
         weakref.finalize(self, files.close_in, os.getpid(), descriptor)
         self._slots, self._mapped = self.header().slots, memoryview(b"")
@@ -84,7 +87,7 @@ class CallStore:
 
     def __reduce__(self) -> tuple[object, ...]:
         """For a worker that is spawned."""
-        return _reopen, (os.getpid(), self._descriptor, self.is_kept, self._least_free)
+        return _reopen, (os.getpid(), self._descriptor, self.is_kept, self._least_free, self.run)
 
     def _read(self, length: int, offset: int) -> bytes:
         content = os.pread(self._descriptor, length, offset)
@@ -130,25 +133,28 @@ class CallStore:
             text = start[_ENTRY.size :][:note_bytes]
             kind, shape, note = json.loads(text)
             if rest == key // _HALF and np.dtype(kind).kind in "biufc":
-                array = np.ndarray(
-                    shape, kind, self._bytes(length, offset + _ENTRY.size + note_bytes)
-                )
-                if length == array.nbytes and checksum == self._sum(text, array):
+                array = self._array(shape, kind, length, offset + _ENTRY.size + note_bytes)
+                if checksum == self._sum(text, array):
                     return array, note
         except (OSError, ValueError, TypeError, OverflowError, MemoryError, struct.error):
             pass
         self.counts["damaged"] += 1
         return None
 
-    def _bytes(self, length: int, offset: int) -> memoryview:
+    def _array(self, shape: list[int], kind: str, length: int, offset: int) -> np.ndarray:
+        if length != math.prod(shape) * np.dtype(kind).itemsize:
+            raise ValueError
         if not self.is_kept and offset + length > len(self._mapped):
             with suppress(OSError):  # under a limit on the address space
                 self._mapped = memoryview(mmap.mmap(self._descriptor, 0, prot=mmap.PROT_READ))
         if offset + length <= len(self._mapped):
-            return self._mapped[offset : offset + length]
-        content = np.empty(length, np.uint8).data
+            return np.ndarray(shape, kind, self._mapped[offset : offset + length])
+        array = np.empty(shape, kind)
+        content = array.reshape(-1).view(np.uint8).data
         procfs.leave_out(read := os.preadv(self._descriptor, [content], offset))
-        return content[:read]
+        if read != length:
+            raise ValueError
+        return array
 
     def _sum(self, text: bytes, array: np.ndarray) -> int:
         return xxh3_64_intdigest(array, xxh3_64_intdigest(text)) if self.is_kept else 0  # type: ignore[arg-type]

@@ -14,7 +14,7 @@ import torch
 
 from autotune.fast.calls.answers import Answers, Packed, content
 from autotune.loaders.torch_internals import is_plain_tensor
-from autotune.state.values import as_array
+from autotune.state.values import as_array, tensor_of
 
 
 def _decoding(
@@ -38,7 +38,7 @@ def _pack(image: Any) -> Packed | None:
 
 
 def _unpack(array: np.ndarray, layout: Any) -> torch.Tensor:
-    return torch.from_numpy(array).as_strided(*layout)
+    return tensor_of(array).as_strided_(*layout)
 
 
 CALLS = {

@@ -50,3 +50,11 @@ def test_a_view_takes_only_its_own_bytes_and_comes_back_as_a_copy():
     record = b"".join(encode(torch.zeros(1000, 1000)[5]))
     decode(record).add_(1)
     assert len(record) < 4200 and not decode(record).any()
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.bool, torch.bfloat16, torch.float8_e5m2])
+def test_a_tensor_and_its_copy_can_still_be_resized(kind):
+    tensor = torch.ones(2, 3).to(kind)
+    copy = decode(b"".join(encode(tensor)))
+    assert copy.dtype == kind and copy.float().sum() == 6
+    assert tensor.resize_(50).shape == copy.resize_(50).shape == (50,)

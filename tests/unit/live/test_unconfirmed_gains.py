@@ -1,15 +1,10 @@
 """What a training reports while its rounds have shown little."""
 
-from dataclasses import replace
-
 import pytest
 
-from autotune.diagnosis.conclusion import conclude
-from autotune.diagnosis.findings import Evidence
 from autotune.live.rounds import Rounds
 from autotune.model.costs import costs_for
 from autotune.model.predictor import Predictor
-from autotune.report.headline import headline
 from autotune.result import load_run
 from autotune.schema.records import Settings, Timing, Trial, Workload
 from autotune.search.decision import Ranking
@@ -46,19 +41,6 @@ def test_shortcuts_that_are_in_use_and_ahead_are_recommended(change, speed, is_r
     best = rounds.recommended(ranking)
     assert best.settings == (other if is_recommended else GIVEN)
     assert best.confirmed != is_recommended
-
-
-@pytest.mark.parametrize(
-    ("speeds", "claim"), [((300, 300, 300), "3.0x faster"), ((260, 300, 350), "About 3.0x as fast")]
-)
-def test_whole_epochs_speak_where_rounds_disagree(speeds, claim):
-    other = GIVEN.change(num_workers=4)
-    pairs = [(trial(GIVEN, 100, "confirm"), trial(other, speed, "confirm")) for speed in speeds]
-    ranking = ranked(*(one for pair in pairs for one in pair))
-    yours, best = map(ranking.predictor.pooled, (GIVEN, other))
-    best = replace(best, samples_per_second=300, error=0.01)
-    run = replace(LIVE, given=GIVEN, yours=yours, recommended=best, program=None, ranks=())
-    assert headline(conclude(run, ranking, Evidence((), is_final=False))).startswith(claim)
 
 
 def test_little_is_hoped_of_no_workers_where_workers_have_slots():

@@ -48,6 +48,10 @@ def test_knobs_that_no_trial_names_are_not_offered_as_arguments(left):
         (replace(TUNED, comparison=Comparison(1, 0.9, 1.1, 3)), "No difference in speed"),
         (TUNED, "no gain is stated: the comparison was not confirmed"),
         (ESTIMATED, "About 2.8x as fast as your loader in the training loop (estimated)"),
+        (
+            replace(with_yours(3, 0.01), comparison=Comparison(2.6, 1.1, 6.8, 3)),
+            "About 3.0x as fast as your loader in the training loop (95% interval 1.1 to 6.8)",
+        ),
         (with_yours(1.3, 0.01), "no gain is stated: the comparison rests on an estimate"),
         (with_yours(1.6, 0.5), "no gain is stated: the comparison rests on an estimate"),
         (replace(TUNED, recommended=TUNED.yours), "Keep your settings: no gain could be shown"),
