@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -69,7 +69,7 @@ class Preflight:
         self.plan: IndexPlan | None = None
         self.profile = DatasetProfile()
         self.workload = Workload(stream=source.stream, drop_last=source.inner.drop_last)
-        self._alone: list[WorkerReads] = []
+        self.alone: list[WorkerReads] = []  # the stream as one process reads it
         self.stream_reads: WorkerReads | None = None  # of the last check
 
     def patience(self, workers: int, expected: float = 0.0, scale: float = 1.0) -> float:
@@ -231,24 +231,26 @@ class Preflight:
         check.clearance.findings.append(Finding(code, message))
         return check
 
-    def _read_through_workers(
+    def _stream_reading(
         self, workers: int, seed: int, seconds: float
-    ) -> WorkerReads | Failure:
-        inner = self.source.inner
-        task = partial(
-            worker_reads.read_stream, loader=inner, workers=workers, seed=seed, seconds=seconds
-        )
-        return self.supervisor.run(task, self.patience(workers))
+    ) -> Callable[[MessageFile], WorkerReads]:
+        read = partial(worker_reads.read_stream, loader=self.source.inner)
+        return partial(read, workers=workers, seed=seed, seconds=seconds)
+
+    def read_stream(self, workers: int, seconds: float, seeds: Sequence[int]) -> list[WorkerReads]:
+        """Once under each seed, side by side. Empty if any of them fails."""
+        tasks = [self._stream_reading(workers, seed, seconds) for seed in seeds]
+        found = self.supervisor.run_together(tasks, self.patience(workers))
+        return [] if isinstance(found, Failure) else found
 
     def _read_alone(self, seconds: float) -> list[WorkerReads]:
         """Twice, under different seeds. Empty where the stream cannot be read that way."""
-        if not self._alone or not (self._alone[0].ended or self._alone[0].seconds > seconds):
+        if not self.alone or not (self.alone[0].ended or self.alone[0].seconds > seconds):
             # A worker_init_fn may be what sets the stream up.
             workers = int(self.source.inner.worker_init_fn is not None)
-            tries = [self._read_through_workers(workers, seed, seconds) for seed in (SEED, 1)]
-            worked = [one for one in tries if isinstance(one, WorkerReads) and one.digests]
-            self._alone = worked if len(worked) == len(tries) else []
-        return self._alone
+            tries = self.read_stream(workers, seconds, (SEED, 1))
+            self.alone = tries if all(one.digests for one in tries) else []
+        return self.alone
 
     def _later_parts(self) -> list[Preflight]:
         """For the parts of a chain that a look at its start never reaches, one of each class
@@ -266,7 +268,8 @@ class Preflight:
         return preflights
 
     def _check_stream(self, workers: int) -> Check:
-        reads = self._read_through_workers(workers, SEED, min(STREAM_SECONDS, self.budget / 25))
+        task = self._stream_reading(workers, SEED, min(STREAM_SECONDS, self.budget / 25))
+        reads = self.supervisor.run(task, self.patience(workers))
         if isinstance(reads, Failure):
             return self.summary(failure=reads)
         given, inner, self.stream_reads = self.source.given, self.source.inner, reads

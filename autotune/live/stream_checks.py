@@ -5,12 +5,10 @@ import multiprocessing
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from functools import partial
 from typing import NamedTuple
 
 from torch.utils.data import DataLoader
 
-from autotune.checks import worker_reads
 from autotune.checks.clearance import Clearance
 from autotune.checks.preflight import Check, Preflight
 from autotune.checks.worker_reads import SEED, WorkerReads
@@ -45,17 +43,21 @@ def check_reads(loader: DataLoader, tuner: LiveTuner) -> None:
     _adopt(check, tuner)
 
 
-def check_count(loader: DataLoader, tuner: LiveTuner, workers: int, own: Epoch | None) -> None:
-    """After this, the tuner's clearance knows about that count. `own` is with the user's."""
+def check_count(
+    loader: DataLoader, tuner: LiveTuner, workers: int, own: Epoch | None, alone: list[WorkerReads]
+) -> None:
+    """After this, the tuner's clearance knows about that count. `own` is with the user's. `alone`
+    carries what one process has read from one count's check to the next."""
     given = tuner.given.num_workers
     with _preflight(loader, tuner) as preflight:
-        preflight.profile = tuner.checks.profile
+        preflight.profile, preflight.alone = tuner.checks.profile, alone
         check = preflight.check_workers(workers)
+        alone[:] = preflight.alone
         reads = preflight.stream_reads
         if reads and not check.failure and max(1, workers) != max(1, given):
             expected = own.waited * max(1, given) / len(reads.workers or [0]) if own else math.inf
             if not reads.ended and expected < COUNTING_SECONDS:
-                reads = _read_whole(preflight, workers) or reads
+                [reads] = preflight.read_stream(workers, 2 * COUNTING_SECONDS, [SEED]) or [reads]
             check.clearance.add(_judge_counts(loader, reads, workers, given, own))
     if check.failure and workers > 1:  # webdataset raises in a worker that gets no shard
         message = f"With {plural(workers, 'worker')} the stream failed: {check.failure.reason}"
@@ -83,13 +85,11 @@ def samples_repeat(loader: DataLoader, tuner: LiveTuner) -> bool:
     if is_steady and not (profile.draws or profile.effects.may_draw):
         return True
     with _preflight(loader, tuner) as preflight:  # it may only be shuffled
-        passes = []
-        for seed in (SEED, 1):
-            reads = _read_whole(preflight, loader.num_workers, seed, COUNTING_SECONDS / 2)
-            if not (reads and reads.ended):
-                return False
-            passes.append(Counter(tuple(digest.values()) for digest in reads.digests))
-    return passes[0] == passes[1]
+        passes = preflight.read_stream(loader.num_workers, COUNTING_SECONDS / 2, (SEED, 1))
+    if not (passes and all(reads.ended for reads in passes)):
+        return False
+    first, second = (Counter(tuple(d.values()) for d in reads.digests) for reads in passes)
+    return first == second
 
 
 @contextmanager
@@ -105,20 +105,6 @@ def _adopt(check: Check, tuner: LiveTuner) -> None:
     if check.failure:
         raise Diverged(f"a check failed ({check.failure.reason})", check.clearance)
     tuner.checks.clearance.add(check.clearance)
-
-
-def _read_whole(
-    preflight: Preflight, workers: int, seed: int = SEED, seconds: float = 2 * COUNTING_SECONDS
-) -> WorkerReads | None:
-    task = partial(
-        worker_reads.read_stream,
-        loader=preflight.source.inner,
-        workers=workers,
-        seed=seed,
-        seconds=seconds,
-    )
-    reads = preflight.supervisor.run(task, preflight.patience(workers))
-    return reads if isinstance(reads, WorkerReads) else None
 
 
 def _judge_counts(

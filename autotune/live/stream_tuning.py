@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from autotune.checks.worker_reads import WorkerReads
 from autotune.live.announce import say
 from autotune.live.first_workers import workers_to_fill
 from autotune.live.stream_checks import Epoch, check_count, check_reads, other_count, samples_repeat
@@ -65,7 +66,7 @@ class StreamTuning:
         """A config's count is checked before the first epoch."""
         if tuner.why_untuned == UNTIL_AN_EPOCH_ENDS:
             self._check(loader, tuner)
-            check_count(loader, tuner, tuner.configured.num_workers, None)
+            check_count(loader, tuner, tuner.configured.num_workers, None, [])
             if not tuner.checks.clearance.permits(tuner.configured, tuner.given, tuner.given):
                 raise Diverged("that many workers could change its samples")
             tuner.begin_with_the_config()
@@ -115,12 +116,12 @@ class StreamTuning:
 
     def _clear_wanted(self, loader: DataLoader, tuner: LiveTuner) -> None:
         """Leaves `wanted` at a count that the checks have passed, or at the user's own."""
-        given = tuner.given
+        given, alone = tuner.given, list[WorkerReads]()
         for _ in range(MAX_CHECKS):
             workers = tuner.wanted.num_workers
             if workers == given.num_workers or workers in self._cleared:
                 return
-            check_count(loader, tuner, workers, self.own_epoch)
+            check_count(loader, tuner, workers, self.own_epoch, alone)
             if tuner.checks.clearance.permits(tuner.wanted, given, given):
                 self._cleared.add(workers)
             tuner.learn_again(tuner.trials[-1], reopens=True)  # now with what a worker takes
