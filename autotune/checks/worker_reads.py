@@ -1,12 +1,11 @@
 """Reading the data through real workers, to see what they make of it. Runs in a child."""
 
-import itertools
 import multiprocessing.synchronize
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from time import perf_counter, process_time
+from time import perf_counter, process_time, thread_time
 from typing import Any, NamedTuple
 
 import psutil
@@ -60,6 +59,7 @@ class WorkerReads:
     worker_bytes: int
     seconds: float
     shared_writes: list[str] = field(default_factory=list)  # paths in shared memory
+    fork_cpu: float = 0.0  # of their parent, for each
 
     @property
     def digests(self) -> list[Digest]:
@@ -68,7 +68,9 @@ class WorkerReads:
     def added_to(self, workload: Workload) -> Workload:
         """With what one worker costs."""
         cpu = min((own.start_cpu for own in self.workers.values()), default=0.0)
-        return replace(workload, worker_bytes=self.worker_bytes, worker_start_cpu=cpu)
+        return replace(
+            workload, worker_bytes=self.worker_bytes, worker_start_cpu=cpu, fork_cpu=self.fork_cpu
+        )
 
 
 class _Recorder:
@@ -201,7 +203,9 @@ def _read_through_workers(
     keep_alive(batches)
     seen: dict[int, OneWorkersReads] = {}
     began, samples, ended = perf_counter(), 0, False
-    for count, (worker, new) in zip(itertools.count(1), batches):
+    before, iterator = thread_time(), iter(batches)
+    fork_cpu = (thread_time() - before) / workers if workers else 0.0
+    for count, (worker, new) in enumerate(iterator, 1):
         messages.expect("batch")
         own = seen.setdefault(worker, OneWorkersReads(start_cpu=new.start_cpu, cores=new.cores))
         own.draws += new.draws
@@ -223,6 +227,7 @@ def _read_through_workers(
         issubclass(type(v), multiprocessing.synchronize.SemLock) for v in reachable(loader.dataset)
     )
     per_worker = memory.read()[1] // max(1, workers)
+    took = perf_counter() - began
     return WorkerReads(
-        seen, ended, moved and not locked, per_worker, perf_counter() - began, shared.paths()
+        seen, ended, moved and not locked, per_worker, took, shared.paths(), fork_cpu
     )

@@ -141,9 +141,8 @@ def _stop(path: str) -> None:
 
 def _joined(samples: Shortcuts, calls: Shortcuts, fast_options: FastOptions) -> Shortcuts:
     """With the cache that makes later epochs faster. A tie goes to the one that skips no code."""
-    found = replace(
-        samples, kernels=calls.kernels, slowest_stage=calls.slowest_stage, rows=calls.rows
-    )
+    found = replace(samples, kernels=calls.kernels, slowest_stage=calls.slowest_stage)
+    found = replace(found, rows=calls.rows, source_bytes=calls.source_bytes)
     read = calls.read_cpu, calls.read_blocked
     if samples.read_cpu and not calls.kernels:  # which has had more reads
         read = samples.read_cpu, samples.read_blocked
@@ -161,16 +160,6 @@ def _joined(samples: Shortcuts, calls: Shortcuts, fast_options: FastOptions) -> 
     margin = WORTH_REFILLING if fast_options.hit_cpu else AS_GOOD
     if found.cut and by_calls > (WORTH_COLD_STARTS if fast_options.keep_dir else margin) * by_cut:
         return replace(found, calls=calls.calls) if fast_options.keep_dir else found
-    costs = {
-        name: getattr(calls, name)
-        for name in (
-            "calls",
-            "hit_cpu",
-            "fill_cpu",
-            "sample_bytes",
-            "source_bytes",
-            "room",
-            "ranks",
-        )
-    }
+    names = "calls", "hit_cpu", "fill_cpu", "sample_bytes", "room", "ranks"
+    costs = {name: getattr(calls, name) for name in names}
     return replace(found, cut="", is_in_memory=not fast_options.keep_dir, **costs)

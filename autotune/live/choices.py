@@ -50,10 +50,10 @@ def with_workers(tuner: LiveTuner) -> list[Settings]:
     return [s for s in shortened if s.num_workers and permits(tuner, s)]
 
 
-def ranking(tuner: LiveTuner) -> Ranking:
+def ranking(tuner: LiveTuner, recent: Iterable[Trial] = ()) -> Ranking:
     # The probe had no step, so only its memory counts.
     trials = [replace(tuner.checks.probe, timing=None)] if tuner.checks.probe else []
-    trials += tuner.recent_trials
+    trials += recent or tuner.recent_trials
     predictor = Predictor(trials, _candidates(tuner), tuner.given, tuner.workload, tuner.limits)
     # A leap that overshoots is paid for by the training, so the first one is shorter.
     return Ranking(predictor, replace(tuner.policy, first_leap=tuner.policy.first_workers))

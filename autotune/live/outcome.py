@@ -32,7 +32,8 @@ def run_of(tuner: LiveTuner, ranking: Ranking, best: PooledResult) -> Run:
     pinning = ("pin_memory",) if len({s.pin_memory for s in predictor.candidates}) > 1 else ()
     opened = tuple(knob for knob in READ_KNOBS if getattr(tuner.space, knob) != "keep")
     first_speed = tuner.stopwatch.first_speed(_samples_per_batch(tuner))
-    others = (result for result in ranking.standings()[1:] if result.settings != tuner.given)
+    shown = tuner.given, best.settings
+    others = (result for result in ranking.standings() if result.settings not in shown)
     run = Run(
         given=tuner.given,
         tuned=("num_workers", "prefetch_factor", *pinning, *opened),
@@ -61,6 +62,15 @@ def run_of(tuner: LiveTuner, ranking: Ranking, best: PooledResult) -> Run:
         is_rebuilt=tuner.rebuilds.loader,
     )
     return conclude(run, ranking, seen)
+
+
+def run_by_now(tuner: LiveTuner, best: PooledResult) -> Run:
+    """With the steps of the whole epochs that have run since the trials."""
+    trials = [
+        stopwatch.with_steps_of(tuner.stopwatch.later_epochs(trial.settings, tuner.retunes), trial)
+        for trial in tuner.recent_trials
+    ]
+    return run_of(tuner, choices.ranking(tuner, trials), best)
 
 
 def program_of(tuner: LiveTuner) -> Program:
@@ -103,7 +113,7 @@ def _yours(tuner: LiveTuner, predictor: Predictor, best: PooledResult) -> Pooled
         return best if best.settings == given else _timed(tuner, predictor, predictor.pooled(given))
     timing, memory = predictor.timings[best.settings][-1], predictor.forecast.host_bytes(given)
     if given.num_workers and any(best.settings.read_knobs):
-        (speed,) = predictor.modelled([given])
+        speed = predictor.likely_speed(given)
         waiting = max(0.0, 1 - timing.step_pace * speed / timing.samples_per_batch)
         return PooledResult(given, speed, SUMMED_ERROR, waiting, memory, 1, replayed=True)
     if given.num_workers or not inline:
@@ -144,14 +154,16 @@ def _not_adapted(tuner: LiveTuner, waiting: float) -> Finding:
 
 def _about_the_draws(tuner: LiveTuner) -> tuple[Finding, ...]:
     is_seeded = tuner.is_seeded and not (tuner.is_exact or tuner.workload.stream)
-    if not (is_seeded and tuner.checks.profile.draws) or tuner.given.num_workers:
+    if not (is_seeded and tuner.checks.profile.draws):
         return ()
     exact = "--exact" if RunDirectory.of_this_program() else "exact=True"
     message = (
-        "Reads draw from generators that the sampler and the loop may use too. Each batch was"
-        " seeded by itself, so its draws, and the order of a sampler that shares a generator,"
-        f" differ from plain Python's. {exact} keeps those."
+        "Each batch was seeded by itself, so that no worker count changes it. The random draws of"
+        " its reads therefore differ from plain Python's"
     )
+    if not tuner.given.num_workers:
+        message += ", as does the order of a sampler that shares a generator with them"
+    message += f". {exact} keeps those."
     return (Finding("other-draws", message),)
 
 

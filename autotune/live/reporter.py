@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from autotune.cache import read_entry, write_entry
-from autotune.live import choices, outcome
+from autotune.live import outcome
 from autotune.live.announce import Publisher, announce
 from autotune.live.run_directory import LoaderReport, RunDirectory
 from autotune.schema.records import Limits, Run, Settings
@@ -64,7 +64,7 @@ class Reporter:
         """The same recommendation, with all that is known by now."""
         timed = [trial.settings for trial in tuner.recent_trials if trial.timing]
         if self.report and (best := self.report.run.recommended).settings in timed:
-            return self.publish(tuner, outcome.run_of(tuner, choices.ranking(tuner), best), is_last)
+            return self.publish(tuner, outcome.run_by_now(tuner, best), is_last)
         self._write(tuner, is_last)
 
     def update(self, tuner: LiveTuner, afresh: bool = False, is_last: bool = False) -> None:

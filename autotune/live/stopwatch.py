@@ -76,3 +76,15 @@ def timed_by(epochs: Sequence[TimedEpoch], result: PooledResult, trial: Timing) 
         error=relative_error(speeds) if len(speeds) > 2 else result.error,
         waiting=result.waiting if trial.device else waiting,  # a device may work meanwhile
     )
+
+
+def with_steps_of(epochs: Sequence[TimedEpoch], trial: Trial) -> Trial:
+    """The few steps of a trial may have been early ones, or have shared their cores."""
+    timing = trial.timing
+    if not (epochs and timing and timing.on_the_host) or timing.device:
+        return trial
+    stretches = (epoch.stretch for epoch in epochs)
+    factor = median((s.seconds - s.waited) / s.batches for s in stretches) / timing.on_the_host
+    step, others = timing.step * factor, timing.other_loaders * factor
+    timing = replace(timing, step=step, step_cpu=min(step, timing.step_cpu), other_loaders=others)
+    return replace(trial, timing=timing)

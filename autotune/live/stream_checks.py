@@ -70,6 +70,7 @@ def check_count(
         shards=found.shards or known.shards,
         worker_bytes=found.worker_bytes,
         worker_start_cpu=found.worker_start_cpu,
+        fork_cpu=found.fork_cpu,
     )
     if found.shards:
         check.clearance.add(Clearance(max_workers=max(given, found.shards)))

@@ -9,7 +9,7 @@ from statistics import fmean
 
 from autotune.model.costs import costs_for, startup_per_worker
 from autotune.model.memory import MemoryForecast
-from autotune.model.queue import NOMINAL_BATCHES, Costs, epoch_seconds
+from autotune.model.queue import NOMINAL_BATCHES, Costs, epoch_seconds, startup_at
 from autotune.model.statistics import pool
 from autotune.schema.records import Limits, PooledResult, Settings, Timing, Trial, Workload
 
@@ -59,9 +59,7 @@ class Predictor:
         for group in groups.values():
             size = group[0].batch_size
             batches = self.workload.epoch_batches(size) or NOMINAL_BATCHES
-            known, timings = next(iter(self.timings.items()))
-            per_batch = timings[0].samples_per_batch * group[0].size / known.size
-            samples = self.workload.samples or batches * per_batch
+            samples = self._epoch_samples(group[0])
             seconds = epoch_seconds(self.costs(group[0]), group, batches, self.limits.cores)
             speeds = samples / (seconds + self.workload.sampler_seconds + 1e-9)
             self._modelled.update(zip(group, map(float, speeds), strict=True))
@@ -70,6 +68,25 @@ class Predictor:
                 costs = costs_for(group[0], self.trials, self.workload, cores, first_epoch=True)
                 first = epoch_seconds(costs, group, batches, cores)
                 self._filling.update(zip(group, map(float, first / seconds), strict=True))
+
+    def _epoch_samples(self, settings: Settings) -> float:
+        batches = self.workload.epoch_batches(settings.batch_size) or NOMINAL_BATCHES
+        known, (timing, *_) = next(iter(self.timings.items()))
+        per_batch = timing.samples_per_batch * settings.size / known.size
+        return self.workload.samples or batches * per_batch
+
+    def likely_speed(self, settings: Settings) -> float:
+        """For a report. The model only hopes that workers start quickly, so that they get tried."""
+        (speed,), workload = self.modelled([settings]), self.workload
+        if settings.keeps_workers or not settings.num_workers:
+            return speed
+        # To end a process costs about what its fork did.
+        each = (
+            workload.fork_cpu + (workload.worker_start_cpu + workload.fork_cpu) / self.limits.cores
+        )
+        hoped = startup_at(self.costs(settings), settings.num_workers)
+        samples = self._epoch_samples(settings)
+        return samples / (samples / speed + max(0.0, settings.num_workers * each - hoped))
 
     def after_filling(self, settings: Settings) -> float:
         """What is left of a later epoch's speed over a whole training, whose first is slower."""

@@ -56,6 +56,10 @@ def summarise(run: Run) -> Summary:
         [label, *(cell(getattr(result.settings, knob)) for knob in knobs), *_figures(run, result)]
         for label, result in results
     ]
+    header = [*knobs.values()]
+    if run.also_on and "is_fast" not in knobs:  # so that the row is not taken for the plain loader
+        header.append("fast")
+        rows = [[*row[: len(header)], cell(True), *row[len(header) :]] for row in rows]
     paragraphs = [
         about_the_comparison(run),
         about_the_program(run),
@@ -68,7 +72,7 @@ def summarise(run: Run) -> Summary:
     ]
     return Summary(
         headline=headline(run),
-        header=["", *knobs.values(), "samples/s", "waiting", "memory"],
+        header=["", *header, "samples/s", "waiting", "memory"],
         rows=rows,
         paragraphs=[printable(text) for text in paragraphs if text],
         code=_code(run),

@@ -257,6 +257,7 @@ class Workload:
     sampler_seconds: float = 0.0  # until the sampler gives its first index, every epoch
     worker_bytes: int = 0  # of a worker that has just started
     worker_start_cpu: float = 0.0  # the CPU seconds that it took to start
+    fork_cpu: float = 0.0  # and those of its parent, which starts one after the other
     growth: Growth = Growth()
     cached_seconds: float | None = None  # to load a sample that the dataset itself has kept
     shortcuts: Shortcuts | None = None  # None: nobody has looked

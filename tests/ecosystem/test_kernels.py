@@ -2,6 +2,7 @@
 
 import io
 import random
+from collections import Counter
 from types import SimpleNamespace
 
 import numpy as np
@@ -73,6 +74,7 @@ def random_pipeline(draw, library, bands):
             *(draw.choice([0, 0.4, 2]) for _ in "bcs"), draw.choice([0, 0.2])
         ),
         lambda: library.RandomInvert(),
+        lambda: library.RandomApply([draw.choice(moves)(), draw.choice(moves)()], 0.7),
     ]
     normalize = library.Normalize([draw.random() for _ in range(bands)], [0.3] * bands)
     endings = [[], [library.PILToTensor()], [v1.ToTensor()], [v1.ToTensor(), normalize]]
@@ -208,3 +210,48 @@ def test_rotations_and_shears(name, mode):
 def test_a_stage_with_its_defaults_has_a_kernel(library, name):
     stage, image = getattr(library, name)(8), Image.new("RGB", (20, 20))
     assert geometry.STAGES[type(stage).__module__, name](stage, geometry.Picture(image))
+
+
+@pytest.mark.parametrize("library", [v1, v2], ids=["v1", "v2"])
+@pytest.mark.parametrize("container", ["Compose", "RandomApply"])
+def test_stages_within_stages_have_kernels_and_their_own_time(library, container, monkeypatch):
+    now = [0]
+
+    def blur(image):
+        now[0] += 5
+        return image
+
+    monkeypatch.setattr(pipelines, "thread_time", lambda: now[0])
+    stages = [library.ColorJitter(0.4), blur]
+    inner = library.Compose(stages) if container == "Compose" else library.RandomApply(stages, 1.0)
+    stage = LibraryStage(None, True)
+    stage.pipelines.seconds = Counter()
+    with stage.opened(NO_READS):
+        library.Compose([inner])(Image.new("RGB", (9, 9)))
+    assert list(stage.pipelines.known) == ["ColorJitter"] and inner.transforms is stages
+    assert stage.pipelines.seconds[container] == 0 and stage.pipelines.seconds.total() == 5
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "RGBA"])
+def test_colours_that_a_stage_of_the_users_adjusts(mode):
+    def stage(image):
+        name = random.choice(["brightness", "contrast", "saturation", "hue"])
+        factor = random.choice([random.uniform(-0.6, 0.6), random.uniform(0, 3), 0.0, 1.0, 1, 1e9])
+        adjusted = getattr(functional, f"adjust_{name}")(image, factor)
+        return v1.ColorJitter(0.4, 0.4, 0.4, 0.1)(adjusted)
+
+    draw = random.Random(0)
+    fused = assert_as_written(stage, [picture(draw, mode) for _ in range(200)])
+    assert (fused > 500) == (mode != "RGBA")
+
+
+def test_a_tensor_is_adjusted_by_the_library():
+    image = torch.rand(3, 4, 4)
+    with LibraryStage(None, True).opened(NO_READS):
+        ours = functional.adjust_contrast(image, 1.5)
+    assert torch.equal(ours, functional.adjust_contrast(image, 1.5))
+
+
+def test_a_function_that_the_user_has_replaced_runs_as_written(monkeypatch):
+    monkeypatch.setattr(functional, "adjust_hue", lambda image, by: image.rotate(180))
+    assert not assert_as_written(v1.ColorJitter(hue=0.2), [picture(random.Random(0), "RGB")])

@@ -1,4 +1,4 @@
-"""`ColorJitter` on RGB, once it is proven against the installed Pillow."""
+"""`ColorJitter` and its functions on RGB, once proven against the installed Pillow."""
 
 from __future__ import annotations
 
@@ -69,12 +69,24 @@ def _by_library(image: Any, factor: float) -> Any:
     return sys.modules["torchvision.transforms.functional"].adjust_hue(image, factor)
 
 
+def _is_usual(picture: Picture) -> bool:
+    source = picture.source
+    return source.mode == "RGB" and "transparency" not in source.info and are_proven()
+
+
+def _adjust(picture: Picture, kind: int, factor: float) -> None:
+    if kind == HUE and abs(factor) <= 0.5 and is_hue_proven():
+        picture.array, picture.has_info = _turned(picture.rows(), factor), False
+    elif kind == HUE:
+        picture.become(_by_library(picture.image(), factor))
+    else:
+        picture.array = _enhanced(picture.rows(), kind, factor)
+        picture.has_info &= kind == SATURATION  # the others blend with a new image
+
+
 def _jitter(is_v2: bool, stage: Any, picture: Picture) -> bool:
     ranges = stage.brightness, stage.contrast, stage.saturation, stage.hue
-    is_usual = picture.source.mode == "RGB" and "transparency" not in picture.source.info
-    if not (
-        is_usual and all(one is None or one[1] < MAX_FACTOR for one in ranges) and are_proven()
-    ):
+    if not (all(one is None or one[1] < MAX_FACTOR for one in ranges) and _is_usual(picture)):
         return False
     if is_v2:
         drawn = drawn_by_v2(stage, picture)
@@ -82,18 +94,28 @@ def _jitter(is_v2: bool, stage: Any, picture: Picture) -> bool:
     else:
         order, *factors = stage.get_params(*ranges)
     for kind in order.tolist():
-        if (factor := factors[kind]) is None:
-            continue
-        if kind == HUE and abs(factor) <= 0.5 and is_hue_proven():
-            picture.array, picture.has_info = _turned(picture.rows(), factor), False
-        elif kind == HUE:
-            picture.become(_by_library(picture.image(), factor))
-        else:
-            picture.array = _enhanced(picture.rows(), kind, factor)
-            picture.has_info &= kind == SATURATION  # the others blend with a new image
+        if factors[kind] is not None:
+            _adjust(picture, kind, factors[kind])
     return True
 
 
+def _adjust_call(kind: int, call: Any, picture: Picture) -> bool:
+    """`call` is a partial of torchvision's function, with its factor."""
+    factor = call.keywords[_FACTORS[kind]]
+    least, most = (-0.5, 0.5) if kind == HUE else (0, MAX_FACTOR)
+    if not (type(factor) is float and least <= factor <= most and _is_usual(picture)):
+        return False
+    _adjust(picture, kind, factor)
+    return True
+
+
+FUNCTIONS: dict[str, tuple[str, Stage]] = {
+    f"torchvision.transforms.functional:adjust_{name.split('_')[0]}": (
+        name,
+        functools.partial(_adjust_call, kind),
+    )
+    for kind, name in enumerate(_FACTORS)
+}
 STAGES: dict[tuple[str, str], Stage] = {
     (V1, "ColorJitter"): functools.partial(_jitter, False),
     ("torchvision.transforms.v2._color", "ColorJitter"): functools.partial(_jitter, True),

@@ -1,10 +1,11 @@
 """Runs a `Compose`: each run of known stages through the kernels, any other as it is written.
 
-Any other still gains where it resizes or rotates an image, or calls torchvision's `to_tensor`.
+Any other still gains where it resizes, rotates, recolours or converts an image.
 """
 
 from __future__ import annotations
 
+import copy
 import logging
 import random
 import sys
@@ -31,6 +32,10 @@ log = logging.getLogger(__name__)
 COMPOSES = (
     f"{geometry.V1}:Compose.__call__",
     "torchvision.transforms.v2._container:Compose.forward",
+)
+RANDOM_APPLIES = (
+    f"{geometry.V1}:RandomApply.forward",
+    "torchvision.transforms.v2._container:RandomApply.forward",
 )
 TO_TENSOR = "torchvision.transforms.functional:to_tensor"
 _IMAGE_METHODS: dict[str, tuple[Callable[..., dict[str, Any]], geometry.Stage]] = {
@@ -118,10 +123,13 @@ class Pipelines:
         self._is_in_a_run = False
         self.known: dict[str, None] = {}  # the names of the stages that have kernels
         self.seconds: Counter[str] | None = None  # of each other stage, if they are to be timed
+        self._timed = 0.0  # in all pipelines so far, so that one within another counts once
 
     def patches(self) -> list[Patch]:
         calls: dict[str, Callable[..., Any]] = dict.fromkeys(COMPOSES, self._compose)
         calls |= {name: partial(self._method, name) for name in _IMAGE_METHODS}
+        calls |= dict.fromkeys(RANDOM_APPLIES, self._random_apply)
+        calls |= {name: partial(self._adjust, name) for name in colours.FUNCTIONS}
         calls[TO_TENSOR] = self._to_tensor
         return [
             calls_to(slot, call) for path, call in calls.items() if (slot := library_slot(path))
@@ -134,26 +142,43 @@ class Pipelines:
     def _compose(
         self, usual: Callable[..., Any], pipeline: Any, /, *given: Any, **named: Any
     ) -> Any:
-        stages = pipeline.transforms
-        if (
-            len(given) != 1
-            or named
-            or type(stages) not in (list, tuple)
-            or not (stages and _is_main())
-        ):
+        if not _is_usual_call(pipeline, given, named):
             return usual(pipeline, *given, **named)
+        return self._through(pipeline.transforms, given[0])
+
+    def _random_apply(
+        self, usual: Callable[..., Any], stage: Any, /, *given: Any, **named: Any
+    ) -> Any:
+        """The library draws, for a twin that has all of the stages as its only one."""
+        if not (_is_usual_call(stage, given, named) and type(stage).__name__ == "RandomApply"):
+            return usual(stage, *given, **named)
+        twin = copy.copy(stage)
+        vars(twin)["transforms"] = [partial(self._through, stage.transforms)]
+        return usual(twin, *given)
+
+    def _through(self, stages: Sequence[Any], value: Any) -> Any:
         if (key := tuple(map(id, stages))) not in self._plans:
             self._plans[key] = plan_of(stages), list(stages)
-        (value,) = given
         for step in self._plans[key][0]:
-            if type(step) is _Run:
-                value = self._run(step, value)
-            elif self.seconds is None:
-                value = step(value)
-            else:
-                began, value = thread_time(), step(value)
-                self.seconds[name_of(step)] += thread_time() - began  # type: ignore[assignment]
+            work = partial(self._run, step) if type(step) is _Run else step
+            if self.seconds is None:
+                value = work(value)
+                continue
+            began, before, value = thread_time(), self._timed, work(value)
+            own = thread_time() - began - (self._timed - before)
+            self._timed += own
+            if work is step:
+                self.seconds[name_of(step)] += own  # type: ignore[assignment]
         return value
+
+    def _adjust(self, name: str, usual: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+        """One of torchvision's functions of an image and a factor."""
+        keyword, move = colours.FUNCTIONS[name]
+        is_stock = type(usual) is FunctionType and usual.__code__.co_varnames[1:2] == (keyword,)
+        if len(given) != 2 or named or self._is_in_a_run or not (is_stock and _is_main()):
+            return usual(*given, **named)
+        image, factor = given
+        return self._run(_Run([(partial(usual, **{keyword: factor}), move)], []), image)
 
     def _to_tensor(self, usual: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
         if len(given) != 1 or named or self._is_in_a_run or not _is_main():
@@ -211,6 +236,12 @@ class Pipelines:
             log.debug("the kernels differ from %s, which now run as written", kind)
             self._failed.add(kind)
         return expected
+
+
+def _is_usual_call(container: Any, given: tuple[Any, ...], named: dict[str, Any]) -> bool:
+    stages = container.transforms
+    has_stages = type(stages) in (list, tuple) and len(stages) > 0
+    return has_stages and len(given) == 1 and not named and _is_main()
 
 
 def _has_kernels(image: Any) -> bool:

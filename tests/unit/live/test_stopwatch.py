@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 
 from autotune.live.program_time import Stretch
-from autotune.live.stopwatch import KEPT_EPOCHS, Stopwatch, TimedEpoch, timed_by
-from autotune.schema.records import PooledResult, Settings, Timing
+from autotune.live.stopwatch import KEPT_EPOCHS, Stopwatch, TimedEpoch, timed_by, with_steps_of
+from autotune.schema.records import PooledResult, Settings, Timing, Trial
 
 TWO = Settings(num_workers=2)
 TRIAL = Timing(400, 0.1, samples_per_batch=40, batches=8, period=0.1, wait=0.05, step=0.05)
@@ -34,3 +34,12 @@ def test_a_long_training_keeps_its_first_epoch_and_its_latest():
     stopwatch = stopwatch_of((10, TWO), *[(1, TWO)] * 100)
     assert stopwatch.first_speed(0) == pytest.approx(10)
     assert len(stopwatch.later_epochs(TWO, 0)) == KEPT_EPOCHS
+
+
+def test_whole_epochs_give_the_step_unless_a_device_works_beside_it():
+    epochs = stopwatch_of((9, TWO), (0.4, TWO)).later_epochs(TWO, 0)
+    trial = Trial(TWO, "live", 1.0, "real", replace(TRIAL, step_cpu=0.05))
+    timing = with_steps_of(epochs, trial).timing
+    assert timing.step == timing.step_cpu == pytest.approx(0.03)
+    on_a_device = replace(trial, timing=replace(TRIAL, device=0.08))
+    assert with_steps_of(epochs, on_a_device) == on_a_device and with_steps_of([], trial) == trial

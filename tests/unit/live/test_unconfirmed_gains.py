@@ -1,5 +1,7 @@
 """What a training reports while its rounds have shown little."""
 
+from dataclasses import replace
+
 import pytest
 
 from autotune.live.rounds import Rounds
@@ -49,3 +51,12 @@ def test_little_is_hoped_of_no_workers_where_workers_have_slots():
         return costs_for(settings.change(num_workers=0), timed, WORKLOAD, 2).inline_read
 
     assert 2 * hoped(GIVEN) < hoped(GIVEN.change(shared_slots=True)) < 0.08
+
+
+def test_the_estimate_of_many_workers_pays_for_their_forks_in_each_epoch():
+    many, limits = GIVEN.change(num_workers=16), replace(LIVE.limits, cores=2)
+    workload = Workload(80, 10, worker_start_cpu=0.01, fork_cpu=0.02)
+    predictor = Predictor([trial(GIVEN, 8000)], [GIVEN], many, workload, limits)
+    assert 80 / predictor.likely_speed(many) == pytest.approx(16 * 0.035, abs=0.05)
+    kept = many.change(persistent_workers=True)
+    assert [predictor.likely_speed(kept)] == predictor.modelled([kept])
