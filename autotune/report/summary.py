@@ -50,16 +50,12 @@ def summarise(run: Run) -> Summary:
             continue
         if name in _ALWAYS_SHOWN or len(values) > 1 or (knob.searched and True in values):
             knobs[name] = knob.column
-    if any(result.settings.is_fast for _, result in results):
+    if run.also_on or any(result.settings.is_fast for _, result in results):
         knobs["is_fast"] = "fast"
     rows = [
-        [label, *(cell(getattr(result.settings, knob)) for knob in knobs), *_figures(run, result)]
+        [label, *(_knob_cell(run, result, knob) for knob in knobs), *_figures(run, result)]
         for label, result in results
     ]
-    header = [*knobs.values()]
-    if run.also_on and "is_fast" not in knobs:  # so that the row is not taken for the plain loader
-        header.append("fast")
-        rows = [[*row[: len(header)], cell(True), *row[len(header) :]] for row in rows]
     paragraphs = [
         about_the_comparison(run),
         about_the_program(run),
@@ -72,7 +68,7 @@ def summarise(run: Run) -> Summary:
     ]
     return Summary(
         headline=headline(run),
-        header=["", *header, "samples/s", "waiting", "memory"],
+        header=["", *knobs.values(), "samples/s", "waiting", "memory"],
         rows=rows,
         paragraphs=[printable(text) for text in paragraphs if text],
         code=_code(run),
@@ -85,6 +81,11 @@ def cell(value: object) -> str:
     if isinstance(value, bool):
         return "yes" if value else "no"
     return "-" if value is None else str(value)
+
+
+def _knob_cell(run: Run, result: PooledResult, knob: str) -> str:
+    """An untuned loader runs with knobs that its settings do not show."""
+    return cell(True if knob == "is_fast" and run.also_on else getattr(result.settings, knob))
 
 
 def _labelled(run: Run) -> list[tuple[str, PooledResult]]:
