@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, default_collate, default_convert, get_w
 from autotune.checks.file_writes import stop_before_writes
 from autotune.loaders import rng, torch_internals
 from autotune.loaders.batches import Digest, digest
+from autotune.loaders.describe import start_method
 from autotune.loaders.index_plan import Entry
 from autotune.loaders.native_rng import NATIVE_GENERATORS
 from autotune.loaders.reachable import reachable
@@ -22,7 +23,7 @@ from autotune.platform import system
 from autotune.process.isolation import keep_alive, keep_temporaries_in
 from autotune.process.memory import TreeMemory
 from autotune.process.messages import MessageFile
-from autotune.process.open_files import open_files, positions_in
+from autotune.process.open_files import OpenFile, open_files, positions_in
 from autotune.schema.records import Workload
 from autotune.state.snapshot import SharedWrites
 
@@ -49,6 +50,7 @@ class OneWorkersReads:
     asked_worker_count: bool = False
     start_cpu: float = 0.0  # seconds, until it could read
     cores: frozenset[int] = frozenset()  # that it may run on; empty where the system does not say
+    moved: frozenset[OpenFile] = frozenset()  # inherited files, as seen after any read
 
 
 @dataclass
@@ -84,6 +86,7 @@ class _Recorder:
         self.owned: list[rng.Generator] = []
         self.watched: list[tuple[rng.Generator, str]] = []  # generators, and what to call them
         self.states: list[int] = []
+        self.positions: dict[OpenFile, int] = {}  # before the workers started
         self.reads, self.since, self.start_cpu = 0, perf_counter(), 0.0
 
     def start(self, worker: int) -> None:
@@ -114,6 +117,8 @@ class _Recorder:
         own = OneWorkersReads(
             [], [seconds], [], self.asked_worker_count, self.start_cpu, system.allowed_cores()
         )
+        if not self.stream or self.reads <= WATCHED_BATCHES:
+            own.moved = _moved_since(self.positions)  # the last read may leave one where it was
         if self.stream:
             own.digests = list(map(digest, samples if self.batched else [samples]))
         if not self.stream or self.reads <= WATCHED_BATCHES:
@@ -127,6 +132,11 @@ class _Recorder:
         info = get_worker_info()
         self.since = perf_counter()
         return info.id if info else 0, own
+
+
+def _moved_since(positions: dict[OpenFile, int]) -> frozenset[OpenFile]:
+    now = positions_in(list(positions))
+    return frozenset(file for file, position in now.items() if position != positions[file])
 
 
 def digest_collated(samples: object, collate: Callable[[Any], object]) -> Digest:
@@ -189,6 +199,8 @@ def _read_through_workers(
     memory, positions = TreeMemory(psutil.Process().pid), positions_in(open_files())
     sizes = {file: os.fstat(file.descriptor).st_size for file in positions}
     shared = SharedWrites(loader)
+    if workers and start_method(loader) == "fork":
+        recorder.positions = positions
     messages.send(memory.baseline)
     batches: Iterable[tuple[int, OneWorkersReads]] = DataLoader(
         loader.dataset,
@@ -210,6 +222,7 @@ def _read_through_workers(
         own = seen.setdefault(worker, OneWorkersReads(start_cpu=new.start_cpu, cores=new.cores))
         own.draws += new.draws
         own.digests += new.digests
+        own.moved |= new.moved
         own.seconds += new.seconds
         own.asked_worker_count = new.asked_worker_count
         samples += len(new.digests)
@@ -218,10 +231,9 @@ def _read_through_workers(
             break
     else:
         ended = True
-    moved = workers > 0 and any(
-        # A file that grew is a log, which workers may share.
-        position != positions[file] and os.fstat(file.descriptor).st_size == sizes[file]
-        for file, position in positions_in(list(positions)).items()
+    moved = any(
+        os.fstat(file.descriptor).st_size == sizes[file]  # else a log, which workers may share
+        for file in _moved_since(recorder.positions).union(*(own.moved for own in seen.values()))
     )
     locked = any(
         issubclass(type(v), multiprocessing.synchronize.SemLock) for v in reachable(loader.dataset)

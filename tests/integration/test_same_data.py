@@ -1,8 +1,12 @@
 """No recommendation changes the samples of an epoch."""
 
 import itertools
+import math
+import os
 import random
 import time
+from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +15,10 @@ from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_work
 
 import autotune
 from autotune.checks.epoch_changes import other_change
+from autotune.checks.worker_reads import read_samples
+from autotune.machine.clock import SYSTEM_CLOCK
+from autotune.machine.limits import read_limits
+from autotune.process.supervisor import Supervisor
 from kit import FEW, Slow, Stream, codes, message, tune
 
 pytestmark = pytest.mark.slow
@@ -99,12 +107,29 @@ class SharedFile(Slow):
 
 def test_a_file_opened_in_init_gets_no_workers(run_step, tmp_path):
     data = SharedFile(tmp_path / "data")
-    assert indices(DataLoader(data, 8, num_workers=2)) != list(range(200))
     data.file.seek(7)
     result = tune(DataLoader(data, 8, num_workers=2), run_step=run_step)
     assert data.file.tell() == 7
     assert "first read" in message(result, "fork-unsafe")
     assert indices(result.loader) == list(range(200))
+
+
+def test_a_shared_file_is_seen_wherever_the_last_read_leaves_it(tmp_path):
+    class InTurn(SharedFile):
+        def __getitem__(self, index):
+            os.lockf(self.turn, os.F_LOCK, 0)  # so that no sample shows it, as by luck
+            try:
+                return super().__getitem__(index)
+            finally:
+                os.lockf(self.turn, os.F_ULOCK, 0)
+
+    data = InTurn(tmp_path / "data")
+    data.turn = os.open(tmp_path / "turn", os.O_WRONLY | os.O_CREAT)
+    data.file.seek(7)
+    read = partial(read_samples, loader=DataLoader(data), workers=2, requests=[[1], [2], [6], [6]])
+    with closing(Supervisor(read_limits(None), math.inf, SYSTEM_CLOCK)) as supervisor:
+        assert supervisor.run(read, 60).moved_a_file
+    os.close(data.turn)
 
 
 def test_random_augmentation_is_no_fault():
