@@ -2,7 +2,6 @@
 
 import ctypes
 import errno
-import mmap
 import os
 import socket
 import tempfile
@@ -11,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from autotune.platform import procfs
+from autotune.platform import huge_pages, procfs
 
 OWN_PREFIX = "autotune-"  # of a file in memory that our processes mean to share
-_CLOSE_ON_EXEC, _POPULATE_WRITE = 1, 23  # Linux's numbers
+_CLOSE_ON_EXEC = 1  # Linux's number
 _PIECES = 512  # that one system call takes
 _WORTH_MAPPING = 2**16  # bytes
 
@@ -38,24 +37,15 @@ def unnamed_file(name: str, folder: str) -> int:
 def write_at(descriptor: int, pieces: Sequence[Any], offset: int, is_in_memory: bool) -> None:
     """Each piece is contiguous. Raises OSError where there is no room."""
     views = [memoryview(piece).cast("B") for piece in pieces]
-    if is_in_memory and sum(map(len, views)) >= _WORTH_MAPPING:
-        with suppress(OSError, ValueError):  # before Linux 5.14, or past the file's end
-            return _write_mapped(descriptor, views, offset)
+    length = sum(map(len, views))
+    if is_in_memory and (length >= _WORTH_MAPPING or huge_pages.starts_within(offset, length)):
+        with suppress(OSError):
+            return huge_pages.write(descriptor, views, offset)
     for first in range(0, len(views), _PIECES):
         length = sum(map(len, some := views[first : first + _PIECES]))
         if os.pwritev(descriptor, some, offset) != length:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         offset += length
-
-
-def _write_mapped(descriptor: int, views: list[memoryview], offset: int) -> None:
-    """`write` holds the file's lock while it gets fresh pages, so workers would take turns."""
-    skipped = offset % mmap.ALLOCATIONGRANULARITY
-    with mmap.mmap(descriptor, skipped + sum(map(len, views)), offset=offset - skipped) as memory:
-        memory.madvise(_POPULATE_WRITE)  # so that a lack of room is an error, and no signal
-        memory.seek(skipped)
-        for view in views:
-            memory.write(view)
 
 
 def open_held_by(pid: int, descriptor: int) -> int:
