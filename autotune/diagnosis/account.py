@@ -38,8 +38,12 @@ def _divided(seconds: float, blocked: float, profile: Sequence[Part]) -> list[Pa
     waiting = min(blocked, in_reading)  # the rest was spent in a transform, and stays its own
     slowest = max(reading, key=lambda part: part.seconds)
     is_named = slowest.name != READING and slowest.seconds >= waiting / 2
+    # The wait is named for the slowest part, so it comes out of that one first.
+    own = min(waiting, slowest.seconds) if is_named else 0.0
+    rest = [replace(p, seconds=p.seconds - own) if p is slowest else p for p in reading]
+    left = (in_reading - waiting) / (in_reading - own or 1)
     return [
         Part(f"waiting in {slowest.name}" if is_named else WAITING, "read", waiting),
-        *(replace(part, seconds=part.seconds * (1 - waiting / in_reading)) for part in reading),
+        *(replace(part, seconds=part.seconds * left) for part in rest),
         *(part for part in parts if part.kind != "read"),
     ]

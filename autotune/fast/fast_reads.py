@@ -265,6 +265,13 @@ class FastReads:
         return {name: count - self._counted.get(name, 0) for name, count in now.items()}
 
     @property
+    def answered_seconds(self) -> float:
+        """The CPU time that the calls would have taken, by the mean of those that were kept."""
+        if not (self.calls and (kept := self.calls.header().counts)["entries"]):
+            return 0.0
+        return self.call_counts()["hits"] * kept["microseconds"] / kept["entries"] / 1e6
+
+    @property
     def hit_share(self) -> float | None:
         """Of the reads, or else the calls, of all ranks that share the store."""
         if self.calls and not self.store:

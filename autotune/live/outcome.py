@@ -13,7 +13,7 @@ from autotune.live.run_directory import RunDirectory
 from autotune.live.shortcuts import LiveShortcuts
 from autotune.model.predictor import Predictor
 from autotune.schema.records import Finding, PooledResult, Program, Run, Settings, Workload
-from autotune.schema.units import format_rate
+from autotune.schema.units import format_rate, format_seconds
 from autotune.search.decision import Ranking
 from search_spaces.knobs import READ_KNOBS
 
@@ -75,8 +75,8 @@ def run_by_now(tuner: LiveTuner, best: PooledResult) -> Run:
 
 def program_of(tuner: LiveTuner) -> Program:
     """Its `seconds` are for `autotune run` to fill in."""
-    time = tuner.time
-    cost = time.own_seconds + lost_seconds(tuner.trials)
+    time, has_tried = tuner.time, any(trial.settings != tuner.given for trial in tuner.trials)
+    cost = time.own_seconds + (lost_seconds(tuner.trials) if has_tried else 0.0)
     return Program(0.0, time.loop_seconds, time.batches * _samples_per_batch(tuner), cost)
 
 
@@ -181,6 +181,8 @@ def _also_on(shortcuts: LiveShortcuts, best: PooledResult) -> Finding:
     message = f"It had {', '.join(knobs)} turned on, so no figure here is that of the plain loader."
     if hits is not None and not shortcuts.is_filling(None):
         message += f" The call cache has answered {hits:.0%} of the calls."
+        if shortcuts.untuned and (seconds := shortcuts.untuned.answered_seconds):
+            message += f" Those would have taken ~{format_seconds(seconds)} of CPU time."
         if before and (gain := best.samples_per_second / before) > NOTABLE_GAIN:
             message += (
                 f" The loop is now {gain:.1f}x as fast as while that filled, at"

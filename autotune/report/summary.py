@@ -1,12 +1,13 @@
 """What every form of the report says, as plain strings."""
 
 from dataclasses import dataclass
+from statistics import fmean
 
 from autotune.config import config_of
 from autotune.model.statistics import ratio_interval
 from autotune.report.export import statements
 from autotune.report.headline import about_the_comparison, about_the_program, headline
-from autotune.schema.records import Finding, PooledResult, RankResult, Run
+from autotune.schema.records import Finding, PooledResult, RankResult, Run, Timing
 from autotune.schema.units import MIB, format_bytes, format_rate, format_seconds, plural
 from autotune.schema.wording import printable
 from search_spaces.knobs import KNOBS
@@ -26,6 +27,7 @@ _NEXT = {
     "memory": "A higher limit would allow faster settings.",
 }
 _ALIKE = 0.03
+_KEEPS_UP = 0.15  # of its time, that the loop waits
 _NODES_SHOWN = 8
 _ALWAYS_SHOWN = ("batch_size", "num_workers", "prefetch_factor")
 
@@ -176,6 +178,8 @@ def _verdict(run: Run) -> str:
     if bound == "step" and timing and timing.other_loaders > timing.step:
         waits = format_seconds(timing.other_loaders)
         text = f"The job is bound by another loader, for which each step waits {waits}."
+    if bound in ("cores", "storage") and timing and _waits_at_the_start(run, timing):
+        text = "The job is bound by the first batch of each pass. After it, loading keeps up."
     if bound == "transfer" and not run.recommended.settings.num_workers:
         text = f"Workers would lose more by {BOUNDS[bound]} than they gain. {remedy}"
     if samples := run.workload.samples:
@@ -188,6 +192,16 @@ def _verdict(run: Run) -> str:
         text += f" An epoch takes {format_seconds(epoch)}"
         text += f", {format_seconds(saved)} less than before." if saved > 0.03 * epoch else "."
     return text
+
+
+def _waits_at_the_start(run: Run, timing: Timing) -> bool:
+    """As a short validation does."""
+    best, samples = run.recommended, run.workload.samples
+    if not (samples and best.settings.num_workers and timing.reads) or run.step == "none":
+        return False
+    start = timing.startup_seconds + fmean(map(sum, timing.reads))
+    waited = best.waiting * samples / best.samples_per_second
+    return timing.waiting < _KEEPS_UP < best.waiting and start > waited / 2
 
 
 def _breakdown(run: Run) -> str:

@@ -297,3 +297,16 @@ def test_a_files_bytes_count_once_for_all_its_rows():
         rows = [file["rows"][number] for number in range(40)]
     counted = store.header().counts["source_bytes"]
     assert counted == pytest.approx(os.path.getsize("e.h5"), abs=len(rows))
+
+
+def test_the_store_adds_up_what_its_calls_took(monkeypatch):
+    ticks = iter(range(100))
+    monkeypatch.setattr(answers, "thread_time", lambda: next(ticks) / 4)
+    write("a.png", 0)
+    time.sleep(0.03)
+    stage = LibraryStage(store := private_store(2**22), False)
+    with stage.opened(NO_READS):
+        for _ in range(3):
+            cv2.imread("a.png")
+    counts = store.header().counts
+    assert (counts["entries"], counts["hits"], counts["microseconds"]) == (1, 2, 250_000)

@@ -163,6 +163,7 @@ class Answers:
         began = thread_time()
         if is_kept := self.store.put(key, array, note, source_bytes):
             self.saved_seconds += seconds
+            self.store.counts["microseconds"] += round(1e6 * seconds)
             self.storing_seconds += thread_time() - began
             self.stored[name] += array.nbytes
         return is_kept

@@ -25,7 +25,8 @@ from autotune.platform import files, procfs
 from autotune.schema.units import MIB
 
 MAGIC, VERSION = b"loader-autotune/store\n\0\0", 1
-COUNTS = ("entries", "source_bytes", "hits", "new", "full", "too_recent", "damaged")
+# The last is the CPU time that the entries' calls took.
+COUNTS = ("entries", "source_bytes", "hits", "new", "full", "too_recent", "damaged", "microseconds")
 _HEADER = struct.Struct(f"<24s4q{len(COUNTS)}q")  # then: version, slots, capacity, end
 _HEADER_BYTES = 256
 _SLOT = struct.Struct("<2Q")  # half of a key, and where its entry is

@@ -43,3 +43,10 @@ def test_tiny_samples_that_fill_the_cores_are_not_bound_by_transfer():
     predictor = Predictor(trials, [three], three, Workload(), Limits(2, 2**30))
     ranking = Ranking(predictor, SearchPolicy())
     assert verdict.judge(ranking, predictor.pooled(three), None).bound == "cores"
+
+
+def test_a_function_that_only_waits_is_not_said_to_compute():
+    timing = Timing(1, 0, 1, 9, 1, 0, 0.5, reads=((0.4, 0.6),))
+    profile = [Part("sleep", "read", 6), Part("decode", "read", 4)]
+    found = {part.name: part.seconds for part in account([timing], profile, 0)}
+    assert found == pytest.approx({"waiting in sleep": 0.6, "sleep": 0, "decode": 0.4, "step": 0.5})

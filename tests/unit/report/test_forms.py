@@ -39,6 +39,22 @@ def test_the_verdict_is_told():
     )
 
 
+@pytest.mark.parametrize(
+    ("batches", "step", "is_told"), [(8, 1, True), (8, 0.5, False), (800, 1, False)]
+)
+def test_a_short_pass_is_bound_by_its_first_batch(batches, step, is_told):
+    run = saved("latency")
+    trial = next(t for t in run.trials if t.timing and t.settings == run.recommended.settings)
+    timing = replace(trial.timing, period=1, step=step, startup_seconds=1, reads=((0, 5),))
+    epoch = 6 + batches
+    best = replace(
+        run.recommended, samples_per_second=100 / epoch, waiting=1 - batches * step / epoch
+    )
+    workload, trials = replace(run.workload, samples=100), (replace(trial, timing=timing),)
+    report = text.plain_text(replace(run, recommended=best, workload=workload, trials=trials))
+    assert ("bound by the first batch" in report) == is_told != ("bound by storage" in report)
+
+
 def test_user_text_stays_text_in_markdown_and_notebooks():
     assert "\\<img" in text.markdown(hostile()) and "\\*a\\*" in text.markdown(hostile())
     assert "<img" not in Result(hostile(), None)._repr_html_()
