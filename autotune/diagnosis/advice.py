@@ -172,11 +172,12 @@ def on_heap(run: Run, write_cost: WriteCost | None) -> Iterator[Finding]:
 def on_threads(reads: ReadProfile) -> Iterator[Finding]:
     if reads.extra_threads > NOTABLE_THREADS:
         setting = reads.thread_setting
-        remedy = f"Set {setting} before Python starts" if setting else "Limit that library to one"
+        remedy = f"set {setting} before Python starts" if setting else "limit it to one"
         yield Finding(
             "oversubscribed-threads",
-            f"Reading a sample kept {1 + reads.extra_threads:.1f} cores busy: a library runs"
-            f" threads of its own, in every worker. {remedy}, then tune again.",
+            f"Reading a sample kept {1 + reads.extra_threads:.1f} cores busy, as it would in every"
+            f" worker. If the dataset starts threads, use fewer. If a library does, {remedy}. Then"
+            " tune again.",
         )
 
 

@@ -56,7 +56,8 @@ def conclude(run: Run, ranking: Ranking, evidence: Evidence) -> Run:
             run = replace(run, comparison=shown)
     if is_watched:
         timed = run.yours if run.given in predictor.timings else None
-        run = replace(run, verdict=verdict.judge(ranking, run.recommended, timed))
+        judged = verdict.judge(ranking, run.recommended, timed, evidence.reads.extra_threads)
+        run = replace(run, verdict=judged)
     evidence = replace(evidence, data=_with_gain_forgone(evidence.data, ranking, chosen))
     if not evidence.is_final:  # a training is waiting, and the rest is costly
         return replace(run, findings=diagnose(run, evidence, []))

@@ -12,7 +12,13 @@ MOSTLY, MAINLY = 0.7, 0.6
 NOTABLE_GAIN = 0.05
 
 
-def judge(ranking: Ranking, recommended: PooledResult, yours: PooledResult | None) -> Verdict:
+def judge(
+    ranking: Ranking,
+    recommended: PooledResult,
+    yours: PooledResult | None,
+    extra_threads: float = 0.0,
+) -> Verdict:
+    """`extra_threads` are the cores that a read keeps busy on other threads."""
     predictor = ranking.predictor
     size = recommended.settings.batch_size
     paces = [
@@ -29,6 +35,9 @@ def judge(ranking: Ranking, recommended: PooledResult, yours: PooledResult | Non
         bound = "memory"
     alike = yours and yours.settings.queued == recommended.settings.queued
     before = yours and (bound if alike else _bound(predictor, yours, is_best=False))
+    if extra_threads > MOSTLY:  # those are what it waits for
+        bound = "cores" if bound == "storage" else bound
+        before = "cores" if before == "storage" else before
     return Verdict(bound, before or None, ceiling)
 
 

@@ -15,7 +15,7 @@ from autotune.engine.stages import Stage, WorkerStart, staged_here, with_stages
 from autotune.loaders import torch_internals
 from autotune.loaders.patches import item_slot, patched, to
 from autotune.machine.limits import read_limits
-from autotune.platform import procfs
+from autotune.platform import procfs, system
 from autotune.schema.records import Settings
 
 POOL_SHARE = 0.5  # of the memory, where no forecast has held the queue to a limit
@@ -23,7 +23,7 @@ MakeIterator = Callable[[DataLoader], Iterator[Any]]
 
 
 def can_share_slots() -> bool:
-    return procfs.is_open_to_this_user()
+    return procfs.is_open_to_this_user() and not system.limits_addresses()
 
 
 class Passes:

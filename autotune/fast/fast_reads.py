@@ -7,6 +7,7 @@ import hashlib
 import logging
 import os
 import secrets
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
@@ -16,7 +17,7 @@ from torch.utils.data import DataLoader
 from autotune.engine.passes import MakeIterator, Passes
 from autotune.engine.stages import Stage
 from autotune.fast.calls.store import CallStore, lookups
-from autotune.fast.calls.store_files import kept_store, store_of_the_job
+from autotune.fast.calls.store_files import kept_store, private_store, store_of_the_job
 from autotune.fast.capacity import cache_capacity
 from autotune.fast.library_stage import LibraryStage
 from autotune.fast.options import FastOptions
@@ -65,7 +66,7 @@ class FastReads:
         """Unless it `waits`, passes go without the kernels until those are compiled."""
         self._waits, self._passes = waits, Passes(limits.memory if limits else None)
         self.calls: CallStore | None = None
-        self._counted: dict[str, int] = {}
+        self._tally: CallStore | None = None  # of this loader's calls
         self._has_prepared = self._has_tried_calls = False
         self.fast_options, self._limits = fast_options, limits
         self.found: Shortcuts | None = None
@@ -138,7 +139,7 @@ class FastReads:
             else:
                 job = _key_of(_job()) if limits.ranks > 1 else None
                 self.calls = store_of_the_job(self._room_for_calls(), job)
-            self._counted = self.calls.header().counts
+            self._tally = private_store(0, "tally")
         except OSError as error:
             log.warning("autotune: the call cache is off: %s", printable(str(error.strerror)))
 
@@ -179,6 +180,7 @@ class FastReads:
         vars(twin).update(
             is_frozen=True,
             calls=None,
+            _tally=None,
             _state=self._state,
             _passes=Passes(self._limits.memory if self._limits else None),
         )
@@ -232,7 +234,7 @@ class FastReads:
         stages: list[Stage] = []
         calls = self.calls if settings.call_cache else None
         if calls or settings.fast_transforms:
-            stages.append(LibraryStage(calls, settings.fast_transforms))
+            stages.append(LibraryStage(calls, settings.fast_transforms, calls and self._tally))
         if settings.changes_samples and (stage := self._sample_stage(loader, settings)):
             stages.append(stage)
         return self._passes.open(
@@ -259,21 +261,20 @@ class FastReads:
         saved = found.read_cpu + found.read_blocked - found.hit_cpu
         return objection(state.walk, saved * (loader.batch_size or found.batch_size))
 
-    def call_counts(self) -> dict[str, int]:
-        """Since this loader first used the store."""
-        now = self.calls.header().counts if self.calls else {}
-        return {name: count - self._counted.get(name, 0) for name, count in now.items()}
+    def call_counts(self) -> Counter[str]:
+        """Of this loader alone."""
+        return Counter(self._tally.header().counts if self.calls and self._tally else {})
 
     @property
     def answered_seconds(self) -> float:
         """The CPU time that the calls would have taken, by the mean of those that were kept."""
-        if not (self.calls and (kept := self.calls.header().counts)["entries"]):
-            return 0.0
-        return self.call_counts()["hits"] * kept["microseconds"] / kept["entries"] / 1e6
+        own = self.call_counts()
+        kept = own if own["entries"] or not self.calls else self.calls.header().counts
+        return own["hits"] * kept["microseconds"] / max(1, kept["entries"]) / 1e6
 
     @property
     def hit_share(self) -> float | None:
-        """Of the reads, or else the calls, of all ranks that share the store."""
+        """Of the reads of all ranks that share the store, or else of this loader's calls."""
         if self.calls and not self.store:
             counts = self.call_counts()
             return counts["hits"] / lookups(counts) if lookups(counts) else None

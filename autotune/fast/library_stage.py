@@ -26,7 +26,10 @@ CORE_WORDS = {"im", "frombytes"}  # by which code can hand an image's core to C 
 class LibraryStage(Stage):
     layer = Layer.LIBRARIES
 
-    def __init__(self, store: CallStore | None, has_kernels: bool) -> None:
+    def __init__(
+        self, store: CallStore | None, has_kernels: bool, tally: CallStore | None = None
+    ) -> None:
+        self._tally = tally
         self.answers = Answers(store) if store else None
         is_cached = partial(pillow.is_worth_keeping, self.answers) if self.answers else None
         self.pipelines = Pipelines(is_cached) if has_kernels else None
@@ -38,8 +41,9 @@ class LibraryStage(Stage):
         return LibraryStage, self.signature
 
     @property
-    def signature(self) -> tuple[CallStore | None, bool]:
-        return self.answers.store if self.answers else None, self.pipelines is not None
+    def signature(self) -> tuple[CallStore | None, bool, CallStore | None]:
+        store = self.answers.store if self.answers else None
+        return store, self.pipelines is not None, self._tally
 
     @contextmanager
     def opened(self, reads: Reads) -> Iterator[None]:
@@ -63,7 +67,7 @@ class LibraryStage(Stage):
         finally:
             if self.answers:
                 self.answers.decoded.clear()
-                self.answers.store.save_counts()
+                self.answers.store.save_counts(self._tally)
 
     def fetch(self, reads: Reads, request: object, inner: Fetch) -> object:
         with self.opened(reads):

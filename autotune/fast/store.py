@@ -1,12 +1,11 @@
 """Records by index, in one file that any number of processes read and append to. Linux only.
 
 The file is a header, then the offset of each index's record, then the records. Nothing is ever
-overwritten or evicted. It is read through a mapping.
+overwritten or evicted. It is read through a mapping, unless addresses are limited.
 """
 
 from __future__ import annotations
 
-import mmap
 import os
 import struct
 import weakref
@@ -16,7 +15,7 @@ from enum import IntEnum
 
 from autotune.fast import store_file
 from autotune.machine.limits import free_memory
-from autotune.platform import files
+from autotune.platform import files, procfs, system
 from autotune.schema.units import MIB
 
 ALIGNMENT = 16
@@ -44,10 +43,11 @@ class Field(IntEnum):
 class SampleStore:
     def __init__(self, descriptor: int, slots: int) -> None:
         self._descriptor, self.slots = descriptor, slots
-        weakref.finalize(self, os.close, descriptor)
-        self._bytes = memoryview(mmap.mmap(descriptor, 0, prot=mmap.PROT_READ))
+        weakref.finalize(self, files.close_in, os.getpid(), descriptor)
+        self._size, start = os.fstat(descriptor).st_size, _HEADER_BYTES + 8 * slots
+        self._bytes = files.map_to_read(descriptor, start if system.limits_addresses() else 0)
         self.header = self._bytes[:_HEADER_BYTES].cast("q")
-        self._offsets = self._bytes[_HEADER_BYTES : _HEADER_BYTES + 8 * slots].cast("q")
+        self._offsets = self._bytes[_HEADER_BYTES:start].cast("q")
 
     @classmethod
     def open(
@@ -88,10 +88,16 @@ class SampleStore:
         offset = self._offsets[index]
         if not NEVER < offset <= self.header[Field.END] - _ENTRY.size:
             return None
-        own_index, own_stamp, length = _ENTRY.unpack_from(self._bytes, offset)
+        own_index, own_stamp, length = _ENTRY.unpack(self._read(offset, _ENTRY.size))
         if own_index != index or own_stamp != stamp:
             return None
-        return self._bytes[offset + _ENTRY.size : offset + _ENTRY.size + length]
+        return self._read(offset + _ENTRY.size, length)
+
+    def _read(self, offset: int, length: int) -> memoryview:
+        if offset < len(self._bytes):
+            return self._bytes[offset : offset + length]
+        procfs.leave_out(length)  # or the read would seem to use a file that nobody knows
+        return memoryview(os.pread(self._descriptor, length, offset))
 
     def is_refused(self, index: int) -> bool:
         return self._offsets[index] == NEVER
@@ -126,7 +132,7 @@ class SampleStore:
         """Where to write, and how many of the records."""
         with files.locked(self._descriptor):
             start = end = self.header[Field.END]
-            limit, count = min(self.header[Field.CAPACITY], len(self._bytes)), 0
+            limit, count = min(self.header[Field.CAPACITY], self._size), 0
             while count < len(lengths) and end + _ENTRY.size + lengths[count] <= limit:
                 end, count = end + _ENTRY.size + lengths[count], count + 1
             least = self.header[Field.LEAST_FREE]

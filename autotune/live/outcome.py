@@ -13,7 +13,7 @@ from autotune.live.run_directory import RunDirectory
 from autotune.live.shortcuts import LiveShortcuts
 from autotune.model.predictor import Predictor
 from autotune.schema.records import Finding, PooledResult, Program, Run, Settings, Workload
-from autotune.schema.units import format_rate, format_seconds
+from autotune.schema.units import format_bytes, format_rate, format_seconds
 from autotune.search.decision import Ranking
 from search_spaces.knobs import READ_KNOBS
 
@@ -183,6 +183,8 @@ def _also_on(shortcuts: LiveShortcuts, best: PooledResult) -> Finding:
         message += f" The call cache has answered {hits:.0%} of the calls."
         if shortcuts.untuned and (seconds := shortcuts.untuned.answered_seconds):
             message += f" Those would have taken ~{format_seconds(seconds)} of CPU time."
+        if shortcuts.untuned and (size := shortcuts.untuned.call_counts()["bytes"]):
+            message += f" It has stored {format_bytes(size)} for this loader, not in the table."
         if before and (gain := best.samples_per_second / before) > NOTABLE_GAIN:
             message += (
                 f" The loop is now {gain:.1f}x as fast as while that filled, at"

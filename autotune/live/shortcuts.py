@@ -6,6 +6,7 @@ holes in it. The user's own settings run later, once the training can afford tha
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -77,7 +78,7 @@ class LiveShortcuts:
         """True if the workers that run are filling a store which is of no further use."""
         assert self.untuned
         keeps_calls = not is_tuned or "call_cache" in self.knobs
-        is_wasted = not keeps_calls and self.untuned.call_counts().get("new", 0) > 0
+        is_wasted = not keeps_calls and self.untuned.call_counts()["new"] > 0
         self.untuned.size_calls_anew(self._fast_options, keeps_calls)
         if is_tuned:
             self.untuned, self.untuned_knobs = None, ()
@@ -122,8 +123,8 @@ class LiveShortcuts:
     @property
     def answers_calls(self) -> bool:
         """Whether the untuned passes make calls that the store has, or has room for."""
-        counts = self.untuned.call_counts() if self.untuned else {}
-        return bool(counts) and counts["hits"] + counts["new"] > 0 and not counts["full"]
+        counts = self.untuned.call_counts() if self.untuned else Counter[str]()
+        return counts["hits"] + counts["new"] > 0 and not counts["full"]
 
     def is_filling(self, found: Shortcuts | None) -> bool:
         """Whether later epochs will find more in a cache than this one does."""

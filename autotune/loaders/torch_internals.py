@@ -114,8 +114,9 @@ class WatchedIterator(dataloader._MultiProcessingDataLoaderIter):
             self.on_wait([w.pid for w in self._workers if w.pid], waited)
         return outcome[1]
 
-    def _shutdown_workers(self) -> None:
-        if not getattr(self, "_shutdown", True) and not sys.is_finalizing():
+    def _shutdown_workers(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        """As Python ends, this module's names may be gone."""
+        if not (is_finalizing() or getattr(self, "_shutdown", True)):
             pids = [w.pid for w in self._workers if w.pid]
             self.around_shutdown(pids, super()._shutdown_workers)
 

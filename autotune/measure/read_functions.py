@@ -27,8 +27,8 @@ def time_by_function(read: Callable[[], object], left_out: str) -> dict[str | No
             return
         if frame.function in _ENTRIES and (name is None or is_users_file(file)):
             name, in_dataset = None, True
-        elif in_dataset and not frame.function.startswith(("<", "[")):
-            if name is None or (is_users_file(file) and not file.startswith(_OURS)):
+        elif in_dataset and not (frame.function.startswith(("<", "[")) or file.startswith(_OURS)):
+            if name is None or is_users_file(file):
                 name = _name_of(frame)
         if in_dataset:
             seconds[name] += frame.time - sum(child.time for child in frame.children)

@@ -2,9 +2,11 @@
 
 import ctypes
 import errno
+import mmap
 import os
 import socket
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +18,9 @@ OWN_PREFIX = "autotune-"  # of a file in memory that our processes mean to share
 _CLOSE_ON_EXEC = 1  # Linux's number
 _PIECES = 512  # that one system call takes
 _WORTH_MAPPING = 2**16  # bytes
+
+# A file's lock is the whole process's, and ends as any descriptor of that file is closed.
+_turn = threading.RLock()
 
 
 def memory_file(name: str) -> int:
@@ -57,26 +62,45 @@ def open_held_by(pid: int, descriptor: int) -> int:
     return own
 
 
+def _renew_the_turn() -> None:
+    """In a fork, whose other threads are gone."""
+    global _turn
+    _turn = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_the_turn)
+
+
 def close_in(owner: int, *descriptors: int) -> None:
     """For a finaliser. A fork may have put other files in their places."""
     for descriptor in descriptors if os.getpid() == owner else ():
-        os.close(descriptor)
+        with _turn:
+            os.close(descriptor)
+
+
+def map_to_read(descriptor: int, length: int = 0) -> memoryview:
+    """Keep it for as long as the file is locked now and then: it has a descriptor of its own."""
+    with _turn:
+        return memoryview(mmap.mmap(descriptor, length, prot=mmap.PROT_READ))
 
 
 @contextmanager
 def locked(descriptor: int) -> Iterator[None]:
-    """Against the other processes of this machine. The kernel frees it if its holder is killed."""
-    try:
-        os.lockf(descriptor, os.F_LOCK, 0)
-    except OSError:  # Lustre and others have no locks unless they are mounted with them
-        status = os.fstat(descriptor)
-        with named_lock(f"{OWN_PREFIX}{status.st_dev}-{status.st_ino}"):
+    """Against the other threads and processes of this machine. The kernel frees it if its holder
+    is killed."""
+    with _turn:
+        try:
+            os.lockf(descriptor, os.F_LOCK, 0)
+        except OSError:  # Lustre and others have no locks unless they are mounted with them
+            status = os.fstat(descriptor)
+            with named_lock(f"{OWN_PREFIX}{status.st_dev}-{status.st_ino}"):
+                yield
+            return
+        try:
             yield
-        return
-    try:
-        yield
-    finally:
-        os.lockf(descriptor, os.F_ULOCK, 0)
+        finally:
+            os.lockf(descriptor, os.F_ULOCK, 0)
 
 
 @contextmanager

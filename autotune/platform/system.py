@@ -37,6 +37,15 @@ def unused_descriptors() -> int | None:
     return None if allowed == resource.RLIM_INFINITY else allowed - open_handles()
 
 
+def limits_addresses() -> bool:
+    """As with `ulimit -v`. What a large mapping takes then, the program may lack."""
+    if sys.platform == "win32":
+        return False
+    import resource
+
+    return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+
+
 def allow_new_descriptors(is_allowed: bool) -> None:
     """While they are not, every attempt to open a file or a socket fails. For a fork."""
     import resource

@@ -5,15 +5,19 @@ import os
 import random
 import shutil
 import stat
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from torch.utils.data import DataLoader
 from typer.testing import CliRunner
 
 from autotune.cli import app
 from autotune.fast.calls.store_files import kept_store, private_store
 from autotune.platform import files
-from kit import FIXTURES, wait_for
+from autotune.state.files import UNTRUSTED, settled_signature_of
+from kit import FIXTURES, Rows, adaptive, wait_for
 
 
 def key(number):
@@ -57,6 +61,60 @@ def test_writers_that_are_killed_leave_no_torn_value(tmp_path, is_kept, monkeypa
             writer.kill()
             writer.join()
     assert whole_entries(store, numbers) > 100 and not store.counts["damaged"]
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_threads_of_two_processes_keep_every_entry(tmp_path, is_kept):
+    store = kept_store(str(tmp_path), 2**28) if is_kept else private_store(2**28)
+
+    def fill_and_read(first):
+        fill(store, range(first, 2400, 8))
+        return whole_entries(store, range(first, 2400, 8))
+
+    def on_threads(firsts):
+        with ThreadPoolExecutor(4) as pool:
+            assert sum(pool.map(fill_and_read, firsts)) == 1200
+
+    other = multiprocessing.Process(target=on_threads, args=(range(4),))
+    other.start()
+    on_threads(range(4, 8))
+    other.join()
+    assert whole_entries(store, range(2400)) == 2400
+
+
+def test_a_fork_does_not_inherit_another_threads_turn():
+    store, is_held, is_forked = private_store(2**20), threading.Event(), threading.Event()
+
+    def hold():
+        with files.locked(store._descriptor):
+            is_held.set()
+            is_forked.wait()
+
+    threading.Thread(target=hold).start()
+    is_held.wait()
+    writer = multiprocessing.Process(target=fill, args=(store, range(3)))
+    writer.start()
+    is_forked.set()
+    writer.join()
+    assert whole_entries(store, range(3)) == 3
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_each_loader_counts_its_own_calls(tmp_path, workers):
+    np.savez_compressed(file := tmp_path / "a.npz", **{f"r{n}": np.ones(2**18) for n in range(6)})
+    wait_for(lambda: settled_signature_of(str(file), waits=False) != UNTRUSTED)
+    space = {"call_cache": True}
+    loaders = [
+        adaptive(DataLoader(Rows(rows, read), num_workers=workers, in_order=False), space=space)
+        for rows, read in (
+            (4, lambda index: np.load(file)[f"r{index}"][0]),
+            (2, lambda index: np.load(file)[f"r{4 + index}"][0]),
+        )
+    ]
+    for loader in (*loaders, *loaders, loaders[0]):
+        list(loader)
+    counts = [loader._autotune_tuner.shortcuts.untuned.call_counts() for loader in loaders]
+    assert [(one["new"], one["hits"]) for one in counts] == [(4, 8), (2, 2)]
 
 
 @pytest.mark.parametrize("seed", range(5))

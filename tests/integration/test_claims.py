@@ -9,6 +9,7 @@ from fast_kit import Compose
 from torch.utils.data import ConcatDataset, DataLoader, Subset, get_worker_info
 
 import autotune
+from autotune.loaders.patches import Call
 from autotune.result import load_run
 from kit import Slow, cli, slow_loader, tune, write
 
@@ -68,6 +69,15 @@ def test_the_slow_function_of_a_read_is_named():
             return torch.tensor(download(index))
 
     assert slowest_part(Remote()).name == "waiting in download"
+
+
+def test_our_own_wrapper_of_a_call_is_not_named():
+    class Wrapped(Slow):
+        def __getitem__(self, index):
+            Call(time.sleep, lambda usual, seconds: usual(seconds))(0.02)
+            return index
+
+    assert "Call" not in slowest_part(Wrapped()).name
 
 
 def test_a_gain_is_stated_only_where_both_sides_ran_with_the_step(run_step):

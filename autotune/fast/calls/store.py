@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import math
-import mmap
 import os
 import secrets
 import struct
@@ -21,12 +20,20 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from autotune.machine.limits import free_memory
-from autotune.platform import files, procfs
+from autotune.platform import files, procfs, system
 from autotune.schema.units import MIB
 
 MAGIC, VERSION = b"loader-autotune/store\n\0\0", 1
-# The last is the CPU time that the entries' calls took.
-COUNTS = ("entries", "source_bytes", "hits", "new", "full", "too_recent", "damaged", "microseconds")
+COUNTS: tuple[str, ...] = (
+    "entries",
+    "source_bytes",
+    "hits",
+    "new",
+    "full",
+    "too_recent",
+    "damaged",
+)
+COUNTS += ("microseconds", "bytes")  # the CPU time of the entries' calls, and their results' size
 _HEADER = struct.Struct(f"<24s4q{len(COUNTS)}q")  # then: version, slots, capacity, end
 _HEADER_BYTES = 256
 _SLOT = struct.Struct("<2Q")  # half of a key, and where its entry is
@@ -81,7 +88,7 @@ class CallStore:
         self.run = run or (secrets.randbits(32) if is_kept else 1)  # the same in its workers
         self._descriptor, self.is_kept, self._least_free = descriptor, is_kept, least_free
         weakref.finalize(self, files.close_in, os.getpid(), descriptor)
-        self._slots, self._mapped = self.header().slots, memoryview(b"")
+        self._slots, self._mapped = self.header().slots, [memoryview(b"")]  # the largest last
         self.counts: Counter[str] = Counter()  # of this process, until `save_counts`
         self.is_full = False  # as far as this process knows
         self._room = self._capacity = 0  # that this process has given it, and last saw in all
@@ -145,11 +152,12 @@ class CallStore:
     def _array(self, shape: list[int], kind: str, length: int, offset: int) -> np.ndarray:
         if length != math.prod(shape) * np.dtype(kind).itemsize:
             raise ValueError
-        if not self.is_kept and offset + length > len(self._mapped):
-            with suppress(OSError):  # under a limit on the address space
-                self._mapped = memoryview(mmap.mmap(self._descriptor, 0, prot=mmap.PROT_READ))
-        if offset + length <= len(self._mapped):
-            return np.ndarray(shape, kind, self._mapped[offset : offset + length])
+        end = offset + length
+        if end > len(self._mapped[-1]) and not (self.is_kept or system.limits_addresses()):
+            with suppress(OSError):
+                self._mapped.append(files.map_to_read(self._descriptor))
+        if end <= len(mapped := self._mapped[-1]):
+            return np.ndarray(shape, kind, mapped[offset:end])
         array = np.empty(shape, kind)
         content = array.reshape(-1).view(np.uint8).data
         procfs.leave_out(read := os.preadv(self._descriptor, [content], offset))
@@ -176,7 +184,7 @@ class CallStore:
             self.is_full = len(text) <= _NOTE_BYTES
             self.counts["full"] += 1
             return False
-        self.counts.update(new=1, entries=1, source_bytes=source_bytes)
+        self.counts.update(new=1, entries=1, source_bytes=source_bytes, bytes=array.nbytes)
         return True
 
     def _reserve(self, length: int) -> int:
@@ -192,10 +200,14 @@ class CallStore:
             self._save(header._replace(end=end))
             return header.end
 
-    def save_counts(self) -> None:
+    def save_counts(self, tally: CallStore | None = None) -> None:
+        """`tally` is a store with no room, which counts for one of this one's users."""
         counts, self.counts = self.counts, Counter()
         if not counts:
             return
+        if tally:
+            tally.counts = counts
+            tally.save_counts()
         with suppress(OSError), files.locked(self._descriptor):
             header = self.header()
             self.is_full &= header.capacity <= self._capacity

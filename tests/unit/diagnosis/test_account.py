@@ -50,3 +50,13 @@ def test_a_function_that_only_waits_is_not_said_to_compute():
     profile = [Part("sleep", "read", 6), Part("decode", "read", 4)]
     found = {part.name: part.seconds for part in account([timing], profile, 0)}
     assert found == pytest.approx({"waiting in sleep": 0.6, "sleep": 0, "decode": 0.4, "step": 0.5})
+
+
+@pytest.mark.parametrize(("extra_threads", "bound"), [(0.1, "storage"), (1.5, "cores")])
+def test_a_read_that_waits_for_its_own_threads_is_not_bound_by_storage(extra_threads, bound):
+    alone, timing = Settings(4), Timing(40, 0.01, 4, 99, 0.1, 0.09, 0.01, reads=((0.01, 0.08),))
+    predictor = Predictor(
+        [Trial(alone, "confirm", 1, "real", timing)], [alone], alone, Workload(), Limits(2, 2**30)
+    )
+    ranking = Ranking(predictor, SearchPolicy())
+    assert verdict.judge(ranking, predictor.pooled(alone), None, extra_threads).bound == bound
