@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -70,6 +71,8 @@ class LibraryStage(Stage):
                 self.answers.store.save_counts(self._tally)
 
     def fetch(self, reads: Reads, request: object, inner: Fetch) -> object:
+        if threading.current_thread() is not threading.main_thread():
+            return inner(request)  # the patches of two threads would end out of turn
         with self.opened(reads):
             batch = inner(request)
             if (

@@ -53,8 +53,14 @@ def run_of(tuner: LiveTuner, ranking: Ranking, best: PooledResult) -> Run:
         trials=tuple(tuner.trials),
         others=tuple(_timed(tuner, predictor, result) for result in others),
     )
+    found = (*urgent_findings(tuner, best), *_about_the_draws(tuner))
+    if best.settings.is_fast and not (
+        best.settings.num_workers or tuner.passes.is_on_the_main_thread
+    ):
+        run = replace(run, cache=None, workload=replace(run.workload, shortcuts=None))
+        found += (ON_A_THREAD,)
     seen = Evidence(
-        (*urgent_findings(tuner, best), *_about_the_draws(tuner)),
+        found,
         reads=profile.reads,
         epoch_hook=profile.epoch_hook,
         is_final=tuner.settled,
@@ -198,4 +204,9 @@ NO_LATER_WORKERS = Finding(
     "Workers were not tried: the first reads did not promise a gain, and reads in this process open"
     " or keep something that later workers would inherit. Give the loader a worker yourself: the"
     " count is then tuned from there.",
+)
+ON_A_THREAD = Finding(
+    "not-cached",
+    "No cache or kernel is in use: this loader has no workers, and is read on another thread than"
+    " the main one. Give it a worker.",
 )

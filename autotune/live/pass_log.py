@@ -1,6 +1,7 @@
 """What the passes over one loader have done. Only their iterators write it."""
 
 import math
+import threading
 from collections import deque
 
 from autotune.schema.records import Settings
@@ -10,6 +11,7 @@ BRIEF_PASSES = 2  # in a row that were left at once, after which the next is exp
 
 class PassLog:
     def __init__(self) -> None:
+        self.is_on_the_main_thread = True  # the last one
         self.count = 0
         self.in_use: Settings | None = None  # which may lag behind what the tuner wants
         self.reads_are_random = False
@@ -17,6 +19,7 @@ class PassLog:
         self._lengths: deque[int] = deque(maxlen=BRIEF_PASSES + 1)  # the last is open
 
     def begin(self) -> None:
+        self.is_on_the_main_thread = threading.current_thread() is threading.main_thread()
         self._lengths.append(0)
         self.count += 1
 

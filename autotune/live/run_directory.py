@@ -136,7 +136,12 @@ class RunDirectory:
 
     def reports(self) -> list[LoaderReport]:
         """The training loader's first."""
-        return sorted(self._read_all("[0-9]*"), key=lambda report: report.role, reverse=True)
+
+        def weight(report: LoaderReport) -> tuple[Role, float]:
+            """Of two streams, it is the one that gave more."""
+            return report.role, report.run.program.samples if report.run.program else 0
+
+        return sorted(self._read_all("[0-9]*"), key=weight, reverse=True)
 
     def write_order(self, order: TrialOrder) -> None:
         self.write("order", order)

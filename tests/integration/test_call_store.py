@@ -10,11 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from numpy.lib.npyio import NpzFile
 from torch.utils.data import DataLoader
 from typer.testing import CliRunner
 
 from autotune.cli import app
 from autotune.fast.calls.store_files import kept_store, private_store
+from autotune.fast.library_stage import LibraryStage
 from autotune.platform import files
 from autotune.state.files import UNTRUSTED, settled_signature_of
 from kit import FIXTURES, Rows, adaptive, wait_for
@@ -156,3 +158,20 @@ def test_a_full_store_fills_on_once_it_has_grown():
     store.save_counts()
     fill(store, range(200))
     assert not store.is_full and whole_entries(store, range(200)) == 200
+
+
+def test_loaders_on_two_threads_leave_no_patch_behind():
+    usual, both = vars(NpzFile)["__getitem__"], threading.Barrier(2)
+    stages = [LibraryStage(private_store(2**20), False) for _ in range(2)]
+    is_in, is_out = threading.Event(), threading.Event()
+
+    def first():  # it begins first, and ends first
+        stages[0].fetch(loader, None, lambda _: (is_in.set(), both.wait()))
+        is_out.set()
+
+    loader, thread = DataLoader([0]), threading.Thread(target=first)
+    thread.start()
+    is_in.wait()
+    stages[1].fetch(loader, None, lambda _: (both.wait(), is_out.wait()))
+    thread.join()
+    assert vars(NpzFile)["__getitem__"] is usual

@@ -215,6 +215,31 @@ def test_a_loader_that_keeps_its_iterator_gets_a_report_under_fast(tmp_path):
 
 
 @pytest.mark.programs
+def test_of_two_streams_the_longer_is_the_training_one(tmp_path):
+    script = """
+        import kit
+        for length, size in ((40, 2), (240, 8), (60, 4)):
+            list(kit.DataLoader(kit.Stream(length), size))
+    """
+    assert recorded(tmp_path, script)[0].given.batch_size == 8
+
+
+@pytest.mark.programs
+def test_a_cache_that_a_thread_cannot_use_is_not_claimed(tmp_path):
+    script = """
+        import kit, threading
+        loader = kit.DataLoader(kit.Slow(200), 4)
+        (thread := threading.Thread(target=lambda: [list(loader) for _ in range(3)])).start()
+        thread.join()
+    """
+    run, done = recorded(
+        tmp_path, script, "--set", "num_workers=keep", "--set", "sample_cache=true"
+    )
+    assert "The cache keeps" not in done.stderr
+    assert any("another thread" in finding.message for finding in run.findings)
+
+
+@pytest.mark.programs
 def test_a_short_loader_that_is_stopped_at_its_length_gets_a_report(tmp_path):
     script = """
         import itertools, kit
