@@ -1,4 +1,4 @@
-"""What `autotune run` costs a one-minute program that has nothing to gain.
+"""What `autotune run --space fast` costs a one-minute program that has nothing to gain.
 
 python benchmarks/idle_cost.py [ROUNDS]
 """
@@ -24,7 +24,7 @@ def seconds(*before: str) -> float:
 
 
 if __name__ == "__main__":
-    under = (sys.executable, "-m", "autotune", "run", "--")
+    under = (sys.executable, "-m", "autotune", "run", "--space", "fast", "--")
     rounds = [(seconds(), seconds(*under)) for _ in range(int(sys.argv[1]) if sys.argv[1:] else 3)]
     plain, tuned = map(statistics.median, zip(*rounds, strict=True))
-    print(f"{plain:.1f} s plain, {tuned:.1f} s under `autotune run`: {tuned / plain - 1:+.1%}")
+    print(f"{plain:.1f} s plain, {tuned:.1f} s under it: {tuned / plain - 1:+.1%}")

@@ -12,7 +12,6 @@ import pickle
 import random
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
@@ -23,6 +22,7 @@ from torch.utils import data
 from autotune.loaders.batches import digest
 from autotune.loaders.index_plan import Entry
 from autotune.platform import system
+from autotune.platform.signal_errors import suppress
 from autotune.process.isolation import silence_output
 from autotune.process.quarantine import Quarantine
 from autotune.process.quiet_context import QuietContext

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import DataLoader, IterDataPipe
@@ -16,6 +15,7 @@ from autotune.loaders import torch_internals
 from autotune.loaders.patches import item_slot, patched, to
 from autotune.machine.limits import read_limits
 from autotune.platform import procfs, system
+from autotune.platform.signal_errors import suppress
 from autotune.schema.records import Settings
 
 POOL_SHARE = 0.5  # of the memory, where no forecast has held the queue to a limit

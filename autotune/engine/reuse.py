@@ -12,7 +12,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -21,12 +20,15 @@ from autotune.engine.stages import Layer, Stage, WorkerStart, with_stages
 from autotune.engine.starting_point import SAVED_SECONDS, StartingPoint
 from autotune.loaders import rng, torch_internals
 from autotune.loaders.rebuild import stock_copy
+from autotune.platform import system
+from autotune.platform.signal_errors import suppress
 from autotune.process.open_files import release_locks_and_ports
 from autotune.state.snapshot import CHECK_SHARE
 from autotune.state.values import are_equal
 
 IDLE_SECONDS = 30.0  # after which they end: they hold memory, and the program's pipes
 STRIKES = 2  # passes in a row whose workers were of no further use
+DESCRIPTORS = 4  # that the program holds for an idle worker
 Start = Callable[[DataLoader], Iterator[Any]]
 
 
@@ -104,6 +106,7 @@ class KeptWorkers:
             crew.stop()
         if (
             self._strikes >= STRIKES
+            or not system.can_spare(DESCRIPTORS * loader.num_workers)
             or not (point := StartingPoint(loader, _users_init(loader))).memory
         ):
             return start(loader)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Callable
-from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -17,6 +16,7 @@ import torch
 from autotune.engine.stages import Fetch, Layer, Stage
 from autotune.loaders.torch_internals import is_plain_tensor
 from autotune.platform.layouts import memory_at
+from autotune.platform.signal_errors import suppress
 from autotune.state.walk import Reads
 
 SMALL_BATCH = 2**19  # bytes, up to which a batch goes through the worker's pipe

@@ -6,12 +6,12 @@ workers, and frees the slot once nothing can see its batch any more.
 
 from __future__ import annotations
 
+import errno
 import mmap
 import os
 import secrets
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -22,7 +22,8 @@ from autotune.engine.sending import ALIGNMENT, Arriving, Packer, Part, TooLarge,
 from autotune.engine.stages import Fetch, Layer, Stage
 from autotune.loaders import torch_internals
 from autotune.loaders.patches import calls_to, item_slot, patched
-from autotune.platform import allocator, files, layouts
+from autotune.platform import allocator, files, layouts, system
+from autotune.platform.signal_errors import raise_if_from_a_handler, suppress
 from autotune.schema.units import GIB
 from autotune.state.walk import Reads
 
@@ -65,13 +66,16 @@ class SlotPool:
         _pools[self.name] = self
 
     def stage(self, workers: int, prefetch: int) -> SlotSending:
-        """Call `lend` with the iterator whose workers get it."""
+        """Call `lend` with the iterator whose workers get it. Raises OSError where descriptors
+        are scarce."""
         self._loans = [loan for loan in self._loans if torch_internals.has_workers(loan[0]())]
         lent = {slot for _, stage in self._loans for lane in stage.lanes for slot in lane}
         count = workers * (prefetch + SPARE)
         slots = [slot for slot in range(min(MAX_SLOTS, count + len(lent))) if slot not in lent][
             :count
         ]
+        if not system.can_spare(2 * len(set(slots) - self._files.keys())):  # a mapping has its own
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         for slot in slots:
             if slot not in self._held and self._states.memory[slot] == BUSY:
                 self._states.memory[slot] = FREE  # its batch never came
@@ -166,6 +170,7 @@ class SlotSending(Stage):
             packer.dump(batch)
             skeleton = filling.append(packer.file.getvalue())
         except Exception:  # torch says in its own way what is wrong with it
+            raise_if_from_a_handler()
             return batch
         finally:
             filling.close()

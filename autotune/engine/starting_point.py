@@ -5,13 +5,13 @@ from __future__ import annotations
 import gc
 import io
 import os
-from contextlib import suppress
 
 import torch
 
 from autotune.loaders import rng
 from autotune.loaders.native_rng import NATIVE_GENERATORS
 from autotune.platform import procfs
+from autotune.platform.signal_errors import suppress
 from autotune.state import libraries
 from autotune.state.probes import Place
 from autotune.state.snapshot import Snapshot, objection

@@ -7,7 +7,6 @@ import os
 import random
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from statistics import median
 from time import perf_counter, process_time
 from typing import Any, NamedTuple, TypeVar
@@ -25,6 +24,7 @@ from autotune.loaders import rng
 from autotune.loaders.batches import exact_digest
 from autotune.platform import system
 from autotune.platform.procfs import run_queue_clock
+from autotune.platform.signal_errors import suppress
 from autotune.process.failures import failure_of
 from autotune.schema.records import Shortcuts
 from autotune.state.snapshot import Snapshot

@@ -31,6 +31,7 @@ from autotune.loaders.describe import length_of
 from autotune.machine.clock import SYSTEM_CLOCK
 from autotune.machine.limits import read_limits
 from autotune.platform import system
+from autotune.platform.signal_errors import raise_if_from_a_handler
 from autotune.process.supervisor import Supervisor
 from autotune.schema.records import Limits, Settings, Shortcuts
 from autotune.schema.wording import printable
@@ -141,6 +142,7 @@ class FastReads:
                 self.calls = store_of_the_job(self._room_for_calls(), job)
             self._tally = private_store(0, "tally")
         except OSError as error:
+            raise_if_from_a_handler()
             log.warning("autotune: the call cache is off: %s", printable(str(error.strerror)))
 
     def _prepare_samples(self, loader: DataLoader, settings: Settings) -> None:
@@ -224,6 +226,7 @@ class FastReads:
                 key, found.rows, room, self.fast_options.folder, found.ranks
             )
         except OSError as error:
+            raise_if_from_a_handler()
             self._turn_off(f"its file cannot be made ({error.strerror})")
         self._epochs = 0
 

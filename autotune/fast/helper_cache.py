@@ -14,6 +14,7 @@ from autotune.fast.pipelines import helpers_of, standing_in
 from autotune.fast.randomness import Draws
 from autotune.fast.state import DatasetState
 from autotune.fast.store import SampleStore
+from autotune.platform.signal_errors import raise_if_from_a_handler
 from autotune.state.trace import Inputs
 from autotune.state.values import digest, is_plain
 
@@ -65,6 +66,7 @@ class HelperCache:
         try:
             fresh = None if draws.happened or inputs.drew else b"".join(codec.encode(result))
         except Exception:
+            raise_if_from_a_handler()
             fresh = None
         if record:
             self.checks_due -= 1

@@ -18,10 +18,11 @@ from autotune.fast.calls.cache import call_patches
 from autotune.fast.calls.store import CallStore
 from autotune.fast.kernels.pipelines import Pipelines
 from autotune.loaders.batches import leaves
-from autotune.loaders.patches import Patch, Slot, patched
+from autotune.loaders.patches import Patch, Slot, patched, sending_originals
 from autotune.state.walk import Reads, ReadWalk
 
 CORE_WORDS = {"im", "frombytes"}  # by which code can hand an image's core to C without loading it
+PADDED = "RGBX"  # shows the spare byte of each pixel, which differs in our images
 
 
 class LibraryStage(Stage):
@@ -36,7 +37,7 @@ class LibraryStage(Stage):
         self.pipelines = Pipelines(is_cached) if has_kernels else None
         self._aliases: list[Slot] | None = None  # such as the user's `from cv2 import imread`
         self._patches: list[Patch] = []
-        self._modules = 0
+        self._modules, self._sees_padding = 0, False
 
     def __reduce__(self) -> tuple[object, ...]:
         return LibraryStage, self.signature
@@ -50,16 +51,7 @@ class LibraryStage(Stage):
     def opened(self, reads: Reads) -> Iterator[None]:
         """Around the reads of one batch."""
         if self._modules != len(sys.modules):  # a read may import its library
-            self._modules, self._patches = (
-                len(sys.modules),
-                self.pipelines.patches() if self.pipelines else [],
-            )
-            if self.answers:
-                if self._aliases is None:
-                    walk = ReadWalk(reads, in_a_fork=True)
-                    self._aliases = walk.functions
-                    self.answers.looks_inside_images = bool(CORE_WORDS & walk.code.users_names)
-                self._patches += call_patches(self.answers, self._aliases)
+            self._modules, self._patches = len(sys.modules), self._patches_for(reads)
         if self.pipelines:
             self.pipelines.begin_batch()
         try:
@@ -69,6 +61,20 @@ class LibraryStage(Stage):
             if self.answers:
                 self.answers.decoded.clear()
                 self.answers.store.save_counts(self._tally)
+
+    def _patches_for(self, reads: Reads) -> list[Patch]:
+        if not (self.answers or self.pipelines):
+            return []
+        if self._aliases is None:
+            walk = ReadWalk(reads, in_a_fork=True)
+            self._aliases, self._sees_padding = walk.functions, PADDED in walk.code.names
+            if self.answers:
+                self.answers.looks_inside_images = bool(CORE_WORDS & walk.code.users_names)
+        if self._sees_padding:
+            return []
+        patches = self.pipelines.patches() if self.pipelines else []
+        patches += call_patches(self.answers, self._aliases) if self.answers else []
+        return patches if get_worker_info() else [*patches, sending_originals()]
 
     def fetch(self, reads: Reads, request: object, inner: Fetch) -> object:
         if threading.current_thread() is not threading.main_thread():

@@ -10,6 +10,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from autotune.platform.signal_errors import raise_if_from_a_handler
+
 PIXEL_BYTES = {"L": 1, "RGB": 4, "RGBA": 4, "CMYK": 4}
 
 
@@ -104,4 +106,5 @@ def work_here() -> bool:
         twin.putpixel((0, 0), (7, 7, 7))
         return array[1, 2, 2] == 17 and twin.tobytes() == bytes([7, 7, 7, *range(3, 18)])
     except Exception:
+        raise_if_from_a_handler()
         return False

@@ -6,6 +6,7 @@ import os
 import random
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +15,7 @@ from autotune.loaders import rng
 from autotune.loaders.patches import class_slot, item_slot, patched, to
 from autotune.loaders.reachable import is_users
 
-READ_THREAD = "autotune-read"
+_HANDING_OVER = {f"multiprocessing.{name}" for name in ("queues", "resource_sharer", "connection")}
 _known_states: dict[int, tuple[object, rng.State]] = {}  # of the global generators, by raw state
 
 
@@ -40,6 +41,12 @@ def entropy_from(source: Callable[[int], bytes]) -> Iterator[None]:
         yield
 
 
+def _is_handing_a_batch_over() -> bool:
+    """Any other thread may be working for the read."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_globals.get("__name__") in _HANDING_OVER for frame, _ in frames)
+
+
 def _state_of(generator: rng.Generator, raw_state: object) -> rng.State:
     """Getting it takes far longer than seeing that it has not moved."""
     if _known_states.get(id(generator), (None,))[0] != raw_state:
@@ -62,9 +69,8 @@ class Draws:
         system, reader = os.urandom, threading.current_thread()
 
         def noted(count: int) -> bytes:
-            # A worker's other threads take entropy to hand its batches over.
-            thread = threading.current_thread()
-            self._took_entropy |= thread is reader or thread.name.startswith(READ_THREAD)
+            if threading.current_thread() is reader or not _is_handing_a_batch_over():
+                self._took_entropy = True
             return system(count)
 
         with entropy_from(noted):

@@ -20,13 +20,13 @@ from autotune.fast.checked_store import CheckedStore
 from autotune.fast.cut import Cut, are_alike, read_one
 from autotune.fast.deferred import NeedsTheResult
 from autotune.fast.helper_cache import HelperCache
-from autotune.fast.randomness import READ_THREAD, Draws
+from autotune.fast.randomness import Draws
 from autotune.fast.state import DatasetState
 from autotune.fast.store import Field, Pieces, SampleStore
 from autotune.loaders.batches import shapes_in
 from autotune.loaders.describe import reads_whole_batches
 from autotune.loaders.native_rng import NUMBA
-from autotune.process.interrupts import is_from_a_signal_handler
+from autotune.platform.signal_errors import is_from_a_signal_handler
 from autotune.schema.records import Settings, Shortcuts
 from autotune.state.trace import Inputs, Stopped, pass_on
 from autotune.state.walk import Reads
@@ -283,7 +283,7 @@ class Reader:
         side_by_side = self._threads > 1 and len(rest) > 1
         undo_writes = self._state.undoing()
         if side_by_side and not self._pool:
-            self._pool = ThreadPoolExecutor(self._threads, READ_THREAD)
+            self._pool = ThreadPoolExecutor(self._threads, "autotune-read")
         with self._opened(draws):
             if side_by_side and self._pool:
                 records = [*first, *self._pool.map(self._record, rest)]

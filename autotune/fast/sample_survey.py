@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import logging
 import math
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from multiprocessing.managers import BaseProxy
@@ -27,6 +26,7 @@ from autotune.loaders.batches import identified_in, size_of
 from autotune.loaders.describe import length_of
 from autotune.loaders.reachable import reachable
 from autotune.platform import system
+from autotune.platform.signal_errors import suppress
 from autotune.process.messages import MessageFile
 from autotune.schema.records import NO_WAITS, Limits, Shortcuts
 from autotune.state.probes import outermost

@@ -10,12 +10,12 @@ import os
 import struct
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from enum import IntEnum
 
 from autotune.fast import store_file
 from autotune.machine.limits import free_memory
 from autotune.platform import files, procfs, system
+from autotune.platform.signal_errors import raise_if_from_a_handler, suppress
 from autotune.schema.units import MIB
 
 ALIGNMENT = 16
@@ -126,6 +126,7 @@ class SampleStore:
                 offset += _ENTRY.size + length
             self.add(HELD=new)
         except OSError:
+            raise_if_from_a_handler()
             self.add(IS_FULL=1)
 
     def _reserve(self, lengths: list[int]) -> tuple[int, int]:
@@ -167,4 +168,5 @@ def _reopen(pid: int, descriptor: int, slots: int) -> SampleStore | None:
     try:
         return SampleStore(files.open_held_by(pid, descriptor), slots)
     except OSError:
+        raise_if_from_a_handler()
         return None

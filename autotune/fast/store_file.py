@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from autotune.platform import files, procfs
+from autotune.platform.signal_errors import suppress
 
 
 def create(name: str, folder: str | None) -> int:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -24,6 +23,7 @@ from autotune.loaders import torch_internals
 from autotune.loaders.describe import length_of
 from autotune.loaders.rebuild import stock_copy
 from autotune.platform import system
+from autotune.platform.signal_errors import suppress
 from autotune.process.messages import MessageFile
 from autotune.process.supervisor import Supervisor
 from autotune.schema.records import Failure, Limits, Shortcuts

@@ -22,8 +22,8 @@ from autotune.loaders.torch_internals import index_sampler
 from autotune.machine.clock import Clock
 from autotune.machine.device import device_in_use
 from autotune.measure.estimate import WARM_UP_STEPS
+from autotune.platform.signal_errors import is_from_a_signal_handler
 from autotune.process.failures import EmptyLoader, failure_of
-from autotune.process.interrupts import is_from_a_signal_handler
 from autotune.schema.records import Failure, Trial
 
 POLL_SECONDS = 0.02

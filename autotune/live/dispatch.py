@@ -23,8 +23,8 @@ from autotune.loaders.rebuild import is_stateful, settings_of, stock_copy
 from autotune.loaders.torch_internals import index_sampler
 from autotune.machine.ranks import number_in_environment, process_group
 from autotune.platform import system
+from autotune.platform.signal_errors import is_from_a_signal_handler
 from autotune.process.failures import failure_of
-from autotune.process.interrupts import is_from_a_signal_handler
 from autotune.schema.records import Workload
 
 log = logging.getLogger(__name__)

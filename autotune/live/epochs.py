@@ -24,7 +24,7 @@ from autotune.loaders.index_plan import Entry, IndexPlan
 from autotune.loaders.rebuild import stock_copy
 from autotune.loaders.torch_internals import Restartable, index_sampler
 from autotune.machine.ranks import this_rank
-from autotune.process.interrupts import is_from_a_signal_handler
+from autotune.platform.signal_errors import is_from_a_signal_handler
 from autotune.schema.records import Settings
 from autotune.schema.wording import describe_settings
 from autotune.state.walk import ReadWalk

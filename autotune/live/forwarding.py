@@ -7,8 +7,8 @@ from typing import Any
 from autotune.live.announce import say
 from autotune.live.tuner import LiveTuner
 from autotune.live.watch import Diverged
+from autotune.platform.signal_errors import is_from_a_signal_handler
 from autotune.process.failures import failure_of
-from autotune.process.interrupts import is_from_a_signal_handler
 
 
 class Forwarding(Iterator[object]):

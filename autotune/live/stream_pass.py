@@ -24,7 +24,7 @@ from autotune.live.tuner import LiveTuner
 from autotune.loaders.batches import size_of
 from autotune.loaders.describe import length_of
 from autotune.loaders.rebuild import rebuild, stock_copy
-from autotune.process.interrupts import is_from_a_signal_handler
+from autotune.platform.signal_errors import is_from_a_signal_handler
 from autotune.schema.records import Settings
 
 STOP_SECONDS = 1.0

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
+from multiprocessing.reduction import ForkingPickler
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 _ABSENT = object()
@@ -57,7 +60,19 @@ class Replacement:
     original: Any
 
     def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
-        return original_of, (self.original,)
+        by_name = _by_name(original_of(self))
+        return (original_of, (self.original,)) if by_name is NotImplemented else by_name
+
+
+def _by_name(value: Any) -> Any:
+    """Pickle refuses a function whose name stands for something else."""
+    if type(value) not in (FunctionType, BuiltinFunctionType):
+        return NotImplemented
+    for module in [value.__module__] if value.__module__ else list(sys.modules):
+        slot = library_slot(path := f"{module}:{value.__qualname__}")
+        if slot and slot.get() is not value and original_of(slot.get()) is value:
+            return pkgutil.resolve_name, (path,)
+    return NotImplemented
 
 
 class Call(Replacement):
@@ -73,7 +88,7 @@ class Call(Replacement):
 
     def __get__(self, holder: object, kind: type | None = None) -> object:
         is_method = holder is not None and hasattr(type(original_of(self)), "__get__")
-        return partial(self, holder) if is_method else self
+        return MethodType(self, holder) if is_method else self
 
     def __getattr__(self, name: str) -> object:
         return getattr(self.original, name)
@@ -103,6 +118,11 @@ def to(slot: Slot, new: object) -> Patch:
 
 def calls_to(slot: Slot, instead: Callable[..., object]) -> Patch:
     return slot, partial(Call, instead=instead)
+
+
+def sending_originals() -> Patch:
+    """Lets a read hand a process pool a function that it had before that was replaced."""
+    return to(class_slot(ForkingPickler, "reducer_override"), staticmethod(_by_name))
 
 
 @contextmanager

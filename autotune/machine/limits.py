@@ -8,6 +8,7 @@ import psutil
 
 from autotune.machine.ranks import launcher, number_in_environment, ranks_on_node, srun_tasks
 from autotune.platform import cgroups, system
+from autotune.platform.signal_errors import raise_if_from_a_handler
 from autotune.schema.records import WHOLE_MACHINE, Limits
 from autotune.schema.units import MIB
 
@@ -97,4 +98,5 @@ def free_shared_memory() -> int | None:
     try:
         return shutil.disk_usage("/dev/shm").free
     except OSError:
+        raise_if_from_a_handler()
         return None

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from autotune.platform.signal_errors import raise_if_from_a_handler
+
 ROOT = Path("/")
 _UNLIMITED = 2**60
 _MEMORY_FILES = (
@@ -64,6 +66,7 @@ def _words(path: Path) -> list[str]:
     try:
         return path.read_text().split()
     except OSError:
+        raise_if_from_a_handler()
         return []
 
 

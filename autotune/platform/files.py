@@ -9,10 +9,11 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from autotune.platform import huge_pages, procfs
+from autotune.platform.signal_errors import raise_if_from_a_handler, suppress
 
 OWN_PREFIX = "autotune-"  # of a file in memory that our processes mean to share
 _CLOSE_ON_EXEC = 1  # Linux's number
@@ -93,6 +94,7 @@ def locked(descriptor: int) -> Iterator[None]:
         try:
             os.lockf(descriptor, os.F_LOCK, 0)
         except OSError:  # Lustre and others have no locks unless they are mounted with them
+            raise_if_from_a_handler()
             status = os.fstat(descriptor)
             with named_lock(f"{OWN_PREFIX}{status.st_dev}-{status.st_ino}"):
                 yield

@@ -12,6 +12,8 @@ import os
 import time
 from collections.abc import Callable
 
+from autotune.platform.signal_errors import raise_if_from_a_handler
+
 HUGE = 2**21  # bytes
 _FIXED, _POPULATE_WRITE, _COLLAPSE = 0x10, 23, 25  # Linux's numbers
 _SLOW = 0.02  # seconds, in which the kernel has made room for one
@@ -70,4 +72,5 @@ def _make_huge(memory: mmap.mmap, start: int) -> None:
         memory.madvise(_COLLAPSE, start, HUGE)
         _bad_tries = 0 if time.monotonic() - began < _SLOW else _bad_tries + 1
     except OSError:  # before Linux 6.1, or where memory lies in pieces
+        raise_if_from_a_handler()
         _bad_tries += 1

@@ -3,7 +3,8 @@
 import ctypes
 import functools
 import os
-from contextlib import suppress
+
+from autotune.platform.signal_errors import suppress
 
 _STATE_BYTES = 128
 

@@ -8,13 +8,13 @@ import functools
 import mmap
 import os
 import weakref
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 
 from autotune.platform import files, procfs
+from autotune.platform.signal_errors import suppress
 from autotune.schema.units import MIB
 
 SMALL = 16 * MIB  # a larger mapping of a file is copied page by page, as a fork writes to it

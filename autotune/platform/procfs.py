@@ -4,10 +4,10 @@ import os
 import platform
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from autotune.platform import system
+from autotune.platform.signal_errors import raise_if_from_a_handler, suppress
 
 KERNEL_FILES = ("/proc/", "/sys/", "/dev/")  # the start of a path that holds no data of the user's
 _FUTEX = {"x86_64": "202", "aarch64": "98", "ppc64le": "221"}.get(platform.machine())
@@ -78,6 +78,7 @@ def ticks_if_all_threads_wait(pid: int) -> int | None:
         fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
         return sum(map(int, fields[11:13]))
     except (OSError, IndexError):
+        raise_if_from_a_handler()
         return None
 
 

@@ -5,9 +5,10 @@ import itertools
 import os
 import platform
 import sys
-from contextlib import suppress
 
 import psutil
+
+from autotune.platform.signal_errors import suppress
 
 FORKS = sys.platform == "linux"  # macOS has the call, but its libraries do not survive it
 HAS_PROCFS = sys.platform == "linux"
@@ -35,6 +36,12 @@ def unused_descriptors() -> int | None:
 
     allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return None if allowed == resource.RLIM_INFINITY else allowed - open_handles()
+
+
+def can_spare(descriptors: int) -> bool:
+    """Whether the program keeps most of what `ulimit -n` leaves it."""
+    unused = unused_descriptors()
+    return unused is None or 3 * descriptors <= unused
 
 
 def limits_addresses() -> bool:

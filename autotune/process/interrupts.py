@@ -1,23 +1,9 @@
-"""Keeping track of Ctrl-C, and of the errors that the program's signal handlers raise."""
+"""Keeping track of Ctrl-C."""
 
-import inspect
 import signal
 import threading
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
-
-
-def is_from_a_signal_handler(error: BaseException) -> bool:
-    """Such an error is the program's, wherever it surfaces. A handler is called with a frame."""
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if not frame.f_globals.get("__name__", "").startswith(("torch.", "autotune.")):
-            names, rest, _, values = inspect.getargvalues(frame)
-            arguments = [*map(values.get, names), *(values.get(rest or "") or ())]
-            if [type(argument) for argument in arguments[-2:]] == [int, FrameType]:
-                return True
-    return False
 
 
 @contextmanager

@@ -12,12 +12,13 @@ import psutil
 from autotune.machine.clock import Clock
 from autotune.machine.limits import free_memory
 from autotune.platform import system
+from autotune.platform.signal_errors import is_from_a_signal_handler
 from autotune.process.background import leave_if_unwanted
 from autotune.process.child import Child
 from autotune.process.cleanup import Cleanup, end_family, family_of, is_alive
 from autotune.process.deadlock import DEADLOCK, DeadlockDetector
 from autotune.process.failures import explained_by_output, failure_of
-from autotune.process.interrupts import is_from_a_signal_handler, noting_interrupts
+from autotune.process.interrupts import noting_interrupts
 from autotune.process.memory import Baseline, TreeMemory
 from autotune.process.messages import (
     Alive,

@@ -6,11 +6,12 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from autotune.loaders.patches import Patch, Slot, calls_to, library_slot, original_of
 from autotune.platform import procfs
+from autotune.platform.signal_errors import suppress
 from autotune.state import libraries
 
 # "append" leaves no half-written file behind. "read" and "ask" come before the call.

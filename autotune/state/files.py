@@ -8,6 +8,7 @@ from os import stat  # `os.stat` itself is replaced during reads
 
 from autotune.machine.ranks import number_in_environment, process_group
 from autotune.platform.mappings import inodes_mapped_for_writing
+from autotune.platform.signal_errors import raise_if_from_a_handler
 
 TICK_NS = 12_000_000  # within which a second write may leave a file's times as they were
 COARSE_TICK_NS = 2_000_000_000  # on a file system that counts whole seconds
@@ -20,6 +21,7 @@ def signature_of(path: str | os.PathLike[str]) -> Signature:
     try:
         status = stat(path)
     except (OSError, ValueError):
+        raise_if_from_a_handler()
         return ()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_dev
 

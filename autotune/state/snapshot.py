@@ -6,11 +6,11 @@ import copy
 import math
 import operator
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from typing import Any
 
 from autotune.loaders.patches import original_of
 from autotune.loaders.reachable import container_base
+from autotune.platform.signal_errors import raise_if_from_a_handler, suppress
 from autotune.schema.units import format_seconds
 from autotune.state.probes import Place, Probe, is_within
 from autotune.state.values import FEW, digest, is_plain
@@ -72,6 +72,7 @@ class Snapshot:
         try:
             return [read() for read in self._reads]
         except Exception:  # a list has shrunk, or a buffer was closed
+            raise_if_from_a_handler()
             return list(map(_or_nothing, self._reads))
 
     def __copy__(self) -> Snapshot:

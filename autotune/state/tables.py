@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ import torch
 
 from autotune.loaders.patches import Replacement, Slot
 from autotune.loaders.reachable import container_base
+from autotune.platform.signal_errors import raise_if_from_a_handler, suppress
 from autotune.state.values import as_array, digest
 
 ABSENT, UNREADABLE = 0, -1  # in place of a row's digest
@@ -34,6 +34,7 @@ class Table:
         except LookupError:
             return ABSENT
         except Exception:
+            raise_if_from_a_handler()
             return UNREADABLE
         with suppress(Exception):
             return digest(row)

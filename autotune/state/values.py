@@ -20,6 +20,7 @@ from autotune.loaders.patches import original_of
 from autotune.loaders.reachable import attributes_of, container_base, is_users, slots_of
 from autotune.loaders.torch_internals import sparse_indices, sparse_values, writes_to
 from autotune.platform import layouts
+from autotune.platform.signal_errors import raise_if_from_a_handler
 from autotune.state import libraries
 
 # Seconds. They are fixed, so that every process and every run makes the same choices.
@@ -323,6 +324,7 @@ def are_equal(one: object, other: object, most_seconds: float) -> bool:
         first, second = _ExactDigester(), _ExactDigester()
         return first.of(one) == second.of(other)
     except Exception:
+        raise_if_from_a_handler()
         return False
 
 

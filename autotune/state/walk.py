@@ -22,7 +22,6 @@ import types
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from functools import partial
 from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any, NamedTuple, Protocol
@@ -43,6 +42,7 @@ from autotune.loaders.patches import (
 )
 from autotune.loaders.reachable import attributes_of, container_base, is_users, slots_of
 from autotune.platform import procfs
+from autotune.platform.signal_errors import raise_if_from_a_handler, suppress
 from autotune.state import libraries, values
 from autotune.state.probes import Place, Probe, is_within
 from autotune.state.reading_code import ENTRY_POINTS, ReadingCode
@@ -411,6 +411,7 @@ class ReadWalk:
             if libraries.draws_unseedably(value, self.code.names):
                 self.unseedable = place.path
         except Exception as error:
+            raise_if_from_a_handler()
             why = str(error) if type(error) is ValueError else "its state cannot be read"
             self.unchecked[place.path] = f"it is a {type(value).__name__}, and {why}"
             return

@@ -310,3 +310,32 @@ def test_the_store_adds_up_what_its_calls_took(monkeypatch):
             cv2.imread("a.png")
     counts = store.header().counts
     assert (counts["entries"], counts["hits"], counts["microseconds"]) == (1, 2, 250_000)
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.jpg"])
+@pytest.mark.parametrize("size", [(60, 40), (6, 4)])
+def test_a_hit_leaves_the_users_file_where_decoding_does(name, size):
+    def position():
+        with open(name, "rb") as file:
+            Image.open(file).convert("RGB").resize(size).tobytes()
+            return file.tell()
+
+    write(name, 0)
+    time.sleep(0.03)
+    with LibraryStage(store := private_store(2**22), False).opened(NO_READS):
+        Image.open(name).tobytes()
+        positions = [position(), position()]
+    assert positions == [position()] * 2 and store.header().counts["hits"]
+
+
+def test_a_read_that_looks_at_the_spare_byte_gets_pillows():
+    def read(samples):
+        return Image.open("a.png").convert("RGB").resize((30, 20)).tobytes("raw", "RGBX")
+
+    write("a.png", 0)
+    time.sleep(0.03)
+    with LibraryStage(private_store(2**22), True).opened(
+        SimpleNamespace(dataset=None, collate_fn=read)
+    ):
+        ours = [read(None) for _ in range(5)]
+    assert ours == [read(None)] * 5

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from typer.testing import CliRunner
 
 from autotune.cli import app
+from autotune.fast.calls import answers
 from autotune.fast.calls.store_files import kept_store, private_store
 from autotune.fast.library_stage import LibraryStage
 from autotune.platform import files
@@ -102,8 +103,9 @@ def test_a_fork_does_not_inherit_another_threads_turn():
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_each_loader_counts_its_own_calls(tmp_path, workers):
-    np.savez_compressed(file := tmp_path / "a.npz", **{f"r{n}": np.ones(2**18) for n in range(6)})
+def test_each_loader_counts_its_own_calls(tmp_path, workers, monkeypatch):
+    monkeypatch.setattr(answers, "WORTH_A_HIT", (-1, 0))
+    np.savez_compressed(file := tmp_path / "a.npz", **{f"r{n}": np.ones(9) for n in range(6)})
     wait_for(lambda: settled_signature_of(str(file), waits=False) != UNTRUSTED)
     space = {"call_cache": True}
     loaders = [

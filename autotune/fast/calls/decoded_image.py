@@ -29,10 +29,12 @@ class DecodedImage:
     def __init__(self, answers: Answers, image: Any, source: Source) -> None:
         self._answers, self._source, self._mode = answers, source, image.mode
         self._truncated = sys.modules["PIL.ImageFile"].LOAD_TRUNCATED_IMAGES
-        form = image.mode, image.size, repr(image.tile), image.decoderconfig
+        form = image.mode, image.size, repr(image.tile), image.decoderconfig, image._exclusive_fp
         self._arguments = sys.modules["PIL.Image"].__version__, self._truncated, form
         self._stored: np.ndarray | None = None  # all pixels, without Pillow's padding
         self._plain: Any = None  # an image that has them, and that nobody writes to
+        self._file = None if image._exclusive_fp else image.fp  # the user's, until it is decoded
+        self._position: int | None = None  # in that, where decoding leaves it
         self._twin: Any = None  # an image that can decode them
         self._seconds, self._is_new, self._is_whole = 0.0, False, False
         self._lock = threading.RLock()  # a read may hand an image and its copies to threads
@@ -45,20 +47,24 @@ class DecodedImage:
         store = self._answers.store
         if found := store.get(self._key(DECODER)):
             self._stored = found[0]
-        elif store.get(self._key("it decodes")):
-            file = self._source.file
-            content = image.fp.getvalue() if file is None else os.pread(file, self._source.bytes, 0)  # type: ignore[arg-type]
+        elif found := store.get(self._key("it decodes")):
+            held = self._source.file
+            content = image.fp.getvalue() if held is None else os.pread(held, self._source.bytes, 0)  # type: ignore[arg-type]
             if not is_unchanged(self._source):
                 return False
             self._twin = _twin_of(image, _Content(content))
         else:
             return False
         store.counts["hits"] += 1
+        file, self._file, self._position = self._file, None, found[1]
+        if file is not None:
+            file.seek(self._position)
         return True
 
     def adopt(self, image: Any, seconds: float) -> bool:
         """`image` has just been decoded. False if that was too quick to be worth keeping."""
         self._plain, self._seconds, self._is_new = image._new(image.im), seconds, True
+        self._position, self._file = None if self._file is None else self._file.tell(), None
         return is_worth_a_hit(seconds, image.width * image.height * len(image.mode))
 
     def _image(self) -> Any:
@@ -80,7 +86,7 @@ class DecodedImage:
 
     def _keep(self, key: int, array: np.ndarray) -> None:
         source_bytes, self._is_new = self._source.bytes * self._is_new, False
-        self._answers.keep(DECODER, key, array, None, self._seconds, source_bytes)
+        self._answers.keep(DECODER, key, array, self._position, self._seconds, source_bytes)
         self._seconds = 0.0
 
     def _keep_whole(self, content: bytes | None = None) -> None:

@@ -13,7 +13,6 @@ import secrets
 import struct
 import weakref
 from collections import Counter
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +20,7 @@ from xxhash import xxh3_64_intdigest
 
 from autotune.machine.limits import free_memory
 from autotune.platform import files, procfs, system
+from autotune.platform.signal_errors import raise_if_from_a_handler, suppress
 from autotune.schema.units import MIB
 
 MAGIC, VERSION = b"loader-autotune/store\n\0\0", 1
@@ -145,7 +145,7 @@ class CallStore:
                 if checksum == self._sum(text, array):
                     return array, note
         except (OSError, ValueError, TypeError, OverflowError, MemoryError, struct.error):
-            pass
+            raise_if_from_a_handler()
         self.counts["damaged"] += 1
         return None
 
@@ -181,6 +181,7 @@ class CallStore:
                 if slot := self._find(key)[0]:
                     os.pwrite(self._descriptor, _SLOT.pack(key % _HALF, offset), slot)
         except OSError:
+            raise_if_from_a_handler()
             self.is_full = len(text) <= _NOTE_BYTES
             self.counts["full"] += 1
             return False
@@ -219,6 +220,7 @@ def _reopen(pid: int, descriptor: int, *arguments: Any) -> CallStore | None:
     try:
         return CallStore(files.open_held_by(pid, descriptor), *arguments)
     except OSError:
+        raise_if_from_a_handler()
         return None
 
 

@@ -10,11 +10,11 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from autotune.platform import system
+from autotune.platform.signal_errors import suppress
 
 SOURCE = Path(__file__).with_name("kernels.c")
 NO_COMPILER = "they need a C compiler: pip install 'loader-autotune[kernels]' brings one"

@@ -12,6 +12,7 @@ import torch
 from autotune.fast.kernels.build import kernels
 from autotune.fast.kernels.geometry import V1
 from autotune.loaders.torch_internals import is_plain_tensor
+from autotune.platform.signal_errors import raise_if_from_a_handler
 
 _V2 = "torchvision.transforms.v2."
 # Each with the attributes that decide what it does.
@@ -81,6 +82,7 @@ def table_for(stages: Sequence[tuple[Any, tuple[str, ...]]], mode: str) -> Table
     try:
         table = Table([stage for stage, _ in stages], mode)
     except Exception:  # the stages will raise it themselves
+        raise_if_from_a_handler()
         table = None
     _tables[tuple(key)] = table
     return table

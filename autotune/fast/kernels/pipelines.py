@@ -26,6 +26,7 @@ from autotune.fast.kernels.build import kernels
 from autotune.loaders.describe import name_of
 from autotune.loaders.patches import Patch, calls_to, library_slot
 from autotune.loaders.torch_internals import has_hooks
+from autotune.platform.signal_errors import raise_if_from_a_handler
 
 log = logging.getLogger(__name__)
 
@@ -228,6 +229,7 @@ class Pipelines:
         try:
             ours = _bits_of(_fused(run, image))
         except Exception:
+            raise_if_from_a_handler()
             ours = None
         torch.set_rng_state(before[0])
         random.setstate(before[1])
