@@ -76,6 +76,7 @@ bench-gains: .venv-ecosystem/ready
 bench-race: .venv-ecosystem/ready
 	$(ECOSYSTEM)/pip install -q -e '.[bench-race]'
 	$(ECOSYSTEM)/python benchmarks/race.py --rounds 3
+	$(ECOSYSTEM)/python benchmarks/miss_cost.py
 
 bench-more: .venv/ready
 	for name in same_process simulated during_training watch_cost check_cost store_cost idle_cost observe_cost extremes faults plans regressions; do \
