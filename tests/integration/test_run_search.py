@@ -19,8 +19,10 @@ SCRIPT = """
     if "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
     loader = DataLoader(range(10**5), 8, shuffle=True)
+    # On a busy machine the first run's trial takes up to 1.5 s, and must end within a pass.
+    steps = {steps} if open("starts").read().count("started") > 1 else max(250, {steps})
     for epoch in range({epochs}):
-        for _, batch in zip(range({steps}), loader):
+        for _, batch in zip(range(steps), loader):
             {step}
             time.sleep(0.01)
 """
