@@ -26,7 +26,7 @@ from autotune.fast.store import Field, Pieces, SampleStore
 from autotune.loaders.batches import shapes_in
 from autotune.loaders.describe import reads_whole_batches
 from autotune.loaders.native_rng import NUMBA
-from autotune.platform.signal_errors import is_from_a_signal_handler
+from autotune.platform.signal_errors import raise_if_from_a_handler
 from autotune.schema.records import Settings, Shortcuts
 from autotune.state.trace import Inputs, Stopped, pass_on
 from autotune.state.walk import Reads
@@ -150,9 +150,8 @@ class Reader:
                 batch = batched.read_batch(self._dataset, indices)
             if not draws.happened:
                 return batch
-        except Exception as error:
-            if is_from_a_signal_handler(error):
-                raise
+        except Exception:
+            raise_if_from_a_handler()
         draws.undo()
         self._is_batched = False
         return plain()
@@ -257,9 +256,8 @@ class Reader:
                         continue
                     try:
                         samples.append(self._cut.finish(record))
-                    except Exception as error:  # the read may have meant to catch it
-                        if is_from_a_signal_handler(error):
-                            raise
+                    except Exception:  # the read may have meant to catch it
+                        raise_if_from_a_handler()
                         draws.undo()
                         self._note_setback()
                         return None
@@ -324,9 +322,8 @@ class Reader:
             self._refuse(index)
         except Stopped:  # the stock read does it, in its turn
             pass
-        except Exception as error:  # the stock read will raise it, in its turn
-            if is_from_a_signal_handler(error):
-                raise
+        except Exception:  # the stock read will raise it, in its turn
+            raise_if_from_a_handler()
         else:
             if (
                 threading.current_thread() is not threading.main_thread()

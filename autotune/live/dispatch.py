@@ -23,7 +23,7 @@ from autotune.loaders.rebuild import is_stateful, settings_of, stock_copy
 from autotune.loaders.torch_internals import index_sampler
 from autotune.machine.ranks import number_in_environment, process_group
 from autotune.platform import system
-from autotune.platform.signal_errors import is_from_a_signal_handler
+from autotune.platform.signal_errors import raise_if_from_a_handler
 from autotune.process.failures import failure_of
 from autotune.schema.records import Workload
 
@@ -52,8 +52,7 @@ def iterate(
         if not tuner.has_started:
             tuner.start(loader, _workload(loader), why_untuned)
     except Exception as error:
-        if is_from_a_signal_handler(error):
-            raise
+        raise_if_from_a_handler()
         say(f"cannot tune this loader, so it runs as given: {failure_of(error).reason}")
         return plain(loader)
     if why_untuned == UNTIL_AN_EPOCH_ENDS and settings == tuner.given:
@@ -76,8 +75,7 @@ def own_iterator(loader: DataLoader, tuner: LiveTuner, make: MakeIterator) -> It
         try:
             tuner.start(loader, _workload(loader), KEEPS_AN_ITERATOR)
         except Exception as error:
-            if is_from_a_signal_handler(error):
-                raise
+            raise_if_from_a_handler()
             log.debug("a loader runs as given: %s", failure_of(error).reason)
             return make(loader)
     asked = tuner.clock.now()

@@ -7,7 +7,7 @@ from typing import Any
 from autotune.live.announce import say
 from autotune.live.tuner import LiveTuner
 from autotune.live.watch import Diverged
-from autotune.platform.signal_errors import is_from_a_signal_handler
+from autotune.platform.signal_errors import raise_if_from_a_handler
 from autotune.process.failures import failure_of
 
 
@@ -42,8 +42,7 @@ def guarded(tuner: LiveTuner) -> Iterator[None]:
         with tuner.time.tuning():
             yield
     except Exception as error:
-        if is_from_a_signal_handler(error):
-            raise
+        raise_if_from_a_handler()
         give_up(tuner, error)
         tuner.stop_measuring()
 

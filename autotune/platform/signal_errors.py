@@ -8,7 +8,7 @@ import inspect
 import sys
 import traceback
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 
 def is_from_a_signal_handler(error: BaseException) -> bool:
@@ -24,8 +24,8 @@ def is_from_a_signal_handler(error: BaseException) -> bool:
 
 def raise_if_from_a_handler() -> None:
     """For the first line of an `except`."""
-    if (error := sys.exc_info()[1]) and is_from_a_signal_handler(error):
-        raise error
+    if is_from_a_signal_handler(cast(BaseException, sys.exc_info()[1])):
+        raise  # a name for the error would tie it and its frames into a cycle
 
 
 class suppress(contextlib.suppress):

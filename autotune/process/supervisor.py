@@ -12,7 +12,7 @@ import psutil
 from autotune.machine.clock import Clock
 from autotune.machine.limits import free_memory
 from autotune.platform import system
-from autotune.platform.signal_errors import is_from_a_signal_handler
+from autotune.platform.signal_errors import raise_if_from_a_handler
 from autotune.process.background import leave_if_unwanted
 from autotune.process.child import Child
 from autotune.process.cleanup import Cleanup, end_family, family_of, is_alive
@@ -99,8 +99,7 @@ class Supervisor:
                     with noting_interrupts([], defer=True):  # or nobody would end the child
                         watched.append(self._start(task, patience))
                 except Exception as error:
-                    if is_from_a_signal_handler(error):
-                        raise
+                    raise_if_from_a_handler()
                     failure = failure_of(error)
                     if not isinstance(error, OSError):
                         failure = Failure("unpicklable", failure.reason)

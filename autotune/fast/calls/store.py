@@ -24,7 +24,7 @@ from autotune.platform.signal_errors import raise_if_from_a_handler, suppress
 from autotune.schema.units import MIB
 
 MAGIC, VERSION = b"loader-autotune/store\n\0\0", 1
-COUNTS: tuple[str, ...] = (
+COUNTS = (
     "entries",
     "source_bytes",
     "hits",
@@ -32,8 +32,9 @@ COUNTS: tuple[str, ...] = (
     "full",
     "too_recent",
     "damaged",
+    "microseconds",  # of CPU time, that the entries' calls took
+    "bytes",  # of their results
 )
-COUNTS += ("microseconds", "bytes")  # the CPU time of the entries' calls, and their results' size
 _HEADER = struct.Struct(f"<24s4q{len(COUNTS)}q")  # then: version, slots, capacity, end
 _HEADER_BYTES = 256
 _SLOT = struct.Struct("<2Q")  # half of a key, and where its entry is
