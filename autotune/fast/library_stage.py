@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -19,6 +18,7 @@ from autotune.fast.calls.store import CallStore
 from autotune.fast.kernels.pipelines import Pipelines
 from autotune.loaders.batches import leaves
 from autotune.loaders.patches import Patch, Slot, patched, sending_originals
+from autotune.platform.threads import on_the_main_thread
 from autotune.state.walk import Reads, ReadWalk
 
 CORE_WORDS = {"im", "frombytes"}  # by which code can hand an image's core to C without loading it
@@ -77,7 +77,7 @@ class LibraryStage(Stage):
         return patches if get_worker_info() else [*patches, sending_originals()]
 
     def fetch(self, reads: Reads, request: object, inner: Fetch) -> object:
-        if threading.current_thread() is not threading.main_thread():
+        if not on_the_main_thread():
             return inner(request)  # the patches of two threads would end out of turn
         with self.opened(reads):
             batch = inner(request)

@@ -3,7 +3,6 @@ stock way, with the random generators as the stock way would have found them."""
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -27,6 +26,7 @@ from autotune.loaders.batches import shapes_in
 from autotune.loaders.describe import reads_whole_batches
 from autotune.loaders.native_rng import NUMBA
 from autotune.platform.signal_errors import raise_if_from_a_handler
+from autotune.platform.threads import on_the_main_thread
 from autotune.schema.records import Settings, Shortcuts
 from autotune.state.trace import Inputs, Stopped, pass_on
 from autotune.state.walk import Reads
@@ -95,7 +95,7 @@ class Reader:
     def _fetch(self, indices: Any, plain: Callable[[], object]) -> object:
         store, state = self._store, self._state
         # Putting generators back from another thread would undo the loop's own draws.
-        if threading.current_thread() is not threading.main_thread():
+        if not on_the_main_thread():
             return plain()
         if self._is_batched:
             return self._in_one_step(indices, plain)
@@ -325,10 +325,7 @@ class Reader:
         except Exception:  # the stock read will raise it, in its turn
             raise_if_from_a_handler()
         else:
-            if (
-                threading.current_thread() is not threading.main_thread()
-                and NUMBA.snapshot() != numba
-            ):
+            if not on_the_main_thread() and NUMBA.snapshot() != numba:
                 self._refuse(index)
                 return None
             # At once: the next read may fill the same buffer.

@@ -1,7 +1,6 @@
 """Adds up how long a loop waits for one loader. It only reads clocks."""
 
 import os
-import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,6 +8,7 @@ from contextlib import suppress
 import psutil
 
 from autotune.machine.clock import Clock
+from autotune.platform.threads import on_the_main_thread
 from autotune.schema.observed import Observed
 
 LOOK_COST = 0.002  # of the time, that looking at the workers and saving the sums may take
@@ -87,7 +87,7 @@ class ObservedPass:
             seen.watched += now - before[0]
             seen.worker_cpu += self._last_look[1] - before[1]
             seen.main_cpu += self._last_look[2] - before[2]
-        seen.on_main_thread = threading.current_thread() is threading.main_thread()
+        seen.on_main_thread = on_the_main_thread()
         self._observer.save()
         affordable = (self._clock.now() - now) / LOOK_COST
         self._observer.next_look = now + max(LOOK_SECONDS, min(affordable, EARLY * seen.loop))

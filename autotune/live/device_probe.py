@@ -1,11 +1,11 @@
 """Tells a training loop's own time from the work that it queues on the device."""
 
-import threading
 from dataclasses import replace
 from statistics import fmean
 
 from autotune.machine.clock import Clock
 from autotune.machine.device import Device, device_in_use
+from autotune.platform.threads import on_the_main_thread
 from autotune.schema.records import Timing
 
 PROBED_STEPS = 3
@@ -24,7 +24,7 @@ class DeviceProbe:
     @classmethod
     def of_this_loop(cls, clock: Clock) -> "DeviceProbe":
         """Another thread is not the one that steps, and may have another device."""
-        is_main = threading.current_thread() is threading.main_thread()
+        is_main = on_the_main_thread()
         return cls(device_in_use() if is_main else Device(), clock)
 
     def begin_step(self) -> None:

@@ -1,9 +1,9 @@
 """What the passes over one loader have done. Only their iterators write it."""
 
 import math
-import threading
 from collections import deque
 
+from autotune.platform.threads import on_the_main_thread
 from autotune.schema.records import Settings
 
 BRIEF_PASSES = 2  # in a row that were left at once, after which the next is expected to be
@@ -19,7 +19,7 @@ class PassLog:
         self._lengths: deque[int] = deque(maxlen=BRIEF_PASSES + 1)  # the last is open
 
     def begin(self) -> None:
-        self.is_on_the_main_thread = threading.current_thread() is threading.main_thread()
+        self.is_on_the_main_thread = on_the_main_thread()
         self._lengths.append(0)
         self.count += 1
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import multiprocessing
 import pickle
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -32,6 +31,7 @@ from autotune.loaders.rebuild import rebuild, settings_of
 from autotune.machine.clock import SYSTEM_CLOCK
 from autotune.measure.read_log import Read, ReadLog, unnamed_log
 from autotune.platform import system
+from autotune.platform.threads import on_the_main_thread
 from autotune.process.deadlock import DEADLOCK, DeadlockDetector
 from autotune.process.quarantine import Quarantine
 from autotune.process.quiet_context import QuietContext
@@ -218,7 +218,7 @@ class Segment(Iterator[object]):
     def _read_here(self) -> object:
         epoch, read = self._epoch, self.batches.__next__
         # Putting the generators back from another thread would undo the loop's own draws.
-        is_main = threading.current_thread() is threading.main_thread()
+        is_main = on_the_main_thread()
         if epoch.seeds and epoch.draws_natively and not epoch.is_exact:
             epoch.seeds.seed_unreadable(epoch.salt, self.feed.position)
         if not epoch.seeds or epoch.is_exact or not is_main:

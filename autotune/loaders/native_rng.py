@@ -65,7 +65,7 @@ class _Numba(NativeGenerator):
             helpers.rnd_seed(address, np.array([value, number], np.uint64).tobytes())
 
     def snapshot(self) -> object:
-        return [layouts.twister_words(address) for _, address in self._states()]
+        return [layouts.twister_words(address).raw for _, address in self._states()]
 
 
 NUMBA = _Numba()

@@ -1,5 +1,6 @@
 """The global random generators, and those that objects own."""
 
+import functools
 import hashlib
 import random
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,9 @@ Generator = (
     random.Random | np.random.Generator | np.random.RandomState | torch.Generator | NativeGenerator
 )
 State = Any  # whatever a generator of the user's gives as its state
+_PYTHONS, _NUMPYS = random._inst, np.random.mtrand._rand
+_PYTHONS_FIELDS = layouts.fields_of(_PYTHONS, random.Random.__mro__[1])
+_NUMPYS_FIELDS = layouts.fields_of(_NUMPYS, np.random.RandomState)
 
 
 def is_generator(value: object) -> TypeGuard[Generator]:
@@ -52,20 +56,20 @@ def owned_generators(*owners: object, depth: int = 8) -> list[Generator]:
 def raw_state_of(generator: Generator) -> object:
     """Equal for equal states of one generator. The states of the global ones take 100 microseconds
     to get and compare, too long for every batch, so their memory is read instead."""
+    if generator is _PYTHONS:
+        return _PYTHONS_FIELDS.raw, vars(generator).get("gauss_next")
+    if generator is _NUMPYS and (words := _words_of(np.random.mtrand.get_bit_generator())):
+        return words.raw, _NUMPYS_FIELDS.raw  # with a spare normal number
     if isinstance(generator, NativeGenerator):
         return generator.snapshot()
-    if generator is random._inst:
-        return layouts.fields_of(generator, random.Random.__mro__[1]), vars(generator).get(
-            "gauss_next"
-        )
-    if generator is np.random.mtrand._rand:
-        if type(bits := np.random.mtrand.get_bit_generator()) is np.random.MT19937:
-            words = layouts.twister_words(bits.ctypes.state_address)
-            return words, layouts.fields_of(
-                generator, np.random.RandomState
-            )  # with a spare normal number
     state = state_of(generator)
     return state if isinstance(generator, random.Random) else _bytes(state)
+
+
+@functools.lru_cache(1)  # which keeps the words alive
+def _words_of(bits: np.random.BitGenerator) -> Any:
+    is_twister = type(bits) is np.random.MT19937
+    return layouts.twister_words(bits.ctypes.state_address) if is_twister else None
 
 
 def state_hash(generator: Generator) -> int:

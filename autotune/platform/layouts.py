@@ -19,14 +19,14 @@ def member_addresses(members: list[object]) -> ctypes.Array[ctypes.c_char]:
     return (ctypes.c_char * (list.__len__(members) * _POINTER)).from_address(start)
 
 
-def fields_of(value: object, kind: type) -> bytes:
-    """Those of a class that is written in C."""
+def fields_of(value: object, kind: type) -> ctypes.Array[ctypes.c_char]:
+    """A view of those of a class that is written in C, for as long as `value` lives."""
     header = object.__basicsize__
-    return ctypes.string_at(id(value) + header, kind.__basicsize__ - header)
+    return memory_at(id(value) + header, kind.__basicsize__ - header)
 
 
-def twister_words(address: int) -> bytes:
-    return ctypes.string_at(address, _MT_BYTES)
+def twister_words(address: int) -> ctypes.Array[ctypes.c_char]:
+    return memory_at(address, _MT_BYTES)
 
 
 def bytes_at(array: np.ndarray) -> ctypes.Array[ctypes.c_char]:

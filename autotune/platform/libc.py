@@ -7,6 +7,7 @@ import os
 from autotune.platform.signal_errors import suppress
 
 _STATE_BYTES = 128
+_State = ctypes.c_char * _STATE_BYTES
 
 
 @functools.cache
@@ -29,7 +30,7 @@ def get_state() -> bytes:
     if (libc := _library()) is None:
         return b""
     address = libc.setstate(_spare)
-    state = ctypes.string_at(address, _STATE_BYTES)
+    state = _State.from_address(address).raw
     libc.setstate(address)
     return state
 

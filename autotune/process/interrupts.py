@@ -1,16 +1,17 @@
 """Keeping track of Ctrl-C."""
 
 import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from autotune.platform.threads import on_the_main_thread
 
 
 @contextmanager
 def noting_interrupts(noted: list[int], defer: bool = False) -> Iterator[None]:
     """Each is noted, and passed to the usual handler: at once, or with `defer` after the block."""
     usual = signal.getsignal(signal.SIGINT)
-    if not callable(usual) or threading.current_thread() is not threading.main_thread():
+    if not callable(usual) or not on_the_main_thread():
         yield
         return
 

@@ -9,7 +9,6 @@ import copy
 import logging
 import random
 import sys
-import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -27,6 +26,7 @@ from autotune.loaders.describe import name_of
 from autotune.loaders.patches import Patch, calls_to, library_slot
 from autotune.loaders.torch_internals import has_hooks
 from autotune.platform.signal_errors import raise_if_from_a_handler
+from autotune.platform.threads import on_the_main_thread
 
 log = logging.getLogger(__name__)
 
@@ -176,13 +176,13 @@ class Pipelines:
         """One of torchvision's functions of an image and a factor."""
         keyword, move = colours.FUNCTIONS[name]
         is_stock = type(usual) is FunctionType and usual.__code__.co_varnames[1:2] == (keyword,)
-        if len(given) != 2 or named or self._is_in_a_run or not (is_stock and _is_main()):
+        if len(given) != 2 or named or self._is_in_a_run or not (is_stock and on_the_main_thread()):
             return usual(*given, **named)
         image, factor = given
         return self._run(_Run([(partial(usual, **{keyword: factor}), move)], []), image)
 
     def _to_tensor(self, usual: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
-        if len(given) != 1 or named or self._is_in_a_run or not _is_main():
+        if len(given) != 1 or named or self._is_in_a_run or not on_the_main_thread():
             return usual(*given, **named)
         return self._run(_Run([], [(usual, ())]), given[0])
 
@@ -191,7 +191,11 @@ class Pipelines:
     ) -> Any:
         """One of an image's own."""
         arguments_of, move = _IMAGE_METHODS[name]
-        if not self._is_in_a_run and (asked := arguments_of(*given, **named)) and _is_main():
+        if (
+            not self._is_in_a_run
+            and (asked := arguments_of(*given, **named))
+            and on_the_main_thread()
+        ):
             return self._run(_Run([(partial(usual, **asked), move)], []), image)
         return usual(image, *given, **named)
 
@@ -243,7 +247,7 @@ class Pipelines:
 def _is_usual_call(container: Any, given: tuple[Any, ...], named: dict[str, Any]) -> bool:
     stages = container.transforms
     has_stages = type(stages) in (list, tuple) and len(stages) > 0
-    return has_stages and len(given) == 1 and not named and _is_main()
+    return has_stages and len(given) == 1 and not named and on_the_main_thread()
 
 
 def _has_kernels(image: Any) -> bool:
@@ -256,11 +260,6 @@ def _has_kernels(image: Any) -> bool:
 
 def _name_of(stage: Any) -> str:
     return stage.func.__qualname__ if type(stage) is partial else name_of(stage)
-
-
-def _is_main() -> bool:
-    """The checks put generators back, which only the main thread may do."""
-    return threading.current_thread() is threading.main_thread()
 
 
 def _as_written(stages: Sequence[Any], value: Any) -> Any:
