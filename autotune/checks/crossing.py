@@ -37,7 +37,10 @@ def judge_profile(profile: DatasetProfile, given: Settings) -> Clearance:
         clearance.add(Clearance(findings=[Finding("fork-unsafe", message)], keeps_side=True))
     if (effects.batches_are_views or effects.batches_hold_originals) and given.num_workers:
         clearance.add(
-            needs_workers("Batches share memory with the dataset, so a step could write into it")
+            needs_workers(
+                "A batch shares memory with the dataset or between its parts, so a step's write"
+                " could change both"
+            )
         )
     if effects.may_write_shared and not given.num_workers:
         message = (

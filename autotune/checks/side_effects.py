@@ -1,6 +1,7 @@
 """What reads do besides giving samples. Runs in the child that profiles the dataset."""
 
 import io
+import itertools
 import socket
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,11 +13,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from autotune.checks.worker_reads import SEED
+from autotune.engine.sending import bytes_of
 from autotune.loaders import rng
 from autotune.loaders.batches import digest, identified_in, leaves, parts_of
 from autotune.loaders.index_plan import Entry, IndexPlan
 from autotune.loaders.reachable import container_base, reachable
-from autotune.loaders.torch_internals import uncollated_reader
+from autotune.loaders.torch_internals import is_plain_tensor, uncollated_reader
 from autotune.platform.bytecode import ITEM
 from autotune.process.messages import MessageFile
 from autotune.state.probes import outermost
@@ -24,6 +26,7 @@ from autotune.state.snapshot import SharedWrites
 from autotune.state.walk import ReadWalk
 from autotune.state.writes import WriteJudge
 
+MOST_COMPARED = 64  # parts of a batch
 _CAREFUL = frozenset({"getpid", "get_worker_info", "initial_seed"})  # code that knows of workers
 
 
@@ -38,7 +41,7 @@ class SideEffects:
     may_write_shared: list[str] = field(default_factory=list)  # in reads that were not tried
     repeated_draws: str = ""  # a generator that each worker would have in the same state
     may_draw: bool = False  # in a way that moves no generator which can be watched
-    batches_are_views: bool = False  # of memory that outlives them
+    batches_are_views: bool = False  # of memory that outlives them, or that two parts share
     batches_hold_originals: bool = False  # objects of the dataset's, which a copy does not equal
 
 
@@ -75,6 +78,7 @@ class SideEffectCheck:
         self.judge.observe(read_all)
         if len(batches) == 4:
             self._are_views = bool(_addresses(batches[0]) & _addresses(batches[2]))
+            self._are_views |= _overlap_only_here(batches[0])
             first, other, again = (identified_in(batch) for batch in batches[:3])
             self._holds_originals = bool(first & again - other)
 
@@ -154,3 +158,16 @@ def _addresses(batch: object) -> set[int]:
                     leaf.data_ptr() if isinstance(leaf, torch.Tensor) else leaf.ctypes.data
                 )
     return addresses - {0}
+
+
+def _overlap_only_here(batch: object) -> bool:
+    """Arrays, and tensors with storages of their own, come from a worker as separate copies."""
+    owners: dict[int, tuple[object, np.ndarray]] = {}
+    for _, leaf in itertools.islice(leaves(batch), MOST_COMPARED):
+        if is_plain_tensor(leaf):
+            storage = leaf.untyped_storage()  # type: ignore[attr-defined]
+            owners[id(storage)] = storage, np.frombuffer(bytes_of(storage), np.uint8)
+        elif type(leaf) is np.ndarray:
+            owners[id(leaf)] = leaf, leaf
+    pairs = itertools.combinations((memory for _, memory in owners.values()), 2)
+    return any(np.may_share_memory(*pair) for pair in pairs)

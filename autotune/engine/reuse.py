@@ -12,30 +12,44 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from enum import IntEnum
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from autotune.engine.stages import Layer, Stage, WorkerStart, with_stages
-from autotune.engine.starting_point import SAVED_SECONDS, StartingPoint
+from autotune.engine.stages import Fetch, Layer, Stage, WorkerStart, with_stages
+from autotune.engine.starting_point import SAVED_SECONDS, StartingPoint, what_piles_up
 from autotune.loaders import rng, torch_internals
 from autotune.loaders.rebuild import stock_copy
 from autotune.platform import system
 from autotune.platform.signal_errors import suppress
 from autotune.process.open_files import release_locks_and_ports
+from autotune.state import file_events
+from autotune.state.files import Signature, settled_signature_of, signature_of
 from autotune.state.snapshot import CHECK_SHARE
 from autotune.state.values import are_equal
+from autotune.state.walk import Reads
 
 IDLE_SECONDS = 30.0  # after which they end: they hold memory, and the program's pipes
 STRIKES = 2  # passes in a row whose workers were of no further use
+FIRST_FILES = 32  # that a worker reads, whose content a library may have kept
 DESCRIPTORS = 4  # that the program holds for an idle worker
 Start = Callable[[DataLoader], Iterator[Any]]
 
 
+class Turn(IntEnum):
+    GO_BACK = 1
+    HAS_GONE_BACK = 2
+    LOOK_AT_FILES = 3
+    HAS_LOOKED = 4
+    START = 0
+
+
 class Restarting(Stage):
-    """torch's workers are told thrice to resume: to go back to their start, to say that they have,
-    and to start anew. `shared` holds the next seed, and a flag for each worker. `rewinds` counts
-    the other times that they are told so, within a pass."""
+    """Between two passes torch's workers are told to resume five times, once for each `Turn`.
+    They answer before they act, so the turn after a question says that it is done. `shared` holds
+    the next seed, and each worker's answer. `rewinds` counts the other times that they are told to
+    resume, within a pass."""
 
     layer = Layer.RESTARTS
 
@@ -44,6 +58,7 @@ class Restarting(Stage):
     ) -> None:
         self._rewinds, self._rewound, self._drops_files = rewinds, 0, drops_files
         self._shared, self._reads, self._init, self._resumes = shared, reads, init, 0
+        self._first_files: dict[str, Signature] | None = None
 
     def start(self, worker: int, init: Callable[[], None]) -> None:
         if not self._resumes:
@@ -51,25 +66,43 @@ class Restarting(Stage):
             release_locks_and_ports()
             self._first = StartingPoint(self._reads, self._init, in_a_fork=True)
             self._states = list(map(rng.state_of, self._first.generators))
-        self._worker = worker
+        self._worker, before = worker, what_piles_up()
         init()
+        self._may_start_again = before == what_piles_up()
+
+    def fetch(self, reads: Reads, request: object, inner: Fetch) -> object:
+        if self._first_files is not None:
+            return inner(request)
+        files = self._first_files = {}
+
+        def note(event: file_events.Event, path: str) -> None:
+            if event == "read" and len(files) < FIRST_FILES and path not in files:
+                files[path] = settled_signature_of(path, waits=True)
+
+        with file_events.listening(note):
+            return inner(request)
 
     def resume(self, start: Callable[[], None], stages: Sequence[Stage]) -> bool:
         if self._rewound < self._rewinds.value:
             self._rewound += 1
             return True
         self._resumes += 1
-        if self._resumes % 3 == 1:
+        turn, answer = Turn(self._resumes % len(Turn)), 1 + self._worker
+        if turn is Turn.GO_BACK:
             for stage in stages:
                 stage.end_pass()
             with suppress(OSError):  # its folder is gone
-                self._shared[1 + self._worker] = self._first.go_back(self._drops_files)
-        elif self._resumes % 3 == 0:
+                is_back = self._first.go_back(self._drops_files)
+                self._shared[answer] = is_back and self._may_start_again
+        elif turn is Turn.LOOK_AT_FILES:
+            files = (self._first_files or {}).items()
+            self._shared[answer] = all(signature_of(path) == then for path, then in files)
+        elif turn is Turn.START:
             for generator, state in zip(self._first.generators, self._states, strict=True):
                 rng.set_state(generator, state)
             torch_internals.seed_as_a_new_worker(self._shared[0])
             start()
-        return self._resumes % 3 == 0
+        return turn is Turn.START
 
 
 class _Reads:
@@ -115,9 +148,10 @@ class KeptWorkers:
     def _put_back(self, crew: _Crew) -> None:
         if not crew.is_running():
             return
-        if not crew.is_as_new():
+        if not crew.all_say_yes():  # to whether they have gone back to their start
             self._strikes += 1
             return crew.stop()
+        crew.hide()
         with self._lock:
             _stop_all(self._idle)
             self._idle.append(crew)
@@ -190,7 +224,8 @@ class _Crew:
 
     def can_serve(self, loader: DataLoader, stages: Sequence[Stage]) -> bool:
         is_there = self.is_running() and self.has_same_settings(loader, stages)
-        return is_there and self._reads_the_same(loader) and not self._point.has_moved()
+        is_same = is_there and self._reads_the_same(loader) and not self._point.has_moved()
+        return is_same and self.all_say_yes()  # to whether their first files are as they were
 
     def _reads_the_same(self, loader: DataLoader) -> bool:
         """A script may build an equal dataset for each pass."""
@@ -202,8 +237,11 @@ class _Crew:
             self.iterator, all_alive=True
         )
 
-    def is_as_new(self) -> bool:
-        """Whether their reads and their `worker_init_fn` have left nothing behind."""
+    def hide(self) -> None:
+        self._show = torch_internals.hide_workers(self.iterator)
+
+    def all_say_yes(self) -> bool:
+        """To the question whose `Turn` it is."""
         self._shared[1:] = [0] * (len(self._shared) - 1)
         with suppress(Exception):
             torch_internals.resume_workers(self.iterator, times=2)
@@ -213,6 +251,7 @@ class _Crew:
     def restart(self, loader: DataLoader) -> None:
         if self.timer:
             self.timer.cancel()
+        self._show()
         for stage in self._stages:
             stage.before_restart()
         self._shared[0] = torch_internals.begin_as_a_new_iterator(self.iterator, loader)
@@ -269,8 +308,9 @@ class ReusedPass(torch_internals.AroundIterator, torch_internals.Restartable):
         try:
             return next(self.inner)
         except StopIteration:
+            ended = torch_internals.as_ended(self.inner)
             self._end()
-            self.inner = torch_internals.ENDED
+            self.inner = ended
             raise
 
     def __len__(self) -> int:

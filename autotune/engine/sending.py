@@ -11,6 +11,7 @@ from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import numpy as np
 import torch
 
 from autotune.engine.stages import Fetch, Layer, Stage
@@ -51,10 +52,10 @@ class Packer(pickle.Pickler):
         storage = value.untyped_storage()
         if not storage.nbytes() or storage.nbytes() > 2 * value.nbytes + LARGE_VIEW:
             return NotImplemented
-        if (address := storage.data_ptr()) not in self._parts:
-            self._parts[address] = self._place(storage), storage
+        if id(storage) not in self._parts:  # two may view one array, and torch copies each
+            self._parts[id(storage)] = self._place(storage), storage
         layout = value.storage_offset(), tuple(value.shape), value.stride()
-        return _tensor, (_Placed(self._parts[address][0]), value.dtype, *layout)
+        return _tensor, (_Placed(self._parts[id(storage)][0]), value.dtype, *layout)
 
 
 class _Placed(tuple[int, int]):
@@ -85,6 +86,19 @@ def unpack(skeleton: bytes, storage_at: Callable[[int, int], torch.UntypedStorag
 
 def bytes_of(storage: torch.UntypedStorage) -> Any:
     return memory_at(storage.data_ptr(), storage.nbytes())
+
+
+def storage_over(memory: np.ndarray) -> torch.UntypedStorage:
+    storage = torch.from_numpy(memory).untyped_storage()
+    vars(storage)["memory"] = memory  # `share_memory_` lets go of it, while arrays still view it
+    return storage
+
+
+def storage_from(content: np.ndarray) -> torch.UntypedStorage:
+    """A copy, aligned as torch aligns."""
+    memory = torch.empty(len(content), dtype=torch.uint8, device="cpu").numpy()
+    memory[:] = content
+    return storage_over(memory)
 
 
 class Arriving:
@@ -123,9 +137,5 @@ class PipeSending(Stage):
 
 
 def _from_pipe(skeleton: bytes, content: bytes) -> object:
-    def storage_at(start: int, length: int) -> torch.UntypedStorage:
-        storage = torch.UntypedStorage(length, device="cpu")
-        bytes_of(storage).raw = content[start : start + length]
-        return storage
-
-    return unpack(skeleton, storage_at)
+    whole = np.frombuffer(content, np.uint8)
+    return unpack(skeleton, lambda start, length: storage_from(whole[start : start + length]))

@@ -12,13 +12,21 @@ import os
 import secrets
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from autotune.engine.sending import ALIGNMENT, Arriving, Packer, Part, TooLarge, unpack
+from autotune.engine.sending import (
+    ALIGNMENT,
+    Arriving,
+    Packer,
+    Part,
+    TooLarge,
+    storage_from,
+    storage_over,
+    unpack,
+)
 from autotune.engine.stages import Fetch, Layer, Stage
 from autotune.loaders import torch_internals
 from autotune.loaders.patches import calls_to, item_slot, patched
@@ -31,6 +39,7 @@ FREE, BUSY, RETIRED = range(3)  # a retired slot needs a new file
 MAX_SLOTS = 2**14
 MAX_BYTES = GIB  # of a slot. Its file takes only the pages that are written.
 SPARE = 2  # slots of a worker beyond its prefetch: the loop's batch, and the one before it
+SMALL_PART = 2**16  # bytes that are copied out, so that kept labels hold no slot
 NAME = f"{files.OWN_PREFIX}slot"
 
 _pools: weakref.WeakValueDictionary[str, SlotPool] = weakref.WeakValueDictionary()
@@ -62,6 +71,7 @@ class SlotPool:
         self._states = _File(files.memory_file(NAME), MAX_SLOTS)
         self._files: dict[int, _File] = {}
         self._held: dict[int, object] = {}  # by slot, a token for the batch that the program has
+        self._retired: set[object] = set()  # the tokens of batches whose slots have other files
         self._loans: list[tuple[weakref.ref[Any], SlotSending]] = []
         _pools[self.name] = self
 
@@ -88,6 +98,7 @@ class SlotPool:
 
     def lend(self, stage: SlotSending, iterator: object) -> None:
         stage.own = {}  # the workers have them now
+        vars(iterator)["slot_pool"] = self  # the program may drop the loader in mid-pass
         self._loans.append((weakref.ref(iterator), stage))
 
     def receive(self, slot: int, source: tuple[int, int, int], skeleton: Part) -> object:
@@ -97,9 +108,17 @@ class SlotPool:
         memory, token = self._files[slot].memory, object()
         whole, self._held[slot] = np.frombuffer(memory, np.uint8), token
         weakref.finalize(whole, _release, self.name, slot, token).atexit = False
-        return unpack(memory[skeleton[0] : sum(skeleton)], partial(_storage_in, whole))
+        # A loop that keeps a part of each batch would hold ever more whole ones.
+        keeps_parts = len(self._retired) > SPARE * len(self._loans) + len(self._files)
+
+        def storage_at(start: int, length: int) -> torch.UntypedStorage:
+            make = storage_from if keeps_parts or length <= SMALL_PART else storage_over
+            return make(whole[start : start + length])
+
+        return unpack(memory[skeleton[0] : sum(skeleton)], storage_at)
 
     def release(self, slot: int, token: object) -> None:
+        self._retired.discard(token)
         if os.getpid() == self._pid and self._held.get(slot) is token:
             self._held.pop(slot, None)
             self._states.memory[slot] = FREE
@@ -107,14 +126,10 @@ class SlotPool:
     def retire_what_is_held(self) -> None:
         """Before a fork, which may go on looking at those batches."""
         for slot in list(self._held) if os.getpid() == self._pid else ():
-            if self._held.pop(slot, None):
+            if token := self._held.pop(slot, None):
+                self._retired.add(token)
                 self._files.pop(slot, None)
                 self._states.memory[slot] = RETIRED
-
-
-def _storage_in(whole: np.ndarray, start: int, length: int) -> torch.UntypedStorage:
-    """Each tensor has a storage of its own, which keeps `whole` alive."""
-    return torch.from_numpy(whole[start : start + length]).untyped_storage()
 
 
 def _receive(pool: str, *arguments: Any) -> object:
@@ -198,9 +213,10 @@ class _Filling:
     def __init__(self, file: _File, most_bytes: int) -> None:
         self.whole, self._end, self._most = np.frombuffer(file.memory, np.uint8), 0, most_bytes
         self._address = self.whole.ctypes.data
+        self._stacked: dict[int, torch.UntypedStorage] = {}  # by id
 
     def close(self) -> None:
-        del self.whole
+        del self.whole, self._stacked
 
     def _reserve(self, length: int) -> int:
         if self._end + length > self._most:
@@ -215,14 +231,14 @@ class _Filling:
         if not 0 < length <= self._most - self._end:
             return usual(batch, **named)
         start = self._reserve(length)
-        out = first.new_empty(0).set_(
-            _storage_in(self.whole, start, length), 0, (len(batch), *first.shape)
-        )
+        storage = storage_over(self.whole[start : start + length])
+        self._stacked[id(storage)] = storage
+        out = first.new_empty(0).set_(storage, 0, (len(batch), *first.shape))
         return torch.stack(batch, 0, out=out)  # type: ignore[arg-type]
 
     def place(self, storage: torch.UntypedStorage) -> Part:
         start, length = storage.data_ptr() - self._address, storage.nbytes()
-        if not 0 <= start < self._end:
+        if id(storage) not in self._stacked or not 0 <= start < self._end:
             start = self._reserve(length)
             layouts.copy_memory(self._address + start, storage.data_ptr(), length)
         return start, length

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import io
+import logging
 import os
+import sys
+import threading
+import warnings
 
+import numpy as np
+import psutil
 import torch
 
 from autotune.loaders import rng
 from autotune.loaders.native_rng import NATIVE_GENERATORS
+from autotune.loaders.reachable import is_users
 from autotune.platform import procfs
 from autotune.platform.signal_errors import suppress
 from autotune.state import libraries
@@ -26,13 +34,18 @@ class StartingPoint:
         walk = ReadWalk(reads, whole=True, more=[init], in_a_fork=in_a_fork)
         self.generators = [*walk.generators, *NATIVE_GENERATORS]
         is_blind = objection(walk, SAVED_SECONDS) or walk.native_draws or walk.unseedable
-        self.memory = None if is_blind else Snapshot(walk)
+        runs_once = libraries.ONCE & walk.code.users_names
+        self._modules = set(sys.modules)
+        self.memory = None if is_blind or runs_once else Snapshot(walk)
         self._folder, self._environment = os.getcwd(), dict(os.environ)
         self._first_surroundings = self._surroundings()
 
     def _surroundings(self) -> object:
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        return modes, os.getcwd(), dict(os.environ), list(map(rng.raw_state_of, self.generators))
+        raises = any(action == "error" for action, *_ in warnings.filters)
+        errors = np.geterr(), list(warnings.filters) * raises
+        states = list(map(rng.raw_state_of, self.generators))
+        return modes, errors, os.getcwd(), dict(os.environ), states
 
     def has_moved(self) -> bool:
         """In the training process."""
@@ -46,8 +59,8 @@ class StartingPoint:
         """In a worker: drops what libraries' objects have noted. False if reads have left anything
         else. The code that opens a file anew may also do what a process can do only once, so
         `drops_files` is for reads that were tried in that way."""
-        if not self.memory:
-            return False
+        if not self.memory or any(map(is_users, sys.modules.keys() - self._modules)):
+            return False  # nobody has watched the state of such a module
         files: set[str] = set()
 
         def may_undo(place: Place, old: object, new: object) -> bool:
@@ -66,6 +79,13 @@ class StartingPoint:
         if files and files & _open_paths():
             gc.collect()
         return not ((files and files & _open_paths()) or self.memory.changes())
+
+
+def what_piles_up() -> object:
+    """In a process that runs a `worker_init_fn` again and again."""
+    loggers = logging.root, *logging.root.manager.loggerDict.values()
+    handlers = sum(len(getattr(logger, "handlers", ())) for logger in loggers)
+    return handlers, psutil.Process().nice(), threading.active_count(), atexit._ncallbacks()
 
 
 def _files_of(handle: object) -> list[str]:

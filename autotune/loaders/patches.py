@@ -28,6 +28,15 @@ def item_slot(holder: Any, key: object, base: Any = dict) -> Slot:
     return Slot(partial(get, holder, key), partial(base.__setitem__, holder, key))
 
 
+def global_slot(known: dict[str, Any], name: str) -> Slot:
+    """Of a name that may not be there yet."""
+
+    def put(value: object) -> None:
+        known.pop(name, None) if value is _ABSENT else known.update({name: value})
+
+    return Slot(partial(known.get, name, _ABSENT), put)
+
+
 def attribute_slot(holder: object, name: str) -> Slot:
     return Slot(partial(getattr, holder, name), partial(setattr, holder, name))
 

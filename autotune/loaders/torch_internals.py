@@ -12,6 +12,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from multiprocessing import process
 from multiprocessing.process import BaseProcess
 from types import SimpleNamespace
 from typing import Any
@@ -249,6 +250,22 @@ def ignore_worker_deaths(iterator: object) -> None:
         signal_handling._remove_worker_pids(id(own))
 
 
+def hide_workers(iterator: Any) -> Callable[[], None]:
+    """From a program that kills or joins its children. The result shows them again."""
+    workers, were_watched, key = workers_of(iterator), iterator._worker_pids_set, id(iterator)
+    own = weakref.ref(iterator)
+    ignore_worker_deaths(iterator)
+    vars(process)["_children"].difference_update(workers)
+
+    def show() -> None:
+        vars(process)["_children"].update(workers)
+        if were_watched:
+            signal_handling._set_worker_pids(key, tuple(one.pid or 0 for one in workers))
+            vars(own())["_worker_pids_set"] = True
+
+    return show
+
+
 def raise_on_worker_deaths() -> None:
     """Install torch's SIGCHLD handler, even if the process that this one forked from had."""
     signal_handling._SIGCHLD_handler_set = False
@@ -320,7 +337,12 @@ class AroundIterator(Iterator[Any]):
         return getattr(self.inner, name)
 
 
-ENDED: Iterator[Any] = iter(())
+def as_ended(iterator: object) -> Any:
+    """What a program would find in torch's iterator after its last batch. It holds no worker."""
+    own, twin = _torchs(iterator), object.__new__(dataloader._MultiProcessingDataLoaderIter)
+    plain = {name: v for name, v in vars(own).items() if isinstance(v, int | float | str | None)}
+    vars(twin).update(plain, _workers=[], _shutdown=True, _worker_pids_set=False)
+    return twin
 
 
 def _torchs(iterator: object) -> Any:

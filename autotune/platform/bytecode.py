@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -17,6 +18,7 @@ _NAMED_LOADS = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
 _PUSHES = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CONST", "LOAD_SMALL_INT", "PUSH_NULL")
 _SHUFFLES = ("COPY", "SWAP", "DUP_", "ROT_", "JUMP", "POP_JUMP", "FOR_ITER", "RETURN", "YIELD")
 _RECORDING = ("append", "add", "extend", "update")
+_FIELD = re.compile(r"\.(\w+)(?=[^{}]*})")  # as in "{0.root}/{0.name}"
 _SAME_AS = {"LOAD_METHOD": "LOAD_ATTR", "LOAD_NAME": "LOAD_GLOBAL", "BINARY_SLICE": "BINARY_SUBSCR"}
 
 
@@ -38,6 +40,9 @@ class Words:
     # By name, the fewest subscripts that follow it: 2 for `self.tables[key][row]`.
     subscripts: dict[str, int] = field(default_factory=dict)
     own_subscripts: dict[str, int] = field(default_factory=dict)  # the same for those of `self`
+    imports: set[str] = field(default_factory=set)  # without the dots of a relative one
+    uses_self: bool = False  # other than for an attribute, as in `self(batch)`
+    computes_names: bool = False  # as in `getattr(self, "load_" + kind)`
     catches: bool = False  # errors
     keeps_count: bool = False  # as with `self.errors += 1` or `self.failed.append(index)`
 
@@ -81,10 +86,12 @@ def words_in(code: CodeType) -> Words:
         for constant in part.co_consts:  # a tuple holds the names of a call's keywords
             texts = constant if type(constant) is tuple else (constant,)
             words.strings.update(t for t in texts if type(t) is str and t.isidentifier())
+        words.strings.update(_FIELD.findall(" ".join(c for c in part.co_consts if type(c) is str)))
         steps = _steps(part)
         for place in range(len(steps)):
             _note(words, steps, place)
     words.catches |= "suppress" in words.names
+    words.computes_names |= bool({"methodcaller", "__getattribute__"} & words.names)
     return words
 
 
@@ -98,6 +105,12 @@ def _note(words: Words, steps: Sequence[_Step], place: int) -> None:
         words.attributes.add(name)
         if step.op == "LOAD_ATTR" and type(before.name) is str:
             words.dotted.add((before.name, name))
+    if step.op == "IMPORT_NAME":
+        words.imports.add(name)
+    if step[:2] in (("LOAD_FAST", "self"), ("LOAD_DEREF", "self")):
+        words.uses_self |= not after[0].op.endswith(("_ATTR", "BUILD_TUPLE"))  # or for a closure
+    if step[:2] == ("LOAD_GLOBAL", "getattr"):
+        words.computes_names |= not _has_a_literal_name(steps[place + 1 : place + 12])
     if step.op in ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE"):
         words.stored.add(name or ITEM)
     if step.op in _NAMED_LOADS:
@@ -111,6 +124,13 @@ def _note(words: Words, steps: Sequence[_Step], place: int) -> None:
     words.keeps_count |= (
         name == "self" and after[0].op == "LOAD_ATTR" and (after[1].name in _RECORDING)
     )
+
+
+def _has_a_literal_name(arguments: Sequence[_Step]) -> bool:
+    """Of a `getattr` with a simple object, and at most a simple default."""
+    ops = [step.op for step in arguments if step.op not in ("LOAD_ATTR", "PUSH_NULL")]
+    is_simple = len(ops) > 3 and ops[0].startswith(_PUSHES) and ops[1] == "LOAD_CONST"
+    return is_simple and ops[2 + ops[2].startswith(_PUSHES)].startswith("CALL")
 
 
 def _subscripts_after(steps: Sequence[_Step], place: int) -> int:

@@ -31,6 +31,8 @@ DATABASES = ("sqlite3:connect",)
 PRINTERS = ("builtins:print", "logging:Logger.callHandlers")
 # They draw from a generator that can be seeded, and not read.
 DRAWS = tuple(f"cv2:{name}" for name in ("randu", "randn", "randShuffle", "kmeans", "grabCut"))
+# A process may call them only once.
+ONCE = frozenset({"set_num_interop_threads", "set_start_method"})
 # Settings that change what a library's functions give.
 SWITCHES = ("PIL.ImageFile:LOAD_TRUNCATED_IMAGES", "PIL.Image:MAX_IMAGE_PIXELS")
 SWITCHES += ("torchvision:_image_backend",)  # type: ignore[assignment]
@@ -137,6 +139,8 @@ _VIEWS: dict[str, Callable[[Any], object]] = {
     "_io.BytesIO": io.BytesIO.getvalue,
     "_io.StringIO": io.StringIO.getvalue,
     "_contextvars.ContextVar": lambda variable: variable.get(None),
+    "threading.Event": lambda event: event.is_set(),
+    "multiprocessing.Event": lambda event: not event._flag._semlock._is_zero(),
     "os._Environ": lambda environment: environment._data,
 }
 

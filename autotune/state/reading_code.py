@@ -13,6 +13,11 @@ ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__
 # What Python and libraries call or look at by themselves.
 _IMPLIED = ("__getattr__", "__len__", "__contains__", "__str__", "__fspath__", "__array__")
 _IMPLIED += ("__missing__", "__enter__", *FORWARD_HOOKS)  # type: ignore[assignment]
+CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+# No operator or built-in function of a read leads to these.
+_CEREMONIAL = (*CONSTRUCTORS, "__init_subclass__", "__del__", "__repr__", "__getstate__")
+_CEREMONIAL += ("__setstate__", "__reduce__", "__reduce_ex__", "__annotate_func__")  # type: ignore[assignment]
+ANY_METHOD, SELF = "a computed name", "self, as a value"  # among the names
 # Code that names one of these may use any attribute.
 _DYNAMIC = frozenset({"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "deepcopy"})
 _WORKER_SEEDS = ({"initial_seed"}, {"get_worker_info", "seed"}, {"get_worker_info", "id"})
@@ -46,6 +51,11 @@ class ReadingCode:
         if is_users:
             self.users_names |= words.names
             self._add_names(words.strings)
+            self._add_names([ANY_METHOD] * words.computes_names)
+            self._add_names([f"{SELF} of {id(owner)}"] * words.uses_self)
+            if words.uses_self and {"format", "format_map"} & words.names:
+                self.users_names.add("vars")  # a template may name any attribute
+                self._add_names(self._unnamed_data)
             if _DYNAMIC & words.names:
                 self._subscripts |= {(object, name): 0 for name in words.strings}
                 self._add_names(self._unnamed_data)
@@ -63,6 +73,18 @@ class ReadingCode:
         else:
             self._unnamed[name].append(action)
             self._unnamed_data += [name] if is_data else []
+
+    def once_a_method_can_run(self, name: str, is_users: bool, read: Callable[[], None]) -> None:
+        is_special = name.startswith("__") and name.endswith("__")
+        if is_users and is_special and name not in _CEREMONIAL:
+            return self._run(read)
+        for word in (name, *[ANY_METHOD] * (is_users and not is_special)):
+            self.once_named(word, read, False)
+
+    def once_self_is_used(self, kind: type, action: Callable[[], None]) -> None:
+        """As a value, by a method of that class."""
+        for base in kind.__mro__[:-1]:
+            self.once_named(f"{SELF} of {id(base)}", action, False)
 
     def close(self) -> None:
         self._unnamed.clear()

@@ -6,6 +6,7 @@ import copy
 import math
 import operator
 from collections.abc import Callable, Collection
+from types import MappingProxyType
 from typing import Any
 
 from autotune.loaders.patches import original_of
@@ -109,7 +110,7 @@ class Snapshot:
             if probe.kind == "reference" and (new := _or_nothing(probe.read)) is not old:
                 if may_undo(probe.place, old, new):
                     probe.source.put(old)
-            elif probe.kind == "attributes":
+            elif probe.kind == "attributes" and type(probe.source) is not MappingProxyType:
                 for name in self._names(probe) - self._named[id(probe)]:
                     if may_undo(probe.place.inner(f".{name}"), None, probe.source[name]):
                         del probe.source[name]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -219,6 +220,7 @@ class Tracer:
         for path, found in files.items():
             if (
                 kept_content
+                or path in linecache.cache
                 or (found and found[3:] in inodes)
                 or (path.endswith("-wal") and opened)
             ):

@@ -8,7 +8,7 @@ import pickle
 from collections import OrderedDict
 from functools import cache, partial
 from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -73,9 +73,13 @@ def _empty_tensor(kind: np.dtype[Any]) -> torch.Tensor:
 
 
 def _owner_of(buffer: Any) -> Any:
-    while issubclass(type(buffer), np.ndarray) and buffer.base is not None:
-        buffer = buffer.base
-    return buffer
+    while True:
+        if issubclass(type(buffer), np.ndarray) and buffer.base is not None:
+            buffer = buffer.base
+        elif type(buffer) is memoryview and buffer.obj is not None:
+            buffer = buffer.obj
+        else:
+            return buffer
 
 
 def is_shared(buffer: Any) -> bool:
@@ -83,8 +87,10 @@ def is_shared(buffer: Any) -> bool:
     owner = _owner_of(buffer)
     if issubclass(type(owner), torch.Tensor):
         return is_ordinary(owner) and owner.is_shared()
+    if issubclass(type(owner), mmap.mmap):
+        return "ACCESS_COPY" not in mmap.mmap.__repr__(owner)
     is_ctypes = hasattr(type(owner), "from_buffer")
-    return is_ctypes or issubclass(type(owner), mmap.mmap | memoryview)
+    return not owner._b_needsfree_ if is_ctypes else type(owner) is memoryview
 
 
 def is_pinned(buffer: Any) -> bool:
@@ -237,6 +243,8 @@ class _Digester(pickle.Pickler):
             return self._array(np.asarray(value)), attributes_of(value).get("_mask")
         if issubclass(kind, np.generic) and not value.dtype.hasobject:
             return value.tobytes()
+        if kind is FunctionType and value.__closure__ and is_users(value.__module__):
+            return value.__qualname__, list(map(cell_value, value.__closure__))
         if issubclass(kind, type | FunctionType | BuiltinFunctionType):
             return value.__qualname__
         if rng.is_generator(value):
@@ -339,4 +347,11 @@ def slot_value(slot: Any, holder: object) -> object:
     try:
         return slot.__get__(holder)
     except AttributeError:  # not yet assigned
+        return None
+
+
+def cell_value(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not yet assigned
         return None

@@ -7,6 +7,7 @@ Of the user's own objects, only the attributes that the reading code names are f
 from __future__ import annotations
 
 import argparse
+import builtins
 import ctypes
 import functools
 import gc
@@ -21,7 +22,7 @@ import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any, NamedTuple, Protocol
@@ -29,13 +30,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from autotune.loaders import rng, torch_internals
 from autotune.loaders.patches import (
     Slot,
     attribute_slot,
     class_slot,
+    global_slot,
     item_slot,
     library_slot,
     original_of,
@@ -44,13 +46,14 @@ from autotune.loaders.reachable import attributes_of, container_base, is_users, 
 from autotune.platform import procfs
 from autotune.platform.signal_errors import raise_if_from_a_handler, suppress
 from autotune.state import libraries, values
-from autotune.state.probes import Place, Probe, is_within
-from autotune.state.reading_code import ENTRY_POINTS, ReadingCode
+from autotune.state.probes import PROBE_SECONDS, Place, Probe, is_within
+from autotune.state.reading_code import CONSTRUCTORS, ENTRY_POINTS, ReadingCode
 from autotune.state.tables import Table, can_be_table, outline_of
-from autotune.state.values import FEW, Content, is_plain
+from autotune.state.values import FEW, Content, cell_value, is_plain
 
 MAX_DEPTH, MAX_OBJECTS = 64, 100_000
 MAX_PARTS = 4096  # datasets or functions in one container, that are followed one by one
+NESTING = 3  # levels within the members of a long container, at which code is looked for
 TABLE_SECONDS = 3e-5  # from this cost of a digest on, rows are recorded where that can be done
 _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 _BUFFERS = (
@@ -59,6 +62,7 @@ _BUFFERS = (
 )
 _ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()))
+_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 _DRAWS = frozenset(libraries.DRAWS)
 
 
@@ -113,6 +117,7 @@ class ReadWalk:
         self._seen: dict[object, object] = {}
         self._uses: dict[int, list[_Use]] = {}
         self._digested: list[tuple[Any, Place]] = []
+        self._definitions: list[Callable[[], object]] = []  # of the user's code and classes
         self._switches()
         self._queue(reads.dataset, Place("dataset"), _Use(attribute_slot(reads, "dataset")))
         self._queue(reads.collate_fn, Place("collate_fn"))
@@ -125,12 +130,14 @@ class ReadWalk:
             self.unchecked["dataset"] = f"it leads to over {MAX_OBJECTS:,} objects"
         for value, place in self._digested:
             self._probe_content(value, place, whole)
+        self.probes.append(_probe_of_definitions(self._definitions))
         self._todo.clear()
         self.code.close()
         del self._seen, self._uses, self._digested
 
     def _switches(self) -> None:
         self.probes.append(Probe(Place("the default dtype"), torch.get_default_dtype, "content"))
+        self.probes.append(Probe(Place("autocast on the CPU", False), _autocast, "content"))
         for path in libraries.SWITCHES:
             if slot := library_slot(path):
                 self.probes.append(Probe(Place(path.replace(":", "."), False), slot.get, "content"))
@@ -150,6 +157,10 @@ class ReadWalk:
             self.unchecked[place.path[:60]] = f"it is nested over {MAX_DEPTH} levels deep"
         elif self._is_new(id(value), value):
             self._todo.append(partial(self._visit, value, place, is_called))
+            if not is_called:
+                self._seen[id(value), "not called"] = True
+        elif is_called and self._seen.pop((id(value), "not called"), None):
+            self._entry_points(type(value), place)
         elif container_base(value) and len(uses) == 2:  # its members have a second way in too
             for member in values.members_of(value)[: 2 * FEW]:
                 self._queue(member, place)
@@ -169,6 +180,7 @@ class ReadWalk:
         if rng.is_generator(value):
             if not any(value is other for other in rng.global_generators()):
                 self.generators.append(value)
+                self._count_spawns(value, place)
         elif issubclass(kind, _BUFFERS):
             self.buffers[place.path] = value
             self._digest_later(value, place)
@@ -192,8 +204,19 @@ class ReadWalk:
         elif issubclass(kind, type):
             if is_users(value.__module__):
                 self._class(value, place, is_called)
+                self._constructors(value, place)
+        elif DataLoader in kind.__mro__:
+            for name in ("dataset", "collate_fn"):
+                self._follow(item_slot(attributes_of(value), name), place.inner(f".{name}"))
         elif not (self._callable(value, place) or libraries.is_stateless(kind)):
             self._object(value, place, is_called)
+
+    def _count_spawns(self, generator: object, place: Place) -> None:
+        """They decide what its next child draws, and are no part of its state."""
+        if isinstance(generator, np.random.Generator):
+            seeds = getattr(generator.bit_generator, "seed_seq", None)
+            count = partial(getattr, seeds, "n_children_spawned", 0)
+            self.probes.append(Probe(place.inner(".spawn()"), count, "content"))
 
     def _handle(self, file: Any, place: Place) -> None:
         with suppress(Exception):  # closed, or in memory
@@ -208,7 +231,7 @@ class ReadWalk:
         if kind is types.FunctionType:
             self._function(value, place)
         elif kind is types.MethodType:
-            self._read_code(value.__func__, place)
+            self._read_code(value.__func__, place, type(value.__self__))
             self._queue(value.__self__, place.inner(""), is_called=False)
         elif kind is types.BuiltinMethodType:
             self._note_native_draw(f"cv2:{value.__name__}", value)
@@ -236,13 +259,15 @@ class ReadWalk:
         if is_users(function.__globals__.get("__name__")):
             return self._read_code(function, place)
         for cell in function.__closure__ or ():  # a library's wrapper may hold the user's function
-            self._queue(_cell_value(cell), Place(place.path, False, place.depth + 1))
+            self._queue(cell_value(cell), Place(place.path, False, place.depth + 1))
 
     def _read_code(self, function: Any, place: Place, owner: type = object) -> None:
         if type(function := original_of(function)) is not types.FunctionType:
             return self._queue(function, place)
         code, known = function.__code__, function.__globals__
         is_own = is_users(known.get("__name__"))
+        if not self._is_new((id(function), owner), function):
+            return
         words, top = self.code.add(code, is_own, owner), Place("", is_own, place.depth)
         for name in sorted(words.globals & known.keys()):
             value = original_of(known[name])
@@ -253,13 +278,20 @@ class ReadWalk:
                     self._follow_name(item_slot(known, name), top.inner(name), name)
         if not is_own:
             return self._function(function, place)
+        self._definitions.append(partial(getattr, function, "__code__"))
+        for name in sorted(words.globals - known.keys() - vars(builtins).keys()):
+            self._follow(global_slot(known, name), top.inner(name))  # a read may define it
+        for module in _imported(words.imports, known.get("__package__") or ""):
+            self._queue(module, top)
+        if "globals" in words.globals and self._is_new(id(known), known):
+            self._namespace(known, top)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for name, cell in cells.items():
             if self._is_new(id(cell), cell):
-                slot = Slot(partial(_cell_value, cell), partial(setattr, cell, "cell_contents"))
+                slot = Slot(partial(cell_value, cell), partial(setattr, cell, "cell_contents"))
                 self._follow_name(slot, top.inner(name), name)
         for base, name in sorted(words.dotted):
-            held = _cell_value(cells[base]) if base in cells else known.get(base)
+            held = cell_value(cells[base]) if base in cells else known.get(base)
             self._library_attribute(held, base, name, top)
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
         for number, default in enumerate(defaults):
@@ -282,24 +314,44 @@ class ReadWalk:
                 self._follow(item_slot(own, name), top.inner(f"{module}.{name}"))
 
     def _class(self, kind: type, place: Place, is_called: bool) -> None:
+        entry_points = partial(self._entry_points, kind, place)
+        entry_points() if is_called else self.code.once_self_is_used(kind, entry_points)
         for base in kind.__mro__[:-1]:
             if not self._is_new((id(base), "class"), base):
                 continue
-            own = Place(base.__name__, True, place.depth) if is_users(base.__module__) else None
+            is_own, own = is_users(base.__module__), Place(base.__name__, True, place.depth)
+            if is_own:
+                self.probes.append(Probe(own, vars(base).__len__, "attributes", source=vars(base)))
             for name, member in list(vars(base).items()):
-                if type(function := _function_in(member)) is types.FunctionType:
-                    if is_called or name not in ENTRY_POINTS:
-                        self.code.once_named(
-                            name, partial(self._read_code, function, place, base), False
-                        )
-                elif own and (name in ENTRY_POINTS or not name.startswith(("__", "_abc"))):
+                if type(_function_in(member)) is types.FunctionType:
+                    if name not in ENTRY_POINTS:
+                        read = partial(self._method, base, name, place)
+                        self.code.once_a_method_can_run(name, is_own, read)
+                elif is_own and (name in ENTRY_POINTS or not name.startswith(("__", "_abc"))):
                     inner = own.inner(f".{name}")
                     follow = partial(self._follow_name, class_slot(base, name), inner, name)
                     self.code.once_named(name, follow)
 
+    def _entry_points(self, kind: type, place: Place) -> None:
+        if _is_own(kind, place) and self._is_new((id(kind), "called"), kind):
+            for base in kind.__mro__[:-1]:
+                for name in sorted(vars(base).keys() & ENTRY_POINTS):
+                    self._todo.append(partial(self._method, base, name, place))
+
+    def _constructors(self, kind: type, place: Place) -> None:
+        for base in (base for base in kind.__mro__ if is_users(base.__module__)):
+            for name in sorted(vars(base).keys() & CONSTRUCTORS):
+                self._method(base, name, place)
+
+    def _method(self, base: type, name: str, place: Place) -> None:
+        slot = class_slot(base, name)
+        if type(function := _function_in(slot.get())) is types.FunctionType:
+            self._definitions += [slot.get] * is_users(base.__module__)
+            self._read_code(function, place, base)
+
     def _object(self, value: Any, place: Place, is_called: bool) -> None:
         kind, attributes = type(value), attributes_of(value)
-        is_own = is_users(kind.__module__) or place.depth == 0 or Dataset in kind.__mro__
+        is_own = _is_own(kind, place)
         if base := container_base(value):
             self._container(value, base, place)
         elif issubclass(kind, threading.local):
@@ -313,6 +365,7 @@ class ReadWalk:
             return
         if is_own:
             place = place._replace(is_users=True)
+            self._definitions.append(partial(type, value))
             self._class(kind, place, is_called)
         elif not issubclass(kind, _NAMESPACES):
             place = place._replace(is_users=False)
@@ -375,8 +428,12 @@ class ReadWalk:
             return
         some = values.some_members(value) if length > FEW else []
         if length > FEW and not (length <= MAX_PARTS and any(map(_is_a_part, some))):
-            for kind in dict.fromkeys(map(type, some)):
-                self._queue(kind, place)
+            # Its data is digested, and its code is read.
+            for member in itertools.islice(_within(some, NESTING), MAX_PARTS):
+                if type(member) in _FUNCTIONS:
+                    self._queue(member, place)
+                elif is_users(type(member).__module__):
+                    self._class(type(member), place, True)
             return self._digest_later(value, place)
         if base in (dict, set):  # a replaced key leaves the length as it was
             keys = partial(_keys_of, value, base)
@@ -415,6 +472,8 @@ class ReadWalk:
             why = str(error) if type(error) is ValueError else "its state cannot be read"
             self.unchecked[place.path] = f"it is a {type(value).__name__}, and {why}"
             return
+        if is_shared and isinstance(value, torch.Tensor):  # it may be given other memory
+            self.probes.append(Probe(place, value.data_ptr, "addresses"))
         uses = self._uses[id(value)]
         is_large = seconds > TABLE_SECONDS
         if can_be_table(value) and all(map(self._only_indexes, uses)):
@@ -437,6 +496,43 @@ class ReadWalk:
         return bool(use.slot) and self.code.subscripts_of(use.name, use.holder) > use.depth
 
 
+def _is_own(kind: type, place: Place) -> bool:
+    """Whether its code is read, to learn which attributes matter."""
+    return is_users(kind.__module__) or place.depth == 0 or Dataset in kind.__mro__
+
+
+def _autocast() -> object:
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+
+
+def _probe_of_definitions(getters: list[Callable[[], object]]) -> Probe:
+    """As a notebook that reloads a module replaces them, or a script that patches a class."""
+    first, seconds = [original_of(get()) for get in getters], len(getters) * PROBE_SECONDS
+
+    def replaced() -> list[int]:
+        pairs = zip(getters, first, strict=True)
+        return [id(now) for get, old in pairs if (now := original_of(get())) is not old]
+
+    return Probe(Place("the code of the reads", False), replaced, "addresses", False, seconds)
+
+
+def _imported(names: Collection[str], package: str) -> list[object]:
+    """The modules that a function may mean, of those that are there."""
+    packages = ["", *itertools.accumulate(package.split("."), "{}.{}".format)]
+    paths = {f"{outer}.{name}".strip(".") for name in names for outer in packages}
+    paths |= {name.partition(".")[0] for name in names}
+    return [sys.modules[path] for path in sorted(paths & sys.modules.keys())]
+
+
+def _within(members: list[object], levels: int) -> Iterator[object]:
+    for member in (m for m in members if not is_plain(m)):
+        yield member
+        if levels and container_base(member):
+            yield from _within(values.some_members(member)[: 2 * FEW], levels - 1)
+        elif levels and is_users(type(member).__module__):
+            yield from _within(list(attributes_of(member).values()), levels - 1)
+
+
 def _function_in(member: Any) -> object:
     kind = type(member := original_of(member))
     if kind in (staticmethod, classmethod):
@@ -453,7 +549,7 @@ def _function_in(member: Any) -> object:
 def _is_a_part(member: object) -> bool:
     """Of the pipeline, where other members are data."""
     kind = type(member)
-    runs_code = (types.FunctionType, types.MethodType, functools.partial, nn.Module, Dataset)
+    runs_code = (*_FUNCTIONS, nn.Module, Dataset)
     is_users_part = is_users(kind.__module__) and (callable(member) or hasattr(kind, "__getitem__"))
     has_state = rng.is_generator(member) or io.IOBase in kind.__mro__ or kind.__module__ == "_io"
     is_known = kind in (np.memmap,) or libraries.names_of(kind)[0].startswith(("h5py", "datasets"))
@@ -479,10 +575,3 @@ def _mapped_file(value: Any) -> str | None:
     """Of an array that this process can only read."""
     is_read_only = type(value) is np.memmap and value.mode == "r" and value.filename
     return os.fspath(value.filename) if is_read_only else None
-
-
-def _cell_value(cell: types.CellType) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not yet assigned
-        return None

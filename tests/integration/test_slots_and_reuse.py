@@ -2,17 +2,21 @@
 
 import atexit
 import gc
+import linecache
+import logging
+import multiprocessing
 import os
 import random
 import signal
 import sys
 import tempfile
+import weakref
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from autotune import LoaderConfig
 from autotune.engine import slots
@@ -25,6 +29,10 @@ BOTH = LoaderConfig(shared_slots=True, reuse_workers=True)
 def drawn(index):
     noise = random.random() + np.random.random() + torch.rand(1).item()
     return {"x": torch.full((1 + index // 4 % 3, 5), index + noise), "name": str(index)}
+
+
+def large(index):
+    return torch.full((slots.SMALL_PART,), index), torch.full((slots.SMALL_PART,), -index), index
 
 
 def seed_numpy_anew(worker):
@@ -71,7 +79,7 @@ def test_a_few_slots_serve_all_batches(monkeypatch):
     monkeypatch.setattr(
         slots.SlotPool, "receive", lambda *given: used.append(given[1]) or receive(*given)
     )
-    loader = BOTH.apply(DataLoader(Rows(200, drawn), 4, num_workers=2))
+    loader = BOTH.apply(DataLoader(Rows(200, large), 4, num_workers=2))
     assert sum(1 for _ in range(2) for _ in loader) == len(used) == 100
     assert len(set(used)) <= 8
 
@@ -206,3 +214,94 @@ def test_idle_workers_leave_no_socket_behind(tmp_path):
     with tempfile.TemporaryDirectory() as folder:  # tmp_path is too long for a socket's name
         python("job.py", cwd=tmp_path, TMPDIR=folder)
         assert not [name for name in os.listdir(folder) if name.startswith("pymp-")]
+
+
+def views_of_one_array(samples):
+    array, stacked = np.stack([sample[0] for sample in samples]), default_collate(samples)[1]
+    views = [array[:, :-1], array, array, stacked.numpy()]
+    return [*map(torch.from_numpy, views), stacked, stacked[1:]]
+
+
+@pytest.mark.parametrize("config", [BOTH, LoaderConfig(reuse_workers=True)], ids=["slots", "pipe"])
+@pytest.mark.parametrize("read", [large, lambda index: (torch.arange(4) + index,) * 2])
+def test_parts_share_memory_just_where_torchs_do(config, read):
+    def written(loader):
+        for batch in loader:
+            for number, part in enumerate(batch):
+                part += 10**number
+            yield [int(part.sum()) for part in batch]
+
+    plain = DataLoader(Rows(8, read), 2, collate_fn=views_of_one_array, num_workers=1)
+    assert list(written(config.apply(plain))) == list(written(plain))
+
+
+@pytest.mark.parametrize("part", [0, 2], ids=["large", "small"])
+def test_an_array_outlasts_the_sharing_of_its_tensor(part):
+    kept = []
+    for batch in BOTH.apply(DataLoader(Rows(24, large), num_workers=1)):
+        kept.append((batch[part].numpy(), batch[part].share_memory_()))
+    assert [array.max() for array, _ in kept] == list(range(24))
+
+
+@pytest.mark.parametrize(("part", "most"), [(1, 12), (2, 0)], ids=["large", "small"])
+def test_a_kept_part_holds_few_whole_batches(part, most, monkeypatch):
+    wholes, frombuffer = [], np.frombuffer
+
+    def noting(*given):
+        array = frombuffer(*given)
+        wholes.extend([weakref.ref(array)] * (array.nbytes == slots.MAX_BYTES))
+        return array
+
+    monkeypatch.setattr(np, "frombuffer", noting)
+    loader = LoaderConfig(shared_slots=True).apply(DataLoader(Rows(6, large), num_workers=1))
+    kept = [batch[part] for _ in range(8) for batch in loader]
+    assert [abs(int(one.max())) for one in kept] == [*range(6)] * 8
+    assert len(wholes) > 24 and sum(whole() is not None for whole in wholes) <= most
+
+
+class Lines(Rows):
+    def __getitem__(self, index):
+        return int(linecache.getline(self.path, 1))
+
+
+def test_a_file_that_a_library_has_kept_is_read_again(tmp_path):
+    loader = BOTH.apply(DataLoader(data := Lines(2), 2, num_workers=1))
+    data.path = str(path := tmp_path / "labels")
+    for label in range(3):
+        path.write_text(f"{label}\n")
+        assert plainly(list(loader)) == [(torch.int64, [label] * 2)]
+
+
+@pytest.mark.parametrize(
+    "init",
+    [
+        lambda worker: logging.getLogger("reads").addHandler(logging.NullHandler()),
+        lambda worker: os.nice(1),
+        lambda worker: torch.set_num_interop_threads(1),
+    ],
+    ids=["a handler", "a priority", "once only"],
+)
+def test_a_set_up_that_would_pile_up_gets_fresh_workers(init):
+    loader = BOTH.apply(DataLoader(Shifted(0), 8, num_workers=1, worker_init_fn=init))
+    assert len({int(pids[0]) for _ in range(2) for _, pids in loader}) == 2
+
+
+def test_idle_workers_are_out_of_the_programs_sight():
+    loader = BOTH.apply(DataLoader(Shifted(0), 8, num_workers=1))
+    [(_, pids)] = batches = iter(loader)
+    batches._shutdown_workers()
+    assert pids[0] not in [child.pid for child in multiprocessing.active_children()]
+    batches = iter(loader)
+    assert pids[0] in [child.pid for child in multiprocessing.active_children()]
+    assert len(list(batches)) == 1
+    os.kill(int(pids[0]), signal.SIGKILL)
+    os.waitid(os.P_PID, int(pids[0]), os.WEXITED | os.WNOWAIT)
+    [(values, _)] = loader
+    assert values.tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("config", [BOTH, LoaderConfig(shared_slots=True)])
+def test_a_pass_outlives_its_loader(config):
+    batches = iter(config.apply(DataLoader(Rows(8, drawn), 4, num_workers=1)))
+    gc.collect()
+    assert len(list(batches)) == 2

@@ -1,7 +1,9 @@
 """What a worker may undo, to be as a fresh one."""
 
 import os
-from types import SimpleNamespace
+import sys
+import warnings
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -52,3 +54,20 @@ def test_the_training_process_has_moved_once_its_environment_has(monkeypatch):
     assert not point.has_moved()
     monkeypatch.setenv("A_NEW_VARIABLE", "1")
     assert point.has_moved()
+
+
+def test_it_has_moved_once_a_warning_would_raise():
+    with warnings.catch_warnings():
+        warnings.resetwarnings()
+        point = point_of(Data())
+        warnings.simplefilter("ignore")
+        assert not point.has_moved()
+        warnings.filterwarnings("error", "an odd sample")
+        assert point.has_moved()
+
+
+def test_a_module_of_the_users_that_a_read_imports_lasts(monkeypatch):
+    point, module = point_of(Data()), ModuleType("labels")
+    module.__file__ = "/home/labels.py"
+    monkeypatch.setitem(sys.modules, "labels", module)
+    assert not point.go_back(drops_files=True)

@@ -18,7 +18,7 @@ NAMES = {
     " _timeout _dataset_fetcher _BaseDataLoaderIter _DatasetKind _worker_result_queue"
     " _index_queues",
     "utils.data._utils.signal_handling": "_remove_worker_pids _SIGCHLD_handler_set"
-    " _set_SIGCHLD_handler",
+    " _set_SIGCHLD_handler _set_worker_pids",
     "utils.data._utils.fetch": "_MapDatasetFetcher _IterableDatasetFetcher fetch",
     "utils.data._utils.worker": "_worker_info WorkerInfo _worker_loop _ResumeIteration"
     " _generate_state",
@@ -42,7 +42,7 @@ ONLY_IN_NEWER = ("_fsdp_param_groups",)
 NOT_TORCH = (
     "_exit _getframe _replace _config _children _finalizer_registry _run_after_forkers _inst _rand"
     " _lru_cache_wrapper _inheriting _resource_tracker _forkserver _preload_modules _abc _io"
-    " _fd _on_queue_feeder_error _urandom"
+    " _fd _on_queue_feeder_error _urandom _b_needsfree_ _flag _semlock _is_zero _ncallbacks"
     " _recv _reader _name_ _mask _im _fp _ATTR _FAST _audit _opening"
     " _new _exclusive_fp _close_exclusive_fp_after_loading _text _get_params _transform"
     " _type_conversion _deprecated _misc"

@@ -1,0 +1,178 @@
+"""Each way by which a read can reach a value shows a change of it."""
+
+import ctypes
+import multiprocessing
+import sys
+import threading
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from autotune.state.snapshot import Snapshot
+from autotune.state.values import is_shared
+from autotune.state.walk import ReadWalk
+
+START = """
+import numpy as np, threading, torch
+from torch.utils.data import DataLoader
+SCALE, collate = 1, None
+class Base:
+    level = 1
+    def __getitem__(self, index): return self.read()
+"""
+# What makes `data`, and what changes its reads.
+WAYS = {
+    "a constructor": (
+        "class Crop:\n def __init__(self): self.size = SCALE\n"
+        "class Data(Base):\n def read(self): return Crop().size",
+        "SCALE = 2",
+    ),
+    "an operator": (
+        "class Plan:\n step = 1\n def __float__(self): return 1.0 * self.step\n"
+        "class Data(Base):\n plan = Plan()\n def read(self): return float(self.plan)",
+        "Data.plan.step = 2",
+    ),
+    "a subclass's new attribute": (
+        "class Data(Base):\n def read(self): return self.level",
+        "Data.level = 2",
+    ),
+    "an import": (
+        "class Data(Base):\n def read(self):\n  import job.config\n  return job.config.size",
+        "config.size = 2",
+    ),
+    "a relative import": (
+        "class Data(Base):\n def read(self):\n  from .config import size\n  return size",
+        "config.size = 2",
+    ),
+    "a patched method": ("class Data(Base):\n def read(self): return 1", "Data.read = lambda _: 2"),
+    "reloaded code": (
+        "class Data(Base):\n def read(self): return 1",
+        "Data.read.__code__ = (lambda _: 2).__code__",
+    ),
+    "another class": (
+        "class Data(Base):\n def read(self): return 1",
+        "data.__class__ = type('Other', (Base,), {'read': lambda _: 2})",
+    ),
+    "a computed name": (
+        "class Data(Base):\n mode = 'a'\n def read(self): return getattr(self, 'x' + self.mode)()\n"
+        " def xa(self): return SCALE",
+        "SCALE = 2",
+    ),
+    "a template": (
+        "class Data(Base):\n def read(self): return '{0.level}'.format(self)",
+        "Base.level = 2",
+    ),
+    "a stored template": (
+        "class Data(Base):\n form = '{0.level}'\n def read(self): return self.form.format(self)",
+        "Base.level = 2",
+    ),
+    "globals()": ("class Data(Base):\n def read(self): return globals()['SCALE']", "SCALE = 2"),
+    "a global that was not there": (
+        "class Data(Base):\n def read(self):\n  try: return LATE\n  except NameError: return 1",
+        "LATE = 2",
+    ),
+    "a method that calls its object": (
+        "class Model:\n def __call__(self): return SCALE\n def use(self): return self()\n"
+        "class Data(Base):\n read = Model().use",
+        "SCALE = 2",
+    ),
+    "an object that was met through its method": (
+        "class Model:\n def __call__(self): return SCALE\n def use(self): return 0\n"
+        "model = Model()\nuse, far = model.use, [[[model]]]\n"
+        "class Data(Base):\n def read(self): return use() + far[0][0][0]()",
+        "SCALE = 2",
+    ),
+    "another loader": (
+        "class Data(Base):\n other = DataLoader([1])\n"
+        " def read(self): return self.other.dataset[0]",
+        "Data.other.dataset[0] = 2",
+    ),
+    "code in records": (
+        "class Data(Base):\n rows = [{'f': lambda: SCALE} for _ in range(99)]\n"
+        " def read(self): return self.rows[1]['f']()",
+        "SCALE = 2",
+    ),
+    "closures in records": (
+        "def row(cell): return {'f': lambda: cell[0]}\ncells = [[1] for _ in range(99)]\n"
+        "class Data(Base):\n rows = list(map(row, cells))\n"
+        " def read(self): return [row['f']() for row in self.rows]",
+        "cells[1][0] = 2",
+    ),
+    "an event": (
+        "class Data(Base):\n hard = threading.Event()\n def read(self): return self.hard.is_set()",
+        "Data.hard.set()",
+    ),
+    "an array over bytes": (
+        "class Data(Base):\n rows = np.frombuffer(bytearray(8))\n"
+        " def read(self): return self.rows.sum()",
+        "Data.rows.fill(2)",
+    ),
+    "new memory for a shared tensor": (
+        "class Data(Base):\n rows = torch.ones(2).share_memory_()\n"
+        " def read(self): return int(self.rows.sum())",
+        "Data.rows.data = torch.zeros(2)",
+    ),
+}
+
+
+@pytest.fixture
+def program(monkeypatch):
+    package, script, config = (ModuleType(name) for name in ("job", "job.main", "job.config"))
+    for module in (package, script, config):
+        module.__file__, module.__package__ = "/home/job.py", "job"
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    package.config = script.config = config
+    config.size = 1
+    return vars(script)
+
+
+def snapshot_of(data):
+    return Snapshot(ReadWalk(SimpleNamespace(dataset=data, collate_fn=None), whole=True))
+
+
+@pytest.mark.parametrize(("code", "change"), WAYS.values(), ids=WAYS)
+def test_a_change_that_a_read_shows_is_seen(code, change, program):
+    exec(f"{START}{code}\ndata = Data()", program)
+    data = program["data"]
+    snapshot, before = snapshot_of(data), data[0]
+    assert not snapshot.changes()
+    exec(change, program)
+    assert data[0] != before and snapshot.changes()
+
+
+def test_code_that_reads_cannot_run_is_left_out(program):
+    code = (
+        "class Data(Base):\n def __init__(self): self.first = SCALE\n"
+        " def __repr__(self): return str(SCALE)\n def report(self): return SCALE\n"
+        " def read(self): return getattr(self, 'level', None)"
+    )
+    exec(f"{START}{code}\ndata = Data()", program)
+    snapshot = snapshot_of(program["data"])
+    program["SCALE"] = 2
+    assert not snapshot.changes()
+
+
+def test_autocast_and_a_generators_children_are_state():
+    snapshot = snapshot_of([generator := np.random.default_rng(0)])
+    with torch.autocast("cpu"):
+        assert snapshot.from_now().changes() == [] != snapshot.changes()
+    snapshot.changes()
+    generator.spawn(1)
+    assert snapshot.changes() == ["dataset[0].spawn()"]
+
+
+@pytest.mark.parametrize("make", [threading.Event, multiprocessing.Event])
+def test_an_event_is_state(make):
+    snapshot = snapshot_of([event := make()])
+    event.set()
+    assert snapshot.changes() == ["dataset[0]"]
+
+
+def test_which_memory_forks_share(tmp_path):
+    np.save(path := tmp_path / "rows.npy", np.ones(4))
+    raw = multiprocessing.RawArray("d", 4)
+    assert all(map(is_shared, [raw, np.frombuffer(raw), np.load(path, mmap_mode="r+")]))
+    own = [(ctypes.c_double * 4)(), memoryview(bytearray(4)), np.load(path, mmap_mode="c")]
+    assert not any(map(is_shared, own))
