@@ -42,6 +42,12 @@ def judge_profile(profile: DatasetProfile, given: Settings) -> Clearance:
                 " could change both"
             )
         )
+    if effects.batches_are_swapped:
+        message = (
+            "Batches hold arrays in another byte order than this machine's, which they lose on the"
+            " way from a worker. Convert them in the read, with astype."
+        )
+        clearance.add(Clearance(findings=[Finding("fork-unsafe", message)], keeps_side=True))
     if effects.may_write_shared and not given.num_workers:
         message = (
             f"Some reads may write to {listed(effects.may_write_shared)}, which processes share."

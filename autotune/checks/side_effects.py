@@ -42,6 +42,7 @@ class SideEffects:
     repeated_draws: str = ""  # a generator that each worker would have in the same state
     may_draw: bool = False  # in a way that moves no generator which can be watched
     batches_are_views: bool = False  # of memory that outlives them, or that two parts share
+    batches_are_swapped: bool = False  # in their byte order, which a worker's pickle would change
     batches_hold_originals: bool = False  # objects of the dataset's, which a copy does not equal
 
 
@@ -56,6 +57,7 @@ class SideEffectCheck:
             self._far = [list(entry)[-1:] if plan.batched else entry for entry in far]
         self.judge = WriteJudge(loader)
         self._shared = SharedWrites(loader)
+        self._are_swapped = False
         self._reuses_a_buffer = self._are_views = self._holds_originals = False
 
     def read_elsewhere(self, messages: MessageFile) -> None:
@@ -79,6 +81,8 @@ class SideEffectCheck:
         if len(batches) == 4:
             self._are_views = bool(_addresses(batches[0]) & _addresses(batches[2]))
             self._are_views |= _overlap_only_here(batches[0])
+            arrays = (leaf for _, leaf in leaves(batches[0]) if isinstance(leaf, np.ndarray))
+            self._are_swapped = not all(array.dtype.isnative for array in arrays)
             first, other, again = (identified_in(batch) for batch in batches[:3])
             self._holds_originals = bool(first & again - other)
 
@@ -95,6 +99,7 @@ class SideEffectCheck:
         )
         found.inherited_handles, found.batches_are_views = self._inherited(), self._are_views
         found.batches_hold_originals = self._holds_originals
+        found.batches_are_swapped = self._are_swapped
         walk = judge.last.walk
         found.may_draw = bool(walk.native_draws or walk.unseedable) or (
             walk.code.asks_for_a_workers_seed or judge.made_a_generator

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from autotune.fast import pixels
 from autotune.fast.store import ALIGNMENT, Pieces
 from autotune.loaders.reachable import is_users
 from autotune.state.values import as_array, tensor_of
@@ -24,12 +25,14 @@ _RECORD = pickle.PickleBuffer(bytearray())  # is the whole record when the pickl
 _PADDING = bytes(ALIGNMENT)
 _COMPARED = 8  # earlier arrays of a sample, with which each may overlap
 _PIXELS, _FILES = ("im", "_im", "pyaccess"), ("fp", "_fp", "map")  # attributes of an image
+_DRAFTED = ("JPEG", "MPO")  # `thumbnail` has these decoded at a smaller size
+_SETS = (pickle.EMPTY_SET + pickle.MEMOIZE, pickle.FROZENSET + pickle.MEMOIZE)
 _PICKLING = ("__getstate__", "__reduce__", "__reduce_ex__")
 
 
 class _Encoder(pickle.Pickler):
-    def __init__(self) -> None:
-        self.file = io.BytesIO()
+    def __init__(self, is_in_use: bool) -> None:
+        self.file, self._is_in_use = io.BytesIO(), is_in_use
         super().__init__(self.file, 5, buffer_callback=lambda buffer: buffer is not _RECORD)
         self.pieces: list[bytes | memoryview] = []
         self.end = _START.size
@@ -47,6 +50,8 @@ class _Encoder(pickle.Pickler):
         if issubclass(kind, torch.Tensor):
             return self._tensor(value)
         if kind is np.ndarray and value.size and value.dtype.kind in "biufc":
+            if value.dtype.metadata:
+                raise pickle.PicklingError("an array's type has metadata")
             return _array, (*self._contents(value), value.flags.writeable)
         images = sys.modules.get("PIL.Image")
         if images and issubclass(kind, images.Image):
@@ -59,13 +64,15 @@ class _Encoder(pickle.Pickler):
         """Its own pickle keeps little but the pixels."""
         if getattr(image, "is_animated", False) or not (image.width and image.height):
             raise pickle.PicklingError("an image has several frames, or none")
+        if not pixels.is_loaded(image) and (self._is_in_use or image.format in _DRAFTED):
+            raise pickle.PicklingError("an image is not decoded yet, which later steps may rely on")
         content = image.tobytes()  # a sample often holds an image and its converted copy
         start = next((at for other, at in self._pixels[-_COMPARED:] if other == content), 0)
         self._pixels.append((content, start := start or self.append(content)))
         own = {k: None if k in _FILES else v for k, v in vars(image).items() if k not in _PIXELS}
         colours = image.palette and (image.getpalette(None), image.im.getpalettemode())
-        pixels = _RECORD, start, len(content), image.mode, image.size
-        return _image, (type(image), own, colours, *pixels)
+        layout = _RECORD, start, len(content), image.mode, image.size
+        return _image, (type(image), own, colours, *layout)
 
     def _tensor(self, tensor: Any) -> Any:
         if not tensor.is_cpu or tensor.requires_grad:
@@ -93,11 +100,22 @@ class _Encoder(pickle.Pickler):
         return _RECORD, start, array.shape, array.dtype.str, back
 
 
-def encode(sample: object) -> Pieces:
-    """They share memory with the sample."""
-    encoder = _Encoder()
+class _SetRefuser(_Encoder):
+    """Slower, since it is asked about every object."""
+
+    def persistent_id(self, value: Any) -> None:
+        if type(value) in (set, frozenset) and len(value) > 1:
+            raise pickle.PicklingError("a set would come back in another order")
+
+
+def encode(sample: object, is_in_use: bool = False) -> Pieces:
+    """They share memory with the sample. One that `is_in_use` must stay as it is."""
+    encoder = _Encoder(is_in_use)
     encoder.dump(sample)
-    start = encoder.append(encoder.file.getvalue())
+    skeleton = encoder.file.getvalue()
+    if any(mark in skeleton for mark in _SETS):
+        _SetRefuser(is_in_use).dump(sample)
+    start = encoder.append(skeleton)
     return [_START.pack(start), *encoder.pieces]
 
 

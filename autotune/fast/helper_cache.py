@@ -64,7 +64,8 @@ class HelperCache:
         with tracer.opened(), draws.watching(), tracer.tracing(inputs, notes_errors=True):
             result = usual(*values, **named)
         try:
-            fresh = None if draws.happened or inputs.drew else b"".join(codec.encode(result))
+            is_random = draws.happened or inputs.drew
+            fresh = None if is_random else b"".join(codec.encode(result, is_in_use=True))
         except Exception:
             raise_if_from_a_handler()
             fresh = None

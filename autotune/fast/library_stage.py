@@ -37,7 +37,7 @@ class LibraryStage(Stage):
         self.pipelines = Pipelines(is_cached) if has_kernels else None
         self._aliases: list[Slot] | None = None  # such as the user's `from cv2 import imread`
         self._patches: list[Patch] = []
-        self._modules, self._sees_padding = 0, False
+        self._modules, self._would_notice = 0, False
 
     def __reduce__(self) -> tuple[object, ...]:
         return LibraryStage, self.signature
@@ -67,10 +67,11 @@ class LibraryStage(Stage):
             return []
         if self._aliases is None:
             walk = ReadWalk(reads, in_a_fork=True)
-            self._aliases, self._sees_padding = walk.functions, PADDED in walk.code.names
+            self._aliases = walk.functions
+            self._would_notice = PADDED in walk.code.names or walk.compiles
             if self.answers:
                 self.answers.looks_inside_images = bool(CORE_WORDS & walk.code.users_names)
-        if self._sees_padding:
+        if self._would_notice:
             return []
         patches = self.pipelines.patches() if self.pipelines else []
         patches += call_patches(self.answers, self._aliases) if self.answers else []

@@ -47,6 +47,10 @@ def _core_in(image: Any) -> Any:
     return vars(image).get("_im", vars(image).get("im"))  # the second before Pillow 11
 
 
+def is_loaded(image: Any) -> bool:
+    return _core_in(image) is not None and not getattr(image, "tile", None)
+
+
 def unread_pixels(image: Any) -> Pixels | None:
     return core.pixels if type(core := _core_in(image)) is Unread else None
 

@@ -211,8 +211,8 @@ class Segment(Iterator[object]):
                 seat = ((feed.position - self._first) % workers, workers)
                 self._auditor.start(epoch.loader, self._start_worker, request, seat, delivery.batch)
             epoch.seeds.advance(delivery.drawn)
-            if delivery.printed:
-                print(delivery.printed, end="")
+            if delivery.output:
+                delivery.output.let_out()
         return delivery.batch
 
     def _read_here(self) -> object:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import io
 import itertools
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ import torch
 
 from autotune.engine.seeding import MAX_GENERATORS, BatchSeeds, generators_of
 from autotune.engine.stages import Fetch, Layer, Stage
+from autotune.live.held_output import HeldOutput, holding_output
 from autotune.loaders import torch_internals
 from autotune.loaders.index_plan import Entry
 from autotune.loaders.patches import patched
@@ -50,7 +50,7 @@ class Delivery(NamedTuple):
     moved_files: Sequence[str] = ()
     unchecked: str = ""  # why its state cannot vouch for the batch
     wrote: str = ""  # the file before which the read was stopped
-    printed: str = ""  # to come out in its place, and only if the batch is used
+    output: HeldOutput | None = None
 
 
 class SharedKeys:
@@ -191,20 +191,20 @@ class Added(_Answering):
         ]
         self._positions = positions_in(self._files)
 
-    def _read(self, request: Request, inner: Fetch) -> tuple[object, Inputs, int, str]:
+    def _read(self, request: Request, inner: Fetch) -> tuple[object, Inputs, int, HeldOutput]:
         """Also what it used, the generators that it drew from, and what it printed."""
         self._seed(request)
         batch, seeded, inputs = None, self._seeds.raw_states(), Inputs(stops="writes", waits=True)
         with (
             patched(lock_patches()),
+            holding_output() as output,
             self._tracer.opened(),
-            redirect_stdout(io.StringIO()) as output,
             _until_stopped(inputs),
             self._tracer.tracing(inputs),
         ):
             batch = inner(request.entry)
         drawn = self._seeds.drawn_since(seeded) | NATIVE_DRAW * inputs.drew
-        return batch, inputs, drawn, output.getvalue()
+        return batch, inputs, drawn, output
 
     def fetch(self, reads: Reads, request: Request, inner: Fetch) -> Delivery:
         if not self._is_open:
@@ -212,9 +212,9 @@ class Added(_Answering):
         if self._differing:
             return Delivery(None, unchecked=f"a spawned worker has another {self._differing[0]}")
         had_opencv = "cv2" in sys.modules
-        batch, inputs, drawn, printed = self._read(request, inner)
+        batch, inputs, drawn, output = self._read(request, inner)
         if not had_opencv and "cv2" in sys.modules and not inputs.was_stopped:  # nor was it seeded
-            batch, inputs, drawn, printed = self._read(request, inner)
+            batch, inputs, drawn, output = self._read(request, inner)
         if inputs.was_stopped:
             return Delivery(None, wrote=inputs.wrote)
         self._tracer.hold([inputs], kept_content=False)
@@ -232,7 +232,7 @@ class Added(_Answering):
             lasting,
             [f.path for f, at in positions_in(self._files).items() if at != self._positions[f]],
             inputs.unchecked and f"reads use {inputs.unchecked} in other ways than by rows",
-            printed=printed,
+            output=output if output.printed or output.warned else None,
         )
 
     def _lasting_writes(self, reads: Reads, read_again: Callable[[], object]) -> list[str]:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from multiprocessing import process
 from multiprocessing.process import BaseProcess
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -385,8 +385,16 @@ def has_hooks(stage: object) -> bool:
     """Whether calling it runs more than its own code."""
     if not isinstance(stage, nn.Module):
         return False
-    everyones = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
-    return any((*everyones, *(getattr(stage, name) for name in FORWARD_HOOKS)))
+    return any((*global_hooks(), *(getattr(stage, name) for name in FORWARD_HOOKS)))
+
+
+def global_hooks() -> tuple[object, ...]:
+    return nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+
+
+def is_compiled(value: object) -> bool:
+    """A function from `torch.compile`. A compiled module holds one."""
+    return type(value) is FunctionType and "_torchdynamo_orig_callable" in vars(value)
 
 
 def module_namespaces(attributes: dict[str, Any]) -> list[dict[str, Any]]:

@@ -36,6 +36,8 @@ ONCE = frozenset({"set_num_interop_threads", "set_start_method"})
 # Settings that change what a library's functions give.
 SWITCHES = ("PIL.ImageFile:LOAD_TRUNCATED_IMAGES", "PIL.Image:MAX_IMAGE_PIXELS")
 SWITCHES += ("torchvision:_image_backend",)  # type: ignore[assignment]
+SWITCH_GETTERS = ("cv2:useOptimized",)
+SHOWS_A_WARNING = ("warnings:_showwarnmsg",)
 
 # Their objects hold nothing that a sample is made of, or only speak to an outside service.
 _STATELESS_PACKAGES = frozenset(

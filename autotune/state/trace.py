@@ -100,6 +100,13 @@ def _printing(function: Callable[..., object], /, *given: object, **named: objec
     return function(*given, **named)
 
 
+def _warning(show: Callable[..., object], /, *given: object) -> object:
+    """The read goes on, since Python would not show it a second time."""
+    for inputs in _listeners():
+        inputs.effect = inputs.effect or "the read gave a warning"
+    return show(*given)
+
+
 def _drawing(function: Callable[..., object], /, *given: object, **named: object) -> object:
     _on_effect("the read is random")
     for inputs in _listeners():
@@ -152,6 +159,7 @@ class Tracer:
             self._modules, aliases = len(sys.modules), self._walk.functions
             self._known = file_events.file_patches(aliases, writers_only=self.static_data)
             self._known += file_events.patches_for(libraries.PRINTERS, _printing, aliases)
+            self._known += file_events.patches_for(libraries.SHOWS_A_WARNING, _warning, [])
             self._known += file_events.patches_for(libraries.DRAWS, _drawing, aliases)
             self._known += [
                 (slot, partial(_recorder, table))

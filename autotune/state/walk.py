@@ -20,6 +20,7 @@ import socket
 import sys
 import threading
 import types
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
@@ -111,6 +112,7 @@ class ReadWalk:
         self.files: list[str] = []  # that objects hold open
         self.services: list[str] = []  # the paths of connections and proxies
         self.functions: list[Slot] = []  # that hold a library's function or class
+        self.compiles = False  # with torch.compile, which would trace whatever stands in for a call
         self._in_a_fork = in_a_fork
         self._shallow, self._todo = shallow, deque[Callable[[], None]]()
         self.code = ReadingCode(self._todo.append)
@@ -138,6 +140,14 @@ class ReadWalk:
     def _switches(self) -> None:
         self.probes.append(Probe(Place("the default dtype"), torch.get_default_dtype, "content"))
         self.probes.append(Probe(Place("autocast on the CPU", False), _autocast, "content"))
+        self.probes.append(Probe(Place("the warnings that raise", False), _raising, "content"))
+        for hooks in torch_internals.global_hooks():
+            self._queue(hooks, Place("torch's global hooks", False))
+        for path in libraries.SWITCH_GETTERS:
+            if slot := library_slot(path):
+                self.probes.append(
+                    Probe(Place(path.replace(":", "."), False), slot.get(), "content")
+                )
         for path in libraries.SWITCHES:
             if slot := library_slot(path):
                 self.probes.append(Probe(Place(path.replace(":", "."), False), slot.get, "content"))
@@ -177,6 +187,7 @@ class ReadWalk:
 
     def _visit(self, value: Any, place: Place, is_called: bool) -> None:
         kind = type(value)
+        self.compiles |= torch_internals.is_compiled(value)
         if rng.is_generator(value):
             if not any(value is other for other in rng.global_generators()):
                 self.generators.append(value)
@@ -268,6 +279,7 @@ class ReadWalk:
         is_own = is_users(known.get("__name__"))
         if not self._is_new((id(function), owner), function):
             return
+        self.compiles |= torch_internals.is_compiled(function)
         words, top = self.code.add(code, is_own, owner), Place("", is_own, place.depth)
         for name in sorted(words.globals & known.keys()):
             value = original_of(known[name])
@@ -306,6 +318,7 @@ class ReadWalk:
         is_module = issubclass(type(holder), types.ModuleType)
         module = str(attributes_of(holder).get("__name__")) if is_module else base
         self._note_native_draw(f"{module}:{name}")
+        self.compiles |= (module, name) == ("torch", "compile")
         own = attributes_of(
             holder if is_module else sys.modules.get(base) if holder is None else None
         )
@@ -499,6 +512,10 @@ class ReadWalk:
 def _is_own(kind: type, place: Place) -> bool:
     """Whether its code is read, to learn which attributes matter."""
     return is_users(kind.__module__) or place.depth == 0 or Dataset in kind.__mro__
+
+
+def _raising() -> object:
+    return [rule for rule in warnings.filters if rule[0] == "error"]
 
 
 def _autocast() -> object:

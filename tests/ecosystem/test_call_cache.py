@@ -1,11 +1,13 @@
 """A call that is answered from the store gives what the library gives."""
 
+import gzip
 import io
 import os
 import pickle
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import cv2
@@ -17,10 +19,12 @@ import torch
 import torchvision.io
 from PIL import Image, ImageDraw, ImageFile
 from scipy import signal
+from torchvision.transforms import v2
 
 from autotune.fast.calls import answers
 from autotune.fast.calls.store import CallStore, format_file
 from autotune.fast.calls.store_files import private_store
+from autotune.fast.kernels import build
 from autotune.fast.library_stage import LibraryStage
 
 NO_READS = SimpleNamespace(dataset=None, collate_fn=None)
@@ -339,3 +343,38 @@ def test_a_read_that_looks_at_the_spare_byte_gets_pillows():
     ):
         ours = [read(None) for _ in range(5)]
     assert ours == [read(None)] * 5
+
+
+def test_drawing_on_one_view_of_a_kept_image_leaves_the_next():
+    write("b.png", 1)
+    time.sleep(0.03)
+    crop = torchvision.transforms.Compose(
+        [torchvision.transforms.Resize(40), torchvision.transforms.CenterCrop((20, 60))]
+    )
+    expected = crop(Image.open("b.png")).tobytes()
+    assert not build.prepare(waits=True)
+    with LibraryStage(next_run().answers.store, True).opened(NO_READS):
+        for _ in range(5):
+            image = Image.open("b.png")
+            ImageDraw.Draw(crop(image)).rectangle((0, 0, 30, 10), 0)
+            assert crop(image).tobytes() == expected
+
+
+def test_a_compiled_pipeline_meets_no_stand_in():
+    steps = v2.Compose([v2.ToDtype(torch.float32, scale=True)])
+    compiled = torch.compile(steps, backend="eager", fullgraph=True)
+    reads = SimpleNamespace(dataset=None, collate_fn=compiled)
+    with LibraryStage(None, True).opened(reads):
+        assert compiled(torch.full((3, 2, 2), 255, dtype=torch.uint8)).sum() == 12
+
+
+@pytest.mark.parametrize("opened", [gzip.open, lambda name: io.BytesIO(content(name[:-3]))])
+def test_a_buffered_reader_of_other_bytes_than_a_files(opened):
+    write("b.png", 0)
+    Path("b.png.gz").write_bytes(gzip.compress(content("b.png")))
+    time.sleep(0.03)
+    expected = Image.open("b.png").tobytes()
+    for _ in range(2):
+        with next_run().opened(NO_READS):
+            loaded(io.BufferedReader(opened("b.png.gz"))).resize((12, 8))
+            assert loaded(io.BufferedReader(opened("b.png.gz"))).tobytes() == expected

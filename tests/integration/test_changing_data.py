@@ -8,6 +8,7 @@ import sqlite3
 import threading
 import time
 import urllib.request
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -216,6 +217,17 @@ def test_a_rare_write_on_a_thread_is_not_made_twice():
 
     reads = as_stock(Doubling, knobs={"read_threads": 4}, count=1, shuffle=False, num_workers=1)
     assert reads.found.threads
+
+
+def test_a_read_that_warns_is_not_skipped():
+    def read(index):
+        if index == 40:
+            warnings.warn("an odd sample", stacklevel=1)
+        return decode(index)
+
+    with pytest.warns(UserWarning, match="an odd sample") as caught:
+        assert as_stock(lambda: Data(read=read), shuffle=False).hit_share > 0.6
+    assert sum("odd" in str(one.message) for one in caught) == 6
 
 
 def test_a_rare_print_is_never_skipped_or_doubled(capsys):

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -138,6 +139,17 @@ def test_what_reads_print_comes_out_in_its_place(capsys):
     assert train(adaptive(DataLoader(data, 4)), lambda number: print("step"))[-1] > 0
     expected = [word for at in range(0, 240, 4) for word in (*map(str, range(at, at + 4)), "step")]
     assert capsys.readouterr().out.split() == expected
+
+
+def test_a_reads_warning_reaches_the_loop():
+    def read(index):
+        if index == 230:
+            warnings.warn("an odd sample", stacklevel=1)
+        return workers()
+
+    with pytest.warns(UserWarning, match="an odd sample") as caught:
+        assert train(adaptive(DataLoader(Rows(240, read), 4)), lambda number: None)[-1] > 0
+    assert sum("odd" in str(one.message) for one in caught) == 1
 
 
 def test_the_loops_own_frames_are_no_part_of_a_read():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -59,6 +60,7 @@ def is_numeric(array: object) -> bool:
     return (
         type(array) is np.ndarray
         and array.dtype.kind in "biufc"
+        and array.dtype.metadata is None
         and array.flags.c_contiguous
         and array.size > 0
     )
@@ -96,6 +98,11 @@ class Answers:
             return None
         # A device's number may change as the machine starts.
         return Source(signature[:4], signature[0], file) if signature and signature[0] else None
+
+    def opened_file(self, file: object) -> Source | None:
+        """None for a reader of anything but a file's own bytes, such as an archive's member."""
+        is_plain_file = type(file) is io.BufferedReader and type(file.raw) is io.FileIO
+        return self.file(file.fileno()) if is_plain_file and not file.closed else None  # type: ignore[attr-defined]
 
     def answer(
         self,

@@ -47,6 +47,7 @@ class DecodedImage:
         store = self._answers.store
         if found := store.get(self._key(DECODER)):
             self._stored = found[0]
+            self._stored.flags.writeable = False  # or an image would take a crop of it over
         elif found := store.get(self._key("it decodes")):
             held = self._source.file
             content = image.fp.getvalue() if held is None else os.pread(held, self._source.bytes, 0)  # type: ignore[arg-type]

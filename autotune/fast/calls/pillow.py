@@ -94,11 +94,7 @@ def _is_stock(image: Any) -> bool:
 
 
 def _source(answers: Answers, file: Any) -> Source | None:
-    if type(file) is io.BytesIO:
-        return content(file.getvalue())
-    return (
-        answers.file(file.fileno()) if type(file) is io.BufferedReader and not file.closed else None
-    )
+    return content(file.getvalue()) if type(file) is io.BytesIO else answers.opened_file(file)
 
 
 def is_worth_keeping(answers: Answers, image: Any, size: tuple[int, int]) -> bool:

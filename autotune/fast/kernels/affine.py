@@ -16,6 +16,7 @@ from autotune.loaders.patches import original_of
 from autotune.platform import system
 
 AFFINE = 0  # Pillow's number
+LARGEST = 1e9  # of a coefficient, which rules out NaN too
 _PROOFS = ((1, 0.3, -4, 0, 1, 0), (0.8, -0.6, 9.3, 0.6, 0.8, -7.1), (1, 0, 2.5, 0, 1, -0.25))
 
 
@@ -30,9 +31,8 @@ def known_arguments(
 ) -> dict[str, Any]:
     """Those of `Image.transform`, if the kernel can do that."""
     is_smooth = all(isinstance(one, int) for one in (method, resample)) and resample in NAMES
-    is_map = (
-        type(data) in (list, tuple) and [isinstance(v, int | float) for v in data] == [True] * 6
-    )
+    is_map = type(data) in (list, tuple) and len(data) == 6
+    is_map = is_map and all(isinstance(v, int | float) and abs(v) < LARGEST for v in data)
     if more or named or not (is_smooth and method == AFFINE and is_map and pixels.is_size(size)):
         return {}
     return {

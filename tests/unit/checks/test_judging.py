@@ -45,6 +45,9 @@ def test_another_check_never_permits_more(seed):
         (SideEffects(lasting_writes=["dataset.seen"]), 2, set(COUNTS) - {0}),
         (SideEffects(inherited_handles=["dataset.file"]), 2, {0, 1, 2}),
         (SideEffects(batches_are_views=True), 0, {0}),
+        (SideEffects(batches_are_views=True), 2, set(COUNTS) - {0}),
+        (SideEffects(batches_are_swapped=True), 0, {0}),
+        (SideEffects(batches_are_swapped=True), 2, set(COUNTS) - {0}),
         (SideEffects(repeated_draws="cv2.randu"), 0, {0}),
     ],
 )

@@ -1,3 +1,6 @@
+import io
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -58,3 +61,26 @@ def test_a_tensor_and_its_copy_can_still_be_resized(kind):
     copy = decode(b"".join(encode(tensor)))
     assert copy.dtype == kind and copy.float().sum() == 6
     assert tensor.resize_(50).shape == copy.resize_(50).shape == (50,)
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [{"classes": {3, 11}}, frozenset("ab"), np.zeros(2, np.dtype("i1", metadata={"a": 1}))],
+)
+def test_what_would_come_back_otherwise_is_refused(sample):
+    with pytest.raises(pickle.PicklingError):
+        encode(sample)
+
+
+def test_bytes_that_look_like_a_set_are_kept():
+    assert decode(b"".join(encode(sample := (pickle.dumps({1, 2}), {1})))) == sample
+
+
+@pytest.mark.parametrize(("kind", "is_in_use"), [("JPEG", False), ("PNG", True)])
+def test_an_image_stays_undecoded_where_that_can_matter(kind, is_in_use):
+    Image.new("RGB", (64, 64)).save(file := io.BytesIO(), kind)
+    with pytest.raises(pickle.PicklingError):
+        encode(image := Image.open(file), is_in_use)
+    assert image.tile
+    image.load()
+    assert decode(b"".join(encode(image, is_in_use))).size == (64, 64)

@@ -23,6 +23,7 @@ NAMES = {
     "utils.data._utils.worker": "_worker_info WorkerInfo _worker_loop _ResumeIteration"
     " _generate_state",
     "utils.data._utils.pin_memory": "pin_memory _pin_memory_loop",
+    "_dynamo.eval_frame": "_torchdynamo_orig_callable",
     "overrides": "_version",
     "_tensor_str": "_values _indices",
     "utils._pytree": "tree_map",

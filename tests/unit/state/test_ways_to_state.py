@@ -4,6 +4,7 @@ import ctypes
 import multiprocessing
 import sys
 import threading
+import warnings
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -176,3 +177,13 @@ def test_which_memory_forks_share(tmp_path):
     assert all(map(is_shared, [raw, np.frombuffer(raw), np.load(path, mmap_mode="r+")]))
     own = [(ctypes.c_double * 4)(), memoryview(bytearray(4)), np.load(path, mmap_mode="c")]
     assert not any(map(is_shared, own))
+
+
+def test_global_hooks_and_warnings_that_raise_are_state():
+    snapshot = snapshot_of([1])
+    with torch.nn.modules.module.register_module_forward_hook(print):
+        assert snapshot.changes() == ["torch's global hooks"]
+    snapshot.changes()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "an odd sample")
+        assert snapshot.changes() == ["the warnings that raise"]
