@@ -6,8 +6,9 @@ The program sees workers that restart, and pays for persistent ones.
 from __future__ import annotations
 
 import atexit
+import functools
 import gc
-import multiprocessing
+import multiprocessing.util
 import os
 import threading
 import weakref
@@ -20,11 +21,12 @@ from torch.utils.data import DataLoader
 from autotune.engine.stages import Fetch, Layer, Stage, WorkerStart, with_stages
 from autotune.engine.starting_point import SAVED_SECONDS, StartingPoint, what_piles_up
 from autotune.loaders import rng, torch_internals
+from autotune.loaders.patches import patched
 from autotune.loaders.rebuild import stock_copy
 from autotune.platform import system
 from autotune.platform.signal_errors import suppress
 from autotune.process.open_files import release_locks_and_ports
-from autotune.state import file_events
+from autotune.state import file_events, libraries
 from autotune.state.files import Signature, settled_signature_of, signature_of
 from autotune.state.snapshot import CHECK_SHARE
 from autotune.state.values import are_equal
@@ -75,11 +77,14 @@ class Restarting(Stage):
             return inner(request)
         files = self._first_files = {}
 
-        def note(event: file_events.Event, path: str) -> None:
-            if event == "read" and len(files) < FIRST_FILES and path not in files:
-                files[path] = settled_signature_of(path, waits=True)
+        def opening(usual: Callable[..., object], /, *given: Any, **named: Any) -> object:
+            if given and isinstance(given[0], str | os.PathLike) and len(files) < FIRST_FILES:
+                if file_events.is_data(path := os.fsdecode(given[0])) and path not in files:
+                    files[path] = settled_signature_of(path, waits=True)
+            return usual(*given, **named)
 
-        with file_events.listening(note):
+        # An audit hook would stay, and slow every read.
+        with patched(file_events.patches_for(libraries.OPENERS, opening, [])):
             return inner(request)
 
     def resume(self, start: Callable[[], None], stages: Sequence[Stage]) -> bool:
@@ -152,6 +157,7 @@ class KeptWorkers:
             self._strikes += 1
             return crew.stop()
         crew.hide()
+        _stop_the_idle_as_it_ends(os.getpid())
         with self._lock:
             _stop_all(self._idle)
             self._idle.append(crew)
@@ -170,6 +176,12 @@ def _stop_the_idle() -> None:
     for kept in list(_keepers):
         with suppress(Exception):
             _stop_all(kept._idle)
+
+
+@functools.cache
+def _stop_the_idle_as_it_ends(pid: int) -> None:
+    """A process that multiprocessing has forked runs no `atexit` function."""
+    multiprocessing.util.Finalize(None, _stop_the_idle, exitpriority=100)
 
 
 def _end_if_idle(reference: weakref.ref[KeptWorkers], crew: int) -> None:

@@ -54,11 +54,14 @@ class LibraryStage(Stage):
             self._modules, self._patches = len(sys.modules), self._patches_for(reads)
         if self.pipelines:
             self.pipelines.begin_batch()
+        if self.answers:
+            self.answers.is_open = True
         try:
             with patched(self._patches):
                 yield
         finally:
             if self.answers:
+                self.answers.is_open = False
                 self.answers.decoded.clear()
                 self.answers.store.save_counts(self._tally)
 

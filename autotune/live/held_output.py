@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import io
+import pickle
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from autotune.loaders.patches import patched
-from autotune.state import libraries
-from autotune.state.file_events import patches_for
+from autotune.loaders.patches import item_slot, patched, to
 
 _shown: dict[str, dict[Any, Any]] = defaultdict(dict)  # by file, so that each is shown once
 
@@ -20,25 +19,30 @@ _shown: dict[str, dict[Any, Any]] = defaultdict(dict)  # by file, so that each i
 @dataclass
 class HeldOutput:
     printed: str = ""
-    warned: list[tuple[str, type[Warning], str, int]] = field(default_factory=list)
+    warned: list[tuple[Warning, str, int]] = field(default_factory=list)
 
     def let_out(self) -> None:
         """In the training process."""
         if self.printed:
             print(self.printed, end="")
-        for text, category, file, line in self.warned:
-            warnings.warn_explicit(text, category, file, line, registry=_shown[file])
+        for warning, file, line in self.warned:
+            warnings.warn_explicit(warning, type(warning), file, line, registry=_shown[file])
 
 
 @contextmanager
 def holding_output() -> Iterator[HeldOutput]:
     held = HeldOutput()
 
-    def hold(show: object, warning: warnings.WarningMessage) -> None:
-        category = next(kind for kind in warning.category.__mro__ if "<" not in kind.__qualname__)
-        held.warned.append((str(warning.message), category, warning.filename, warning.lineno))
+    def hold(warning: Warning, category: object, file: str, line: int, *_: object) -> None:
+        held.warned.append((_sendable(warning), file, line))
 
-    patches = patches_for(libraries.SHOWS_A_WARNING, hold, [])
-    with patched(patches), redirect_stdout(io.StringIO()) as output:
+    showing = to(item_slot(vars(warnings), "showwarning"), hold)
+    with patched([showing]), redirect_stdout(io.StringIO()) as output:
         yield held
     held.printed = output.getvalue()
+
+
+def _sendable(warning: Warning) -> Warning:
+    with suppress(Exception):
+        return pickle.loads(pickle.dumps(warning))
+    return UserWarning(str(warning))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -11,8 +12,11 @@ from multiprocessing.reduction import ForkingPickler
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
+from autotune.platform.threads import on_the_main_thread
+
 _ABSENT = object()
 _wrappers: dict[object, object] = {}  # one for each function, since pickle finds it by name
+_standing: dict[int, list[tuple[Slot, object, object]]] = {}  # of the main thread: old and new
 
 
 class Slot(NamedTuple):
@@ -137,18 +141,49 @@ def sending_originals() -> Patch:
 @contextmanager
 def patched(patches: Iterable[Patch]) -> Iterator[None]:
     """What the code inside puts in one of these slots stays there."""
-    undo = []
+    undo: list[tuple[Slot, object, object]] = []
+    if on_the_main_thread():
+        _standing[id(undo)] = undo
+
+    def put(slot: Slot, replace: Callable[[Any], object]) -> None:
+        before = slot.get()
+        if (new := replace(before)) is not before:
+            undo.append((slot, before, new))
+            slot.put(new)
+
     try:
-        for slot, replace in patches:
-            before = slot.get()
-            if (new := replace(before)) is not before:
-                undo.append((slot, before, new))
-                slot.put(new)
+        for patch in patches:
+            put(*patch)
+        has_calls = id(undo) in _standing and any(type(new) is Call for *_, new in undo)
+        if has_calls and type(_LOADER.get()) is not Call:
+            put(*calls_to(_LOADER, _importing))
         yield
     finally:
+        _standing.pop(id(undo), None)
         for slot, before, new in reversed(undo):
             if slot.get() is new:
                 slot.put(before)
+
+
+def _importing(load: Callable[..., object], name: str, *more: object, **named: object) -> object:
+    """A module keeps what it finds as it is imported, as numba does with `print`."""
+    if name in sys.modules or not on_the_main_thread():
+        return load(name, *more, **named)
+    calls = (patch for undo in _standing.values() for patch in undo if type(patch[2]) is Call)
+    lifted = []
+    for slot, before, new in reversed(list(calls)):
+        if slot.get() is new:
+            lifted.append((slot, before, new))
+            slot.put(before)
+    try:
+        return load(name, *more, **named)
+    finally:
+        for slot, before, new in reversed(lifted):
+            if slot.get() is before:
+                slot.put(new)
+
+
+_LOADER = item_slot(vars(importlib._bootstrap), "_find_and_load")
 
 
 def wrap_for_good(slots: Iterable[Slot], instead: Callable[..., object]) -> None:

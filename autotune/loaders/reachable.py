@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import sys
 import sysconfig
 import types
@@ -17,6 +18,7 @@ MAX_OBJECTS = 100_000
 _ATOMS = (str, bytes, int, float, complex, type(None), torch.Tensor, np.ndarray)
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_LIBRARIES += (os.path.join(sys.base_prefix, "DLLs"),)  # Python's own extensions, on Windows
 
 
 def reachable(

@@ -16,6 +16,7 @@ ITEM = "[]"  # among the names that are stored to
 _SKIPPED = ("EXTENDED_ARG", "NOP", "CACHE", "PRECALL", "KW_NAMES", "NOT_TAKEN", "RESUME")
 _NAMED_LOADS = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
 _PUSHES = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CONST", "LOAD_SMALL_INT", "PUSH_NULL")
+_PUSHES += ("LOAD_COMMON_CONSTANT",)  # type: ignore[assignment]
 _SHUFFLES = ("COPY", "SWAP", "DUP_", "ROT_", "JUMP", "POP_JUMP", "FOR_ITER", "RETURN", "YIELD")
 _RECORDING = ("append", "add", "extend", "update")
 _FIELD = re.compile(r"\.(\w+)(?=[^{}]*})")  # as in "{0.root}/{0.name}"
@@ -41,7 +42,9 @@ class Words:
     subscripts: dict[str, int] = field(default_factory=dict)
     own_subscripts: dict[str, int] = field(default_factory=dict)  # the same for those of `self`
     imports: set[str] = field(default_factory=set)  # without the dots of a relative one
-    uses_self: bool = False  # other than for an attribute, as in `self(batch)`
+    # Names whose own values are used, as in `self(batch)` or `Crop()`, and not only an attribute.
+    bare: set[str] = field(default_factory=set)
+    formats_self: bool = False  # as in `self.template.format(self)`
     computes_names: bool = False  # as in `getattr(self, "load_" + kind)`
     catches: bool = False  # errors
     keeps_count: bool = False  # as with `self.errors += 1` or `self.failed.append(index)`
@@ -107,8 +110,9 @@ def _note(words: Words, steps: Sequence[_Step], place: int) -> None:
             words.dotted.add((before.name, name))
     if step.op == "IMPORT_NAME":
         words.imports.add(name)
-    if step[:2] in (("LOAD_FAST", "self"), ("LOAD_DEREF", "self")):
-        words.uses_self |= not after[0].op.endswith(("_ATTR", "BUILD_TUPLE"))  # or for a closure
+    if step.op in (*_NAMED_LOADS, "LOAD_FAST") and _is_bare(steps, place):
+        words.bare.add(name)
+        words.formats_self |= name == "self" and before[:2] == ("LOAD_ATTR", "format")
     if step[:2] == ("LOAD_GLOBAL", "getattr"):
         words.computes_names |= not _has_a_literal_name(steps[place + 1 : place + 12])
     if step.op in ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE"):
@@ -126,11 +130,19 @@ def _note(words: Words, steps: Sequence[_Step], place: int) -> None:
     )
 
 
+def _is_bare(steps: Sequence[_Step], place: int) -> bool:
+    after = [step.op for step in steps[place + 1 : place + 3]]
+    if after[0].endswith("_ATTR") or (after[0] in ("COPY", "DUP_TOP") and after[1] == "LOAD_ATTR"):
+        return False
+    asks_its_type = after[0].startswith("CALL") and steps[place - 2].name == "isinstance"
+    return not (asks_its_type or steps[place - 1][:2] == ("LOAD_GLOBAL", "super"))
+
+
 def _has_a_literal_name(arguments: Sequence[_Step]) -> bool:
     """Of a `getattr` with a simple object, and at most a simple default."""
     ops = [step.op for step in arguments if step.op not in ("LOAD_ATTR", "PUSH_NULL")]
     is_simple = len(ops) > 3 and ops[0].startswith(_PUSHES) and ops[1] == "LOAD_CONST"
-    return is_simple and ops[2 + ops[2].startswith(_PUSHES)].startswith("CALL")
+    return is_simple and ops[2 + ops[2].startswith((*_PUSHES, "BUILD_"))].startswith("CALL")
 
 
 def _subscripts_after(steps: Sequence[_Step], place: int) -> int:

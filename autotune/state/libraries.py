@@ -20,6 +20,7 @@ READERS = (
     *("pyarrow:memory_map", "pyarrow:OSFile", "pyarrow.parquet:read_table"),
     *("av:open", "decord:VideoReader.__init__", "SimpleITK:ReadImage", "lmdb:open"),
 )
+OPENERS = ("builtins:open", "io:open", "tokenize:_builtin_open")  # the last is linecache's
 # Those that only ask about it, and raise no audit event.
 ASKERS = ("os:stat", "os:lstat", "os:access", "os:readlink", "pathlib:_NormalAccessor.stat")
 WRITERS = (

@@ -14,10 +14,13 @@ ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__
 _IMPLIED = ("__getattr__", "__len__", "__contains__", "__str__", "__fspath__", "__array__")
 _IMPLIED += ("__missing__", "__enter__", *FORWARD_HOOKS)  # type: ignore[assignment]
 CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
-# No operator or built-in function of a read leads to these.
-_CEREMONIAL = (*CONSTRUCTORS, "__init_subclass__", "__del__", "__repr__", "__getstate__")
-_CEREMONIAL += ("__setstate__", "__reduce__", "__reduce_ex__", "__annotate_func__")  # type: ignore[assignment]
-ANY_METHOD, SELF = "a computed name", "self, as a value"  # among the names
+# No sample depends on what these name.
+_CEREMONIAL = frozenset(
+    "__init_subclass__ __del__ __repr__ __dir__ __getstate__ __setstate__ __reduce__ __reduce_ex__"  # noqa: SIM905
+    " __copy__ __deepcopy__ __replace__ __setattr__ __delattr__ __setitem__ __delitem__ __eq__"
+    " __hash__ __annotate_func__".split()
+).union(CONSTRUCTORS)
+ANY_METHOD = "a computed name"  # among the names
 # Code that names one of these may use any attribute.
 _DYNAMIC = frozenset({"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "deepcopy"})
 _WORKER_SEEDS = ({"initial_seed"}, {"get_worker_info", "seed"}, {"get_worker_info", "id"})
@@ -52,8 +55,8 @@ class ReadingCode:
             self.users_names |= words.names
             self._add_names(words.strings)
             self._add_names([ANY_METHOD] * words.computes_names)
-            self._add_names([f"{SELF} of {id(owner)}"] * words.uses_self)
-            if words.uses_self and {"format", "format_map"} & words.names:
+            self._add_names(_bare(name, owner) for name in words.bare)
+            if words.formats_self:
                 self.users_names.add("vars")  # a template may name any attribute
                 self._add_names(self._unnamed_data)
             if _DYNAMIC & words.names:
@@ -81,10 +84,10 @@ class ReadingCode:
         for word in (name, *[ANY_METHOD] * (is_users and not is_special)):
             self.once_named(word, read, False)
 
-    def once_self_is_used(self, kind: type, action: Callable[[], None]) -> None:
-        """As a value, by a method of that class."""
-        for base in kind.__mro__[:-1]:
-            self.once_named(f"{SELF} of {id(base)}", action, False)
+    def once_bare(self, name: str, kind: type, action: Callable[[], None]) -> None:
+        """See `Words.bare`. `self` and `cls` count in the methods of that class."""
+        for word in {_bare(name, base) for base in kind.__mro__[:-1]}:
+            self.once_named(word, action, False)
 
     def close(self) -> None:
         self._unnamed.clear()
@@ -99,3 +102,7 @@ class ReadingCode:
     @property
     def asks_for_a_workers_seed(self) -> bool:
         return any(names <= self.users_names for names in _WORKER_SEEDS)
+
+
+def _bare(name: str, owner: type) -> str:
+    return f"{name} of {id(owner)} itself" if name in ("self", "cls") else f"{name} itself"

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import mmap
 import pickle
 from collections import OrderedDict
 from functools import cache, partial
 from pathlib import PurePath
-from types import BuiltinFunctionType, CellType, FunctionType, MethodType
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ OBJECT_SECONDS = 3e-6  # for each object that is no plain container
 MEMBER_SECONDS = 2.5e-8  # for each member of a dict, a set or a deque
 FEW = 32  # members of a container, up to which each is looked at by itself
 _SAMPLED = 16  # members, that stand for the cost of all
+_CODE = (type, FunctionType, ModuleType)
 _PLAIN = frozenset({str, bytes, int, float, complex, bool, type(None), range})
 
 
@@ -76,8 +78,8 @@ def _owner_of(buffer: Any) -> Any:
     while True:
         if issubclass(type(buffer), np.ndarray) and buffer.base is not None:
             buffer = buffer.base
-        elif type(buffer) is memoryview and buffer.obj is not None:
-            buffer = buffer.obj
+        elif type(buffer) is memoryview and (owners := gc.get_referents(*gc.get_referents(buffer))):
+            buffer = owners[0]  # `obj` would raise once the view is released
         else:
             return buffer
 
@@ -117,7 +119,8 @@ def some_members(container: Any) -> list[object]:
     if base is None:
         return container.flat[:: max(1, container.size // _SAMPLED)].tolist()
     members = dict.values(container) if base is dict else base.__iter__(container)
-    return list(itertools.islice(members, 0, 64 * _SAMPLED, max(1, min(64, len(container) // FEW))))
+    every = max(1, min(64, base.__len__(container) // FEW))
+    return list(itertools.islice(members, 0, 64 * _SAMPLED, every))
 
 
 def are_immutable(members: list[object]) -> bool:
@@ -247,6 +250,8 @@ class _Digester(pickle.Pickler):
             return value.__qualname__, list(map(cell_value, value.__closure__))
         if issubclass(kind, type | FunctionType | BuiltinFunctionType):
             return value.__qualname__
+        if issubclass(kind, ModuleType):
+            return attributes_of(value).get("__name__")
         if rng.is_generator(value):
             return rng.state_hash(value)
         if view := libraries.view_of(kind):
@@ -321,7 +326,7 @@ def _is_all_content(value: Any) -> bool:
     if kind is OrderedDict:  # as every module has, for its hooks
         return not value
     is_special = libraries.view_of(kind) or libraries.is_stateless(kind) or rng.is_generator(value)
-    return not (is_special or has_hidden_state(kind) or issubclass(kind, type | FunctionType))
+    return not (is_special or has_hidden_state(kind) or issubclass(kind, _CODE))
 
 
 def are_equal(one: object, other: object, most_seconds: float) -> bool:

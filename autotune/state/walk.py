@@ -163,6 +163,8 @@ class ReadWalk:
             return
         uses = self._uses.setdefault(id(value), [])
         uses.append(use)
+        if issubclass(type(value), type) and is_users(value.__module__):
+            self._once_called(value, place, "" if use.depth else use.name)
         if place.depth > MAX_DEPTH:
             self.unchecked[place.path[:60]] = f"it is nested over {MAX_DEPTH} levels deep"
         elif self._is_new(id(value), value):
@@ -215,9 +217,8 @@ class ReadWalk:
         elif issubclass(kind, type):
             if is_users(value.__module__):
                 self._class(value, place, is_called)
-                self._constructors(value, place)
         elif DataLoader in kind.__mro__:
-            for name in ("dataset", "collate_fn"):
+            for name in ("dataset", "collate_fn", "sampler", "batch_sampler"):
                 self._follow(item_slot(attributes_of(value), name), place.inner(f".{name}"))
         elif not (self._callable(value, place) or libraries.is_stateless(kind)):
             self._object(value, place, is_called)
@@ -328,7 +329,7 @@ class ReadWalk:
 
     def _class(self, kind: type, place: Place, is_called: bool) -> None:
         entry_points = partial(self._entry_points, kind, place)
-        entry_points() if is_called else self.code.once_self_is_used(kind, entry_points)
+        entry_points() if is_called else self.code.once_bare("self", kind, entry_points)
         for base in kind.__mro__[:-1]:
             if not self._is_new((id(base), "class"), base):
                 continue
@@ -350,6 +351,13 @@ class ReadWalk:
             for base in kind.__mro__[:-1]:
                 for name in sorted(vars(base).keys() & ENTRY_POINTS):
                     self._todo.append(partial(self._method, base, name, place))
+
+    def _once_called(self, kind: Any, place: Place, name: str) -> None:
+        """A class may also be named for `super`, `isinstance` or a constant."""
+        read = partial(self._constructors, kind, place)
+        for word in (name, "cls") if name else ():
+            self.code.once_bare(word, kind, read)
+        self._todo.extend([] if name else [read])
 
     def _constructors(self, kind: type, place: Place) -> None:
         for base in (base for base in kind.__mro__ if is_users(base.__module__)):

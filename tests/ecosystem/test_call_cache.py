@@ -12,9 +12,12 @@ from types import SimpleNamespace
 
 import cv2
 import h5py
+import librosa.core.audio
+import nibabel
 import numpy as np
 import pytest
 import soundfile
+import tifffile
 import torch
 import torchvision.io
 from PIL import Image, ImageDraw, ImageFile
@@ -43,6 +46,11 @@ def write(name, seed):
         soundfile.write(name, draw.uniform(-1, 1, 900), 8000)
     elif name.endswith("npz"):
         np.savez_compressed(name, a=pixels, b=pixels[0])
+    elif name.endswith("tif"):
+        tifffile.imwrite(name, pixels.astype("u2"), compression="zlib")
+    elif name.endswith("nii.gz"):
+        volume = nibabel.Nifti1Image(pixels / 7, np.eye(4), dtype=["i2", "f4"][seed % 2])
+        nibabel.save(volume, name)
     elif name.endswith("h5"):
         with h5py.File(name, "w") as file:
             file.create_dataset("rows", data=pixels, compression="gzip")
@@ -127,6 +135,13 @@ CALLS = {
         lambda name: soundfile.read(io.BytesIO(content(name)))[0],
         lambda name: signal.resample_poly(soundfile.read(name)[0], 1, 2),
         lambda name: signal.resample_poly(soundfile.read(name)[0], 2, 3),
+        lambda name: librosa.load(name)[0],
+        lambda name: np.append(*librosa.load(name, sr=4000, offset=0.01)),
+    ],
+    "f.tif": [lambda name: tifffile.imread(name)],
+    "g.nii.gz": [
+        lambda name: nibabel.load(name).get_fdata(),
+        lambda name: np.asanyarray(nibabel.load(name).dataobj),
     ],
     "d.npz": [lambda name: np.load(name)["a"], lambda name: np.load(name)["b"]],
     "e.h5": [row],
@@ -158,7 +173,7 @@ def test_any_sequence_of_calls_and_changes(seed):
     for name in CALLS:
         write(name, seed)
     time.sleep(0.03)  # a file is trusted once the clock has ticked
-    for turn in range(400):
+    for turn in range(550):
         name, chance = draw.choice([*CALLS]), draw.random()
         if chance < 0.04:
             write(name, turn)
@@ -176,6 +191,7 @@ def test_each_call_is_answered_the_second_time(name):
     write(name, 0)
     time.sleep(0.03)
     for call in CALLS[name]:
+        seen_and_spoilt(call, name)  # a library may import its parts at their first use
         stage = LibraryStage(store := private_store(2**22), False)
         counts = []
         for _ in range(2):
@@ -378,3 +394,38 @@ def test_a_buffered_reader_of_other_bytes_than_a_files(opened):
         with next_run().opened(NO_READS):
             loaded(io.BufferedReader(opened("b.png.gz"))).resize((12, 8))
             assert loaded(io.BufferedReader(opened("b.png.gz"))).tobytes() == expected
+
+
+def test_a_programs_own_function_in_a_librarys_place_always_runs(monkeypatch):
+    write("a.jpg", 0)
+    time.sleep(0.03)
+    usual, shifts = cv2.imread, iter(range(2))
+    monkeypatch.setattr(cv2, "imread", lambda name: usual(name) + next(shifts))
+    with next_run().opened(NO_READS):
+        assert (cv2.imread("a.jpg") + 1 == cv2.imread("a.jpg")).all()
+
+
+def test_a_series_in_two_files_follows_the_second():
+    planes = "".join(
+        f'<TiffData FirstZ="{z}" PlaneCount="1"><UUID FileName="{z}.ome.tif">{z}</UUID></TiffData>'
+        for z in range(2)
+    )
+    sizes = 'SizeX="4" SizeY="4" SizeZ="2" SizeC="1" SizeT="1" DimensionOrder="XYZCT" Type="uint8"'
+    text = (
+        f'<?xml version="1.0"?><OME UUID="0"><Image><Pixels {sizes}>{planes}</Pixels></Image></OME>'
+    )
+    tifffile.imwrite("0.ome.tif", np.zeros((4, 4), "u1"), description=text, metadata=None)
+    for value in (1, 2):
+        tifffile.imwrite("1.ome.tif", np.full((4, 4), value, "u1"))
+        time.sleep(0.03)
+        with next_run().opened(NO_READS):
+            assert tifffile.imread("0.ome.tif")[:, 0, 0].tolist() == [0, value]
+
+
+def test_a_function_that_a_read_has_kept_is_the_librarys_afterwards():
+    write("a.jpg", 0)
+    time.sleep(0.03)
+    with (stage := next_run()).opened(NO_READS):
+        kept = cv2.imread
+    kept("a.jpg")
+    assert not stage.answers.stored

@@ -14,6 +14,7 @@ import weakref
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate, get_worker_info
@@ -305,3 +306,16 @@ def test_a_pass_outlives_its_loader(config):
     batches = iter(config.apply(DataLoader(Rows(8, drawn), 4, num_workers=1)))
     gc.collect()
     assert len(list(batches)) == 2
+
+
+def test_idle_workers_end_with_a_forked_rank():
+    def train():
+        torch.set_num_threads(1)
+        train.loader = BOTH.apply(DataLoader(Shifted(0), 8, num_workers=1))
+        [(_, pids)] = train.loader
+        worker.value = int(pids[0])
+
+    worker = multiprocessing.RawValue("i", 0)
+    (rank := multiprocessing.get_context("fork").Process(target=train)).start()
+    rank.join()
+    assert worker.value and not psutil.pid_exists(worker.value)

@@ -82,7 +82,7 @@ class Answers:
     """Of one process."""
 
     def __init__(self, store: CallStore) -> None:
-        self.store = store
+        self.store, self.is_open = store, False  # during the reads of a batch
         self.decoded: set[object] = set()  # the shapes of what this batch has decoded
         self.looks_inside_images = False  # the user's code does, and may hand their cores to C
         self.saved_seconds = self.storing_seconds = 0.0  # spent on the calls that it has kept

@@ -23,7 +23,7 @@ _DECODED = ("JpegImageFile", "PngImageFile")
 
 def load(answers: Answers, usual: Callable[[Any], Any], image: Any) -> Any:
     """Outside Pillow, a call whose result is dropped only asks whether the file decodes."""
-    caller = sys._getframe(2)
+    caller = sys._getframe(3)
     is_pillows = caller.f_globals.get("__name__", "").startswith("PIL.")
     if image.tile:
         _load_unread(answers, usual, image)

@@ -44,6 +44,7 @@ NOT_TORCH = (
     "_exit _getframe _replace _config _children _finalizer_registry _run_after_forkers _inst _rand"
     " _lru_cache_wrapper _inheriting _resource_tracker _forkserver _preload_modules _abc _io"
     " _fd _on_queue_feeder_error _urandom _b_needsfree_ _flag _semlock _is_zero _ncallbacks"
+    " _bootstrap _find_and_load _persist_opener"
     " _recv _reader _name_ _mask _im _fp _ATTR _FAST _audit _opening"
     " _new _exclusive_fp _close_exclusive_fp_after_loading _text _get_params _transform"
     " _type_conversion _deprecated _misc"

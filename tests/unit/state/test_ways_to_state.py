@@ -30,6 +30,17 @@ WAYS = {
         "class Data(Base):\n def read(self): return Crop().size",
         "SCALE = 2",
     ),
+    "a class method that constructs": (
+        "class Crop:\n def __init__(self): self.size = SCALE\n"
+        " make = classmethod(lambda cls: cls())\n"
+        "class Data(Base):\n def read(self): return Crop.make().size",
+        "SCALE = 2",
+    ),
+    "a class in a table": (
+        "class Crop:\n def __init__(self): self.size = SCALE\nKINDS = {'a': Crop}\n"
+        "class Data(Base):\n def read(self): return KINDS['a']().size",
+        "SCALE = 2",
+    ),
     "an operator": (
         "class Plan:\n step = 1\n def __float__(self): return 1.0 * self.step\n"
         "class Data(Base):\n plan = Plan()\n def read(self): return float(self.plan)",
@@ -143,23 +154,54 @@ def test_a_change_that_a_read_shows_is_seen(code, change, program):
     assert data[0] != before and snapshot.changes()
 
 
-def test_code_that_reads_cannot_run_is_left_out(program):
+@pytest.mark.parametrize(
+    "read",
+    [
+        "getattr(self, 'level', None), getattr(self, 'more', [])",
+        "super().__len__(), super(Data, self).__len__(), Data.level, isinstance(self, Data)",
+        "'{}.jpg'.format(len(self))",
+        "self.config.size",
+    ],
+)
+def test_code_that_reads_cannot_run_is_left_out(read, program):
     code = (
-        "class Data(Base):\n def __init__(self): self.first = SCALE\n"
+        "import dataclasses\nBase.__len__ = lambda _: 1\n"
+        "@dataclasses.dataclass\nclass Config:\n size: int = 1\n step: int = 0\n"
+        "class Data(Base):\n def __init__(self): self.first, self.config = SCALE, Config()\n"
         " def __repr__(self): return str(SCALE)\n def report(self): return SCALE\n"
-        " def read(self): return getattr(self, 'level', None)"
+        f" def read(self): return {read}"
     )
     exec(f"{START}{code}\ndata = Data()", program)
-    snapshot = snapshot_of(program["data"])
+    snapshot = snapshot_of(data := program["data"])
     program["SCALE"] = 2
+    if "getattr" not in read:  # which may reach any data
+        data.first = data.config.step = 2
     assert not snapshot.changes()
 
 
-def test_autocast_and_a_generators_children_are_state():
-    snapshot = snapshot_of([generator := np.random.default_rng(0)])
+def test_odd_members_neither_run_nor_raise():
+    class Record(dict):
+        def __len__(self):
+            raise AssertionError
+
+    def closing_over(module):
+        return lambda: module.pi
+
+    rows = [Record(f=closing_over(np)) for _ in range(99)]
+    assert not snapshot_of(rows).walk.unchecked
+    (view := memoryview(bytearray(4))).release()
+    assert list(snapshot_of([view]).walk.unchecked) == ["dataset[0]"]
+
+
+def test_autocast_is_state():
+    snapshot = snapshot_of([1])
     with torch.autocast("cpu"):
-        assert snapshot.from_now().changes() == [] != snapshot.changes()
-    snapshot.changes()
+        assert snapshot.changes() == ["autocast on the CPU"]
+
+
+@pytest.mark.skipif(not hasattr(np.random.Generator, "spawn"), reason="it came with NumPy 1.25")
+def test_a_generators_children_are_state():
+    snapshot = snapshot_of([generator := np.random.default_rng(0)])
     generator.spawn(1)
     assert snapshot.changes() == ["dataset[0].spawn()"]
 
