@@ -20,10 +20,9 @@ import socket
 import sys
 import threading
 import types
-import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from functools import partial
 from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any, NamedTuple, Protocol
@@ -47,8 +46,11 @@ from autotune.loaders.reachable import attributes_of, container_base, is_users, 
 from autotune.platform import procfs
 from autotune.platform.signal_errors import raise_if_from_a_handler, suppress
 from autotune.state import libraries, values
-from autotune.state.probes import PROBE_SECONDS, Place, Probe, is_within
+from autotune.state.definitions import function_in, imported, probe_of_definitions
+from autotune.state.members import FUNCTIONS, is_a_part, is_plain_key, keys_of, value_ids, within
+from autotune.state.probes import Place, Probe, is_within
 from autotune.state.reading_code import CONSTRUCTORS, ENTRY_POINTS, ReadingCode
+from autotune.state.switches import switch_probes
 from autotune.state.tables import Table, can_be_table, outline_of
 from autotune.state.values import FEW, Content, cell_value, is_plain
 
@@ -63,7 +65,6 @@ _BUFFERS = (
 )
 _ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()))
-_FUNCTIONS = (types.FunctionType, types.MethodType, functools.partial)
 _DRAWS = frozenset(libraries.DRAWS)
 
 
@@ -120,7 +121,9 @@ class ReadWalk:
         self._uses: dict[int, list[_Use]] = {}
         self._digested: list[tuple[Any, Place]] = []
         self._definitions: list[Callable[[], object]] = []  # of the user's code and classes
-        self._switches()
+        self.probes += switch_probes()
+        for hooks in torch_internals.global_hooks():
+            self._queue(hooks, Place("torch's global hooks", False))
         self._queue(reads.dataset, Place("dataset"), _Use(attribute_slot(reads, "dataset")))
         self._queue(reads.collate_fn, Place("collate_fn"))
         for function in more:
@@ -132,25 +135,10 @@ class ReadWalk:
             self.unchecked["dataset"] = f"it leads to over {MAX_OBJECTS:,} objects"
         for value, place in self._digested:
             self._probe_content(value, place, whole)
-        self.probes.append(_probe_of_definitions(self._definitions))
+        self.probes.append(probe_of_definitions(self._definitions))
         self._todo.clear()
         self.code.close()
         del self._seen, self._uses, self._digested
-
-    def _switches(self) -> None:
-        self.probes.append(Probe(Place("the default dtype"), torch.get_default_dtype, "content"))
-        self.probes.append(Probe(Place("autocast on the CPU", False), _autocast, "content"))
-        self.probes.append(Probe(Place("the warnings that raise", False), _raising, "content"))
-        for hooks in torch_internals.global_hooks():
-            self._queue(hooks, Place("torch's global hooks", False))
-        for path in libraries.SWITCH_GETTERS:
-            if slot := library_slot(path):
-                self.probes.append(
-                    Probe(Place(path.replace(":", "."), False), slot.get(), "content")
-                )
-        for path in libraries.SWITCHES:
-            if slot := library_slot(path):
-                self.probes.append(Probe(Place(path.replace(":", "."), False), slot.get, "content"))
 
     def _is_new(self, key: object, value: object = None) -> bool:
         is_new, self._seen[key] = key not in self._seen, value
@@ -294,7 +282,7 @@ class ReadWalk:
         self._definitions.append(partial(getattr, function, "__code__"))
         for name in sorted(words.globals - known.keys() - vars(builtins).keys()):
             self._follow(global_slot(known, name), top.inner(name))  # a read may define it
-        for module in _imported(words.imports, known.get("__package__") or ""):
+        for module in imported(words.imports, known.get("__package__") or ""):
             self._queue(module, top)
         if "globals" in words.globals and self._is_new(id(known), known):
             self._namespace(known, top)
@@ -337,7 +325,7 @@ class ReadWalk:
             if is_own:
                 self.probes.append(Probe(own, vars(base).__len__, "attributes", source=vars(base)))
             for name, member in list(vars(base).items()):
-                if type(_function_in(member)) is types.FunctionType:
+                if type(function_in(member)) is types.FunctionType:
                     if name not in ENTRY_POINTS:
                         read = partial(self._method, base, name, place)
                         self.code.once_a_method_can_run(name, is_own, read)
@@ -366,7 +354,7 @@ class ReadWalk:
 
     def _method(self, base: type, name: str, place: Place) -> None:
         slot = class_slot(base, name)
-        if type(function := _function_in(slot.get())) is types.FunctionType:
+        if type(function := function_in(slot.get())) is types.FunctionType:
             self._definitions += [slot.get] * is_users(base.__module__)
             self._read_code(function, place, base)
 
@@ -448,16 +436,16 @@ class ReadWalk:
         if is_within(place.path, self._shallow) and length > FEW:
             return
         some = values.some_members(value) if length > FEW else []
-        if length > FEW and not (length <= MAX_PARTS and any(map(_is_a_part, some))):
+        if length > FEW and not (length <= MAX_PARTS and any(map(is_a_part, some))):
             # Its data is digested, and its code is read.
-            for member in itertools.islice(_within(some, NESTING), MAX_PARTS):
-                if type(member) in _FUNCTIONS:
+            for member in itertools.islice(within(some, NESTING), MAX_PARTS):
+                if type(member) in FUNCTIONS:
                     self._queue(member, place)
                 elif is_users(type(member).__module__):
                     self._class(type(member), place, True)
             return self._digest_later(value, place)
         if base in (dict, set):  # a replaced key leaves the length as it was
-            keys = partial(_keys_of, value, base)
+            keys = partial(keys_of, value, base)
             self.probes.append(Probe(place.inner("{}"), keys, "content"))
         outer = self._uses[id(value)][0]
         if len(self._uses[id(value)]) > 1:
@@ -465,7 +453,7 @@ class ReadWalk:
         members = dict.items(value) if base is dict else enumerate(base.__iter__(value))
         for key, member in list(members):
             inner = place.inner(f"[{key!r:.40}]" if is_plain(key) else f"[{type(key).__name__}]")
-            if base in (tuple, frozenset, set) or not _is_plain_key(key):
+            if base in (tuple, frozenset, set) or not is_plain_key(key):
                 self._queue(member, inner)
             else:
                 slot = item_slot(value, key, base)
@@ -474,8 +462,8 @@ class ReadWalk:
                     inner,
                     outer._replace(slot=slot, depth=outer.depth + 1) if outer.name else None,
                 )
-        if base is dict and not all(map(_is_plain_key, dict.keys(value))):
-            self.probes.append(Probe(place, partial(_value_ids, value), "addresses"))
+        if base is dict and not all(map(is_plain_key, dict.keys(value))):
+            self.probes.append(Probe(place, partial(value_ids, value), "addresses"))
 
     def _digest_later(self, value: object, place: Place) -> None:
         """Once all the code is known, which decides how."""
@@ -520,80 +508,6 @@ class ReadWalk:
 def _is_own(kind: type, place: Place) -> bool:
     """Whether its code is read, to learn which attributes matter."""
     return is_users(kind.__module__) or place.depth == 0 or Dataset in kind.__mro__
-
-
-def _raising() -> object:
-    return [rule for rule in warnings.filters if rule[0] == "error"]
-
-
-def _autocast() -> object:
-    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-
-
-def _probe_of_definitions(getters: list[Callable[[], object]]) -> Probe:
-    """As a notebook that reloads a module replaces them, or a script that patches a class."""
-    first, seconds = [original_of(get()) for get in getters], len(getters) * PROBE_SECONDS
-
-    def replaced() -> list[int]:
-        pairs = zip(getters, first, strict=True)
-        return [id(now) for get, old in pairs if (now := original_of(get())) is not old]
-
-    return Probe(Place("the code of the reads", False), replaced, "addresses", False, seconds)
-
-
-def _imported(names: Collection[str], package: str) -> list[object]:
-    """The modules that a function may mean, of those that are there."""
-    packages = ["", *itertools.accumulate(package.split("."), "{}.{}".format)]
-    paths = {f"{outer}.{name}".strip(".") for name in names for outer in packages}
-    paths |= {name.partition(".")[0] for name in names}
-    return [sys.modules[path] for path in sorted(paths & sys.modules.keys())]
-
-
-def _within(members: list[object], levels: int) -> Iterator[object]:
-    for member in (m for m in members if not is_plain(m)):
-        yield member
-        if levels and container_base(member):
-            yield from _within(values.some_members(member)[: 2 * FEW], levels - 1)
-        elif levels and is_users(type(member).__module__):
-            yield from _within(list(attributes_of(member).values()), levels - 1)
-
-
-def _function_in(member: Any) -> object:
-    kind = type(member := original_of(member))
-    if kind in (staticmethod, classmethod):
-        return member.__func__
-    return (
-        member.fget
-        if kind is property
-        else member.func
-        if kind is functools.cached_property
-        else member
-    )
-
-
-def _is_a_part(member: object) -> bool:
-    """Of the pipeline, where other members are data."""
-    kind = type(member)
-    runs_code = (*_FUNCTIONS, nn.Module, Dataset)
-    is_users_part = is_users(kind.__module__) and (callable(member) or hasattr(kind, "__getitem__"))
-    has_state = rng.is_generator(member) or io.IOBase in kind.__mro__ or kind.__module__ == "_io"
-    is_known = kind in (np.memmap,) or libraries.names_of(kind)[0].startswith(("h5py", "datasets"))
-    is_users_part = is_users_part and not container_base(member)
-    return issubclass(kind, runs_code) or is_users_part or has_state or is_known
-
-
-def _is_plain_key(key: object) -> bool:
-    """Looking any other up would run its `__hash__`."""
-    return is_plain(key) or (type(key) is tuple and all(map(is_plain, key)))
-
-
-def _keys_of(container: Any, base: Any) -> object:
-    keys = [key if _is_plain_key(key) else id(key) for key in base.__iter__(container)]
-    return keys if base is dict else sorted(map(repr, keys))
-
-
-def _value_ids(container: Any) -> list[int]:
-    return list(map(id, dict.values(container)))
 
 
 def _mapped_file(value: Any) -> str | None:
