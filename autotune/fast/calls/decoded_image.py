@@ -36,7 +36,7 @@ class DecodedImage:
         self._file = None if image._exclusive_fp else image.fp  # the user's, until it is decoded
         self._position: int | None = None  # in that, where decoding leaves it
         self._twin: Any = None  # an image that can decode them
-        self._seconds, self._is_new, self._is_whole = 0.0, False, False
+        self._seconds, self._is_new, self._is_lent = 0.0, False, False
         self._lock = threading.RLock()  # a read may hand an image and its copies to threads
 
     def _key(self, name: str) -> int:
@@ -90,26 +90,34 @@ class DecodedImage:
         self._answers.keep(DECODER, key, array, self._position, self._seconds, source_bytes)
         self._seconds = 0.0
 
-    def _keep_whole(self, content: bytes | None = None) -> None:
-        if self._stored is None and not (self._is_whole or self._answers.store.is_full):
-            self._is_whole = True
-            self._keep(self._key(DECODER), _packed(self._image(), content))
+    def _keep_whole(self) -> bytes | None:
+        """Gives the pixels' bytes, if it has just made them."""
+        with self._lock:
+            if self._stored is not None or self._answers.store.is_full:
+                return None
+            self._stored = _packed(self._image(), content := self._image().tobytes())
+            self._keep(self._key(DECODER), self._stored)
+            return content
 
     def tobytes(self) -> bytes:
-        if self._stored is not None:
-            return self._stored.tobytes()
-        self._keep_whole(content := self._image().tobytes())
-        return content
+        return (
+            self._keep_whole()
+            or (self._image() if self._stored is None else self._stored).tobytes()
+        )
 
     def view(self) -> np.ndarray:
         self._keep_whole()
         return pixels.array_of(self._image()) if self._stored is None else self._stored
 
     def core(self) -> Any:
-        self._keep_whole()
-        if self._stored is None:
-            return self._image().im.copy()
-        return self._unpacked(self._stored).im
+        with self._lock:
+            self._keep_whole()
+            if self._stored is None:
+                return self._image().im.copy()
+            if self._plain is None or self._is_lent:
+                return self._unpacked(self._stored).im
+            plain, self._plain = self._plain, None  # which spares a copy
+            return plain.im
 
     def resized(self, image: Any, variant: str, resize: Callable[[Any], Any]) -> Any:
         answers = self._answers
@@ -118,6 +126,7 @@ class DecodedImage:
             return image._new(self._unpacked(found[0]).im)
         if key is None:
             return resize(image)
+        self._is_lent = True  # to a resize, perhaps on another thread
         result, seconds = answers.timed(
             Source(None, 0), lambda: resize(image._new(self._image().im))
         )
