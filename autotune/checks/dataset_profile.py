@@ -33,6 +33,7 @@ from autotune.measure.memory_growth import measure_growth
 from autotune.measure.read_profile import ReadProfile, profile_reads
 from autotune.platform import system
 from autotune.platform.procfs import run_queue_clock
+from autotune.process import openmp
 from autotune.process.failures import EmptyLoader
 from autotune.process.forking import warning_at_fork
 from autotune.process.messages import MessageFile, Note
@@ -63,6 +64,7 @@ class DatasetProfile:
     effects: SideEffects = field(default_factory=SideEffects)
     fork_warning: str = ""
     draws: bool = False  # random numbers
+    rounds_by_threads: bool = False  # as a sum over a large tensor does: a worker has one thread
 
     @property
     def second_read_is_cached(self) -> bool:
@@ -81,6 +83,7 @@ def profile_dataset(
 ) -> DatasetProfile:
     """Each phase lasts about `phase` seconds. Most are left out where a sample takes `slow`.
     `store` answers the calls of all reads but those that say what a read costs."""
+    threads = openmp.threads_before_the_fork()
     torch.set_num_threads(1)
     reader, found = _Reader(messages, loader, plan), DatasetProfile()
     held = reachable(loader.dataset, loader.collate_fn, width=16)
@@ -100,8 +103,16 @@ def profile_dataset(
     found.reads = profile_reads(loader, chunks, phase) or whole
     if plan and found.cold_seconds < GROWTH_READ_SECONDS:
         with answered_from(store, loader):
-            found.growth = measure_growth(loader, plan, samples, phase / 2)
+            # Not `samples`, which an error under the profile's stand-ins would have ended.
+            unread = reader.from_start(skip=reader.furthest)
+            found.growth = measure_growth(loader, plan, unread, phase / 2)
     found.indices_read = reader.furthest
+    if in_training and threads > 1 and not found.draws:
+        with answered_from(store, loader):
+            threaded, _ = openmp.with_threads(threads, lambda: reader.seeded(len(digests)))
+        torch.set_num_threads(1)
+        pairs = itertools.product(zip(digests, threaded, strict=False), found.steady_parts)
+        found.rounds_by_threads = any(a.get(part) != b.get(part) for (a, b), part in pairs)
     if plan and found.warm_seconds < found.cold_seconds / 2 and not _bounds_a_cache(loader, plan):
         found.stays_warm = median(reader.seeded(len(digests))[1]) < found.cold_seconds / 2
     # Only a setter is called: another hook may rotate files.

@@ -49,7 +49,7 @@ class StopBeforeWrites(Stage):
 def held_for_writes(evidence: str, given: Settings) -> Clearance:
     message = (
         f"{evidence}, so workers could race each other for a file, and cannot be checked. The"
-        " worker count stays. Write under a name from `tempfile` and rename the file, or tune again"
-        " once the files exist."
+        " worker count stays. Write under a name from `tempfile`, rename the file and do not read"
+        " it back at once; or tune again once the files exist."
     )
     return Clearance(findings=[Finding("writes-files", message)], trusted={given.num_workers})

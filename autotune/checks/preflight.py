@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from torch.utils.data import ChainDataset
 
-from autotune.checks import crossing, same_samples, same_stream, worker_reads
+from autotune.checks import crossing, same_samples, same_stream, stream_shuffle, worker_reads
 from autotune.checks.clearance import Clearance
 from autotune.checks.dataset_profile import CACHE_GAIN, DatasetProfile, profile_dataset
 from autotune.checks.file_writes import without_writes
@@ -267,6 +267,15 @@ class Preflight:
             preflights.append(Preflight(Source(loader, {}), self.supervisor, self.budget))
         return preflights
 
+    def _judge_its_shuffle(self, workers: int) -> Clearance:
+        draw = partial(stream_shuffle.first_draws, loader=self.source.inner)
+        tasks = [partial(draw, seat=seat) for seat in stream_shuffle.seats(workers)]
+        found = self.supervisor.run_together(tasks, self.patience(workers))
+        if isinstance(found, Failure):
+            why = f"a look at its shuffle failed ({found.reason})"
+            return same_stream.unverified_stream(why, self.source.given, doubt_one=False)
+        return stream_shuffle.judge_draws(*found)
+
     def _check_stream(self, workers: int) -> Check:
         task = self._stream_reading(workers, SEED, min(STREAM_SECONDS, self.budget / 25))
         reads = self.supervisor.run(task, self.patience(workers))
@@ -294,6 +303,9 @@ class Preflight:
             has_init = inner.worker_init_fn is not None
             clearance.add(same_stream.judge_stream_start(reads, repeats, given, has_init))
             clearance.add(same_stream.judge_unfinished_stream(inner.drop_last, given))
+        splits = inner.worker_init_fn or any(w.asked_worker_count for w in reads.workers.values())
+        if splits and given.num_workers <= 1 < min(workers, clearance.max_workers):
+            clearance.add(self._judge_its_shuffle(workers))
         if not reads.ended and workers > 1:
             for part in self._later_parts():
                 with suppress(TuneError):  # an empty one

@@ -91,7 +91,8 @@ class SideEffectCheck:
         judge, found = self.judge, SideEffects()
         lasting = [*judge.lasting(is_a_cache), *judge.used_by_the_script(in_training)]
         shared = self._shared.paths()
-        lasting += [] if repeats else shared  # the samples may depend on the order of reads
+        if not repeats:  # the samples may depend on the order of reads
+            lasting += [*shared, *judge.history]
         buffers = ["the buffer of an earlier batch"] if self._reuses_a_buffer else []
         found.lasting_writes, found.written = (
             outermost(lasting) or buffers,

@@ -61,7 +61,7 @@ class Restarting(Stage):
 
         def opening(usual: Callable[..., object], /, *given: Any, **named: Any) -> object:
             if given and isinstance(given[0], str | os.PathLike) and len(files) < FIRST_FILES:
-                if file_events.is_data(path := os.fsdecode(given[0])) and path not in files:
+                if file_events.is_data(path := os.fsdecode(given[0])) and os.path.isfile(path):
                     files[path] = settled_signature_of(path, waits=True)
             return usual(*given, **named)
 

@@ -163,8 +163,9 @@ class ReadComparison:
     def _outside(self, traced: Sequence[Inputs], repeats: Callable[[], bool]) -> str:
         if self._tracer.static_data or not system.FORKS:
             return ""
-        if all(inputs.outside for inputs in traced) or self._tracer.holds_too_many:
-            return traced[-1].outside or f"reads keep over {MAX_HELD} files open"
+        reasons = [inputs.outside for inputs in traced if inputs.outside]
+        if 2 * len(reasons) > len(traced) or self._tracer.holds_too_many:
+            return "".join(reasons[-1:]) or f"reads keep over {MAX_HELD} files open"
         return "" if works_with_seen_opens_alone(self._tracer, repeats) else UNSEEN
 
     def slowest_helpers(self, least_seconds: float) -> list[str]:

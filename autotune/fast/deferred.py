@@ -12,9 +12,16 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
+from autotune.loaders.batches import leaves
+from autotune.loaders.torch_internals import is_plain_tensor
+from autotune.state.values import digest
+
 _OPERATORS = ("getitem", "setitem", "add", "sub", "mul", "truediv")
+_IN_PLACE = ("iadd", "isub", "imul", "itruediv")
+WATCHED_BYTES = 2**18  # of an argument, up to which a transform's write to it is noticed
 _REFUSED = "bool len contains index int float eq ne lt le gt ge hash repr str format setattr"
 
 
@@ -85,7 +92,7 @@ def _noting(name: str, is_reflected: bool = False) -> Callable[..., Deferred]:
     return lambda self, *others: self._noted[0].defer(name, self, *others)
 
 
-for _name in _OPERATORS:
+for _name in (*_OPERATORS, *_IN_PLACE):
     setattr(Deferred, f"__{_name}__", _noting(_name))
 for _name in _OPERATORS[2:]:
     setattr(Deferred, f"__r{_name}__", _noting(_name, is_reflected=True))
@@ -100,7 +107,7 @@ def _unpack(values: Any, count: int) -> list[object]:
 
 
 _OPERATIONS: dict[str, Callable[..., object]] = {
-    **{name: getattr(operator, name) for name in _OPERATORS},
+    **{name: getattr(operator, name) for name in (*_OPERATORS, *_IN_PLACE)},
     "getattr": getattr,
     "torch": lambda name, arguments, named: getattr(torch, name)(*arguments, **named),
     "call": lambda function, arguments, named: function(*arguments, **named),
@@ -115,12 +122,23 @@ class _Loading(threading.local):
 loading = _Loading()
 
 
+def _is_watched(leaf: Any) -> bool:
+    return (type(leaf) is np.ndarray or is_plain_tensor(leaf)) and leaf.nbytes <= WATCHED_BYTES
+
+
 def _carry_out(step: int | str, arguments: tuple[Any, ...]) -> object:
     if loading.rests is None:
         return [step, *arguments]
     if isinstance(step, str):
         return _OPERATIONS[step](*arguments)
+    given = [*arguments[0], *arguments[1].values()]
+    labels = given if len(given) > 1 or dict in map(type, given) else []  # beside the image
+    watched = [leaf for _, leaf in leaves(labels[1:] or labels) if _is_watched(leaf)]
+    watched += [value for value in labels if type(value) is list]
+    before = list(map(digest, watched))
     result = loading.rests[step](*arguments[0], **arguments[1])
+    if before != list(map(digest, watched)):  # the read has gone on with them as they were
+        raise ValueError("a transform wrote to its argument")
     if result is None:  # the one thing that a read can test a `Deferred` for
         raise ValueError("a transform gave None")
     return result

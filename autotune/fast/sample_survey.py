@@ -26,6 +26,7 @@ from autotune.loaders.batches import identified_in, size_of
 from autotune.loaders.describe import length_of
 from autotune.loaders.reachable import reachable
 from autotune.platform import system
+from autotune.platform.bytecode import attributes_of_others
 from autotune.platform.signal_errors import suppress
 from autotune.process.messages import MessageFile
 from autotune.schema.records import NO_WAITS, Limits, Shortcuts
@@ -180,7 +181,7 @@ class _Survey:
         stages = [
             max(1, len(stages_of(site.function))) for site in pipelines_of(self.reads.dataset)
         ]
-        for depth in range(max(stages, default=0)):
+        for depth in range(0 if self._reads_a_transforms_notes(found) else max(stages, default=0)):
             try:
                 options.append(self.reads.try_cut(depth))
             except Unfit as why:
@@ -191,6 +192,13 @@ class _Survey:
             with suppress(Exception):
                 return [self.reads.try_helper(name, found)], ""
         return options, reasons[-1] if reasons else ""
+
+    def _reads_a_transforms_notes(self, found: Shortcuts) -> bool:
+        """As in `self.flip.was_applied`, which a transform that is put off has not yet set."""
+        code = self.judge.last.walk.code
+        loaded = {name for one in code.codes for name in attributes_of_others(one)}
+        inner = (path.rpartition(".")[2] for path in found.harmless if path.count(".") > 1)
+        return not (loaded & code.users_names).isdisjoint(inner)
 
     def _threads(self, option: Option, cost: Cost, size: int, fast_options: FastOptions) -> dict:
         if not fast_options.threads and cost.blocked < max(cost.cpu, LEAST_WAIT):

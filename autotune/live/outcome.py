@@ -174,10 +174,11 @@ def _about_the_draws(tuner: LiveTuner) -> tuple[Finding, ...]:
 
 
 def kept_for_exactness(given: Settings) -> Finding:
-    why = "its workers persist" if given.persistent_workers else "its reads draw random numbers"
+    why = "its reads draw random numbers, or round otherwise on a worker's one thread"
     message = (
-        f"The worker count stays at {given.num_workers}: {why}, and other workers could change a"
-        " draw. To have it tuned, leave out --exact (exact=True), or set it yourself."
+        f"The worker count stays at {given.num_workers}:"
+        f" {'its workers persist' if given.persistent_workers else why}. Other workers could change"
+        " a batch. To have it tuned, leave out --exact (exact=True), or set it yourself."
     )
     return Finding("exact", message)
 

@@ -261,11 +261,10 @@ class LiveTuner:
         self.workload = self.shortcuts.adopt(loader, found, self.workload, self.limits)
 
     def _keep_the_draws(self) -> None:
-        """Under `exact`, other workers are for reads that draw nothing."""
+        """Under `exact`, other workers are for reads that draw nothing, and round alike."""
         profile, given = self.checks.profile, self.given
-        if self.is_exact and (
-            profile.draws or profile.effects.may_draw or given.persistent_workers
-        ):
+        would_differ = profile.draws or profile.effects.may_draw or profile.rounds_by_threads
+        if self.is_exact and (would_differ or given.persistent_workers):
             if self.space.num_workers not in ("keep", (given.num_workers,)):
                 self.checks.clearance.findings.append(outcome.kept_for_exactness(given))
             kept = dict.fromkeys(("num_workers", "prefetch_factor"), "keep")

@@ -27,6 +27,13 @@ def is_generator(value: object) -> TypeGuard[Generator]:
     return issubclass(type(value), Generator) and not issubclass(type(value), random.SystemRandom)
 
 
+def generators_among(values: Iterable[object]) -> list[object]:
+    """Quick for a module's many functions."""
+    members = list(values)
+    kinds = {kind for kind in set(map(type, members)) if issubclass(kind, Generator)}
+    return [one for one in members if type(one) in kinds and is_generator(one)] if kinds else []
+
+
 def global_generators() -> list[Generator]:
     """Those of Python, NumPy, torch on the CPU, and native libraries."""
     return [random._inst, np.random.mtrand._rand, torch.default_generator, *NATIVE_GENERATORS]

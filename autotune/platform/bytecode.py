@@ -44,8 +44,11 @@ class Words:
     imports: set[str] = field(default_factory=set)  # without the dots of a relative one
     # Names whose own values are used, as in `self(batch)` or `Crop()`, and not only an attribute.
     bare: set[str] = field(default_factory=set)
+    loaded: set[str] = field(default_factory=set)  # attributes, other than for a test
     formats_self: bool = False  # as in `self.template.format(self)`
     computes_names: bool = False  # as in `getattr(self, "load_" + kind)`
+    # Attributes whose old value may be used: before they are stored to, or once that has failed.
+    carried: set[str] = field(default_factory=set)
     catches: bool = False  # errors
     keeps_count: bool = False  # as with `self.errors += 1` or `self.failed.append(index)`
 
@@ -94,6 +97,8 @@ def words_in(code: CodeType) -> Words:
         for place in range(len(steps)):
             _note(words, steps, place)
     words.catches |= "suppress" in words.names
+    words.carried |= words.stored & words.loaded if words.catches else set()
+    words.carried &= words.stored
     words.computes_names |= bool({"methodcaller", "__getattribute__"} & words.names)
     return words
 
@@ -108,6 +113,9 @@ def _note(words: Words, steps: Sequence[_Step], place: int) -> None:
         words.attributes.add(name)
         if step.op == "LOAD_ATTR" and type(before.name) is str:
             words.dotted.add((before.name, name))
+    if step.op == "LOAD_ATTR" and not _is_only_tested(steps, place):
+        words.loaded.add(name)
+        words.carried.update({name} - words.stored)
     if step.op == "IMPORT_NAME":
         words.imports.add(name)
     if step.op in (*_NAMED_LOADS, "LOAD_FAST") and _is_bare(steps, place):
@@ -128,6 +136,17 @@ def _note(words: Words, steps: Sequence[_Step], place: int) -> None:
     words.keeps_count |= (
         name == "self" and after[0].op == "LOAD_ATTR" and (after[1].name in _RECORDING)
     )
+
+
+def _is_only_tested(steps: Sequence[_Step], place: int) -> bool:
+    """Or closed, as a cache does with the key and the handle of what it holds."""
+    later = steps[place + 1 : place + 17]
+    heights = itertools.accumulate(step.effect for step in later)
+    test = next((step for step, above in zip(later, heights, strict=True) if above <= 0), later[0])
+    test = test if later[0].op.startswith(_PUSHES) else later[0]
+    if test.op == "COMPARE_OP":
+        return test.name in ("==", "!=")
+    return test.op.startswith(("IS_OP", "POP_JUMP", "TO_BOOL", "UNARY_NOT")) or test.name == "close"
 
 
 def _is_bare(steps: Sequence[_Step], place: int) -> bool:

@@ -33,10 +33,14 @@ def avoid_broken_pool() -> None:
     torch.set_num_threads(1)
 
 
+def threads_before_the_fork() -> int:
+    return next(iter(_threads_given_up), torch.get_num_threads())
+
+
 def with_threads(count: int | None, work: Callable[[], Outcome]) -> Outcome:
     """By default as many as before the fork. A new thread gets a pool of its own, and is used only
     where that is needed: it has neither the script's stack nor its thread-local values."""
-    threads = count or next(iter(_threads_given_up), torch.get_num_threads())
+    threads = count or threads_before_the_fork()
     if not _threads_given_up or threads == 1:
         if count:
             torch.set_num_threads(count)

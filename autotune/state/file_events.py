@@ -172,6 +172,24 @@ def _without_a_lock(make_fid: Callable[..., object], /, *given: Any, **named: An
 
 def before_any_write(stop: Callable[[str], None]) -> None:
     """For good, in a process whose reads are only a check. `stop` gets the path."""
-    listen_for_good(lambda event, path: stop(path) if event == "write" else None)
-    for slot, replace in file_patches([], writers_only=True):
+    withheld: set[str] = set()
+
+    def renaming(usual: Any, source: Any, target: Any, **named: object) -> None:
+        """The program's own first read must not find what a check has cached."""
+        path = os.fsdecode(target)
+        is_cache = any(cache in path for cache in _CACHES)
+        if is_cache or named or not is_data(path) or not os.path.isfile(source):
+            return usual(source, target, **named)
+        if is_data(os.fsdecode(source)):
+            stop(path)
+        os.remove(source)
+        withheld.add(path)
+
+    def hear(event: Event, path: str) -> None:
+        if event == "write" or (event == "read" and path in withheld):
+            stop(path)
+
+    listen_for_good(hear)
+    renames = patches_for(("os:rename", "os:replace"), renaming, [])
+    for slot, replace in (*file_patches([], writers_only=True), *renames):
         slot.put(replace(slot.get()))

@@ -53,7 +53,8 @@ _STATELESS_CLASSES = frozenset(
     " multiprocessing.Condition multiprocessing.BaseContext numpy.dtype numpy.ufunc"
     " numpy._ArrayFunctionDispatcher random.SystemRandom torch.DataLoader torch.OpOverload"
     " torch.OpOverloadPacket torch.ScriptFunction torch.device torch.dtype torch.layout"
-    " torch.memory_format _queue.SimpleQueue".split()
+    " torch.memory_format _queue.SimpleQueue builtins.property types.UnionType"
+    " types.GenericAlias".split()
 )
 _SAMPLING = frozenset({"enable_sampling", "SampleEncodeAsIds", "SampleEncodeAsPieces"})
 

@@ -35,6 +35,7 @@ class ReadingCode:
         self.names: set[str] = set()
         self.users_names: set[str] = set()  # in the user's part of it
         self.stored: set[str] = set()
+        self.carried: set[str] = set()  # see `Words`
         self._subscripts: dict[tuple[type, str], int] = {}  # by the class of `self`, else `object`
         self._run = run
         self._unnamed: dict[str, list[Callable[[], None]]] = defaultdict(list)
@@ -53,6 +54,7 @@ class ReadingCode:
         self._add_names(words.attributes)
         if is_users:
             self.users_names |= words.names
+            self.carried |= words.carried
             self._add_names(words.strings)
             self._add_names([ANY_METHOD] * words.computes_names)
             self._add_names(_bare(name, owner) for name in words.bare)

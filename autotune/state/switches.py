@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from autotune.loaders.patches import (
@@ -18,6 +19,9 @@ def switch_probes() -> list[Probe]:
     others: dict[str, Callable[[], object]] = {
         "autocast on the CPU": _autocast,
         "the warnings that raise": _raising,
+        "NumPy's handling of errors": lambda: [
+            k for k, how in np.geterr().items() if how == "raise"
+        ],
     }
     for path in (*libraries.SWITCHES, *libraries.SWITCH_GETTERS):
         if slot := library_slot(path):

@@ -16,13 +16,14 @@ import itertools
 import mmap
 import operator
 import os
+import queue
 import socket
 import sys
 import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any, NamedTuple, Protocol
@@ -135,6 +136,10 @@ class ReadWalk:
             self.unchecked["dataset"] = f"it leads to over {MAX_OBJECTS:,} objects"
         for value, place in self._digested:
             self._probe_content(value, place, whole)
+        if any(nn.Parameter in type(v).__mro__ for v in self.buffers.values()):
+            self.probes.append(
+                Probe(Place("the gradient mode", False), torch.is_grad_enabled, "content")
+            )
         self.probes.append(probe_of_definitions(self._definitions))
         self._todo.clear()
         self.code.close()
@@ -205,6 +210,9 @@ class ReadWalk:
         elif issubclass(kind, type):
             if is_users(value.__module__):
                 self._class(value, place, is_called)
+        elif "tqdm.tqdm" in libraries.names_of(kind):
+            count = item_slot(attributes_of(value), "n")
+            self.code.once_named("n", partial(self._follow, count, place.inner(".n")), False)
         elif DataLoader in kind.__mro__:
             for name in ("dataset", "collate_fn", "sampler", "batch_sampler"):
                 self._follow(item_slot(attributes_of(value), name), place.inner(f".{name}"))
@@ -258,8 +266,15 @@ class ReadWalk:
     def _function(self, function: types.FunctionType, place: Place) -> None:
         if is_users(function.__globals__.get("__name__")):
             return self._read_code(function, place)
+        self._generators_beside(function.__globals__, place)
         for cell in function.__closure__ or ():  # a library's wrapper may hold the user's function
             self._queue(cell_value(cell), Place(place.path, False, place.depth + 1))
+
+    def _generators_beside(self, space: Mapping[str, object], place: Place, key: int = 0) -> None:
+        """Some libraries keep one for all their transforms."""
+        if space and self._is_new((key or id(space), "generators"), space):
+            for generator in rng.generators_among(space.values()):
+                self._queue(generator, place)
 
     def _read_code(self, function: Any, place: Place, owner: type = object) -> None:
         if type(function := original_of(function)) is not types.FunctionType:
@@ -274,6 +289,8 @@ class ReadWalk:
             value = original_of(known[name])
             if issubclass(type(value), types.ModuleType):
                 self._queue(value, top)
+            elif type(value) is types.FunctionType and value.__globals__ is known and not is_own:
+                self._todo.append(partial(self._read_code, value, place))
             elif is_own or is_plain(value) or type(value) in (dict, list, set):
                 if self._is_new((id(known), name)):
                     self._follow_name(item_slot(known, name), top.inner(name), name)
@@ -376,18 +393,21 @@ class ReadWalk:
             place = place._replace(is_users=True)
             self._definitions.append(partial(type, value))
             self._class(kind, place, is_called)
-        elif not issubclass(kind, _NAMESPACES):
+        elif not issubclass(kind, (*_NAMESPACES, queue.Queue)):
             place = place._replace(is_users=False)
-            for member in (m for base in kind.__mro__[:-1] for m in list(vars(base).values())):
-                if rng.is_generator(member):  # some libraries keep one for all their transforms
-                    self._queue(member, place)
+            for base in kind.__mro__[:-1]:
+                self._generators_beside(vars(base), place, id(base))
+                self._generators_beside(attributes_of(sys.modules.get(base.__module__)), place)
         if issubclass(kind, TensorDataset) and kind.__getitem__ is TensorDataset.__getitem__:
             self._tensors(attributes, place)
         spaces = torch_internals.module_namespaces(attributes) if nn.Module in kind.__mro__ else []
         has_attributes = kind.__dictoffset__ or issubclass(kind, threading.local)
         is_filtered = is_own or issubclass(kind, _NAMESPACES)
         for space in (attributes, *spaces) if has_attributes else ():
-            self._namespace(space, place, is_filtered, kind)
+            is_weights = space is not attributes  # such as a norm's running mean
+            self._namespace(
+                space, place._replace(is_users=True) if is_weights else place, is_filtered, kind
+            )
         for name, member in slots_of(kind).items():
             slot = Slot(partial(values.slot_value, member, value), partial(member.__set__, value))
             follow = partial(self._follow, slot, place.inner(f".{name}"))

@@ -41,6 +41,8 @@ class WriteJudge:
         self._written: Counter[str] = Counter()  # in how many groups
         self._grown: Counter[str] = Counter()
         self._repeated: set[str] = set()  # written differently by the same reads
+        self._carried: set[str] = set()  # replaced, where a read may have used the old value
+        self._counters: set[str] = set()  # inside libraries
         self.paths: set[str] = set()  # all that was written, inside libraries too
 
     def observe(self, read_again: Callable[[], object]) -> None:
@@ -49,6 +51,11 @@ class WriteJudge:
         once = self._look()
         values, lengths = once.summaries(only_users=True), _lengths(once)
         self._written.update(differing := _differing(self._values, values))
+        # By name, since the old value may have been a class's default.
+        known = {p.rpartition(".")[2] for p, old in self._values.items() if old is not None}
+        carried = known & once.walk.code.carried
+        self._carried.update(path for path in differing if path.rpartition(".")[2] in carried)
+        numbers = {p: value for p, value in once.summaries().items() if type(value) in (int, float)}
         grown = [
             path
             for path in records_in(once.walk)
@@ -62,7 +69,8 @@ class WriteJudge:
         with tracer.opened(), tracer.tracing(inputs := Inputs()):
             read_again()
         self._repeated.update(inputs.written_tables())
-        self.paths.update(once.changes())
+        self.paths.update(changed := once.changes())
+        self._counters.update(numbers.keys() & changed)
         self.last = self._look()
         self._values, self._lengths = self.last.summaries(only_users=True), _lengths(self.last)
         self._repeated.update(_differing(values, self._values))
@@ -86,7 +94,14 @@ class WriteJudge:
     def lasting(self, is_a_cache: bool = False, ignored: Sequence[str] = ()) -> list[str]:
         """What the program would miss if workers did the reads. The outermost paths only."""
         records = [path for path, groups in self._grown.items() if groups > 1 and not is_a_cache]
-        return outermost([*self._repeated, *(p for p in records if not is_within(p, ignored))])
+        return outermost(
+            [*self._repeated, *self._carried, *(p for p in records if not is_within(p, ignored))]
+        )
+
+    @property
+    def history(self) -> list[str]:
+        """What may explain it, where a second read gives another sample."""
+        return [*self._counters, *(path for path, groups in self._written.items() if groups > 1)]
 
     @property
     def only_overwrites(self) -> bool:

@@ -5,6 +5,7 @@ import http.server
 import os
 import random
 import sqlite3
+import tempfile
 import threading
 import time
 import urllib.request
@@ -438,3 +439,17 @@ def test_added_workers_do_not_read_ahead_of_writes_through_a_map():
     for number, batch in enumerate(adaptive(DataLoader(Rows(400, byte_of), 4))):
         assert batch.tolist() == [number] * 4
         labels[:] = number + 1
+
+
+def cached_on_disk(index):
+    if Path(str(index)).exists():
+        return "from its file"
+    with tempfile.NamedTemporaryFile(dir=".", delete=False) as file:
+        file.write(b"0")
+    os.replace(file.name, str(index))
+    return slow("made", 0.002)
+
+
+def test_a_check_leaves_nothing_in_the_programs_own_cache():
+    loader = adaptive(DataLoader(Rows(64, cached_on_disk), 4), exact=True)
+    assert next(iter(loader)) == ["made"] * 4

@@ -433,3 +433,41 @@ def test_hits_after_a_read_that_writes_are_read_again(batch, room):
 
     config = LoaderConfig(sample_cache=True, sample_cache_bytes=room)
     assert train(config.apply) == train(lambda loader: loader)
+
+
+class RareFlip:
+    was_applied = False
+
+    def __call__(self, image, boxes):
+        self.was_applied = random.random() < 0.02
+        if self.was_applied:
+            boxes.neg_()
+        return image + torch.rand(())
+
+
+class Boxes(Data):
+    def __init__(self, end):
+        self.transform, self.end, self.labels = RareFlip(), end, range(96)
+
+    def __getitem__(self, index):
+        boxes = torch.ones(4)
+        return self.end(self, index, self.transform(decode(index), boxes), boxes)
+
+
+def shifted_in_place(data, index, image, boxes):
+    if index == 70:
+        image -= torch.ones(8, dtype=torch.float64)
+    return [image]
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda data, index, image, boxes: (image, boxes.clone()),
+        lambda data, index, image, boxes: (image, data.transform.was_applied),
+        shifted_in_place,
+    ],
+    ids=["an argument", "a note", "in place"],
+)
+def test_what_a_read_does_after_its_transform(end):
+    as_stock(lambda: Boxes(end), shuffle=False)

@@ -229,3 +229,25 @@ def test_global_hooks_and_warnings_that_raise_are_state():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "an odd sample")
         assert snapshot.changes() == ["the warnings that raise"]
+
+
+def test_an_installed_packages_generator_and_helper(program, monkeypatch):
+    monkeypatch.setitem(sys.modules, "augs", library := ModuleType("augs"))
+    library.__file__ = "/env/site-packages/augs.py"
+    code = (
+        "import random\nRNG, SCALE = random.Random(0), 1\ndef scale(): return SCALE\n"
+        "class Drop:\n def __call__(self): return RNG.random()\n"
+        "class Data:\n def __getitem__(self, index): return self.drop() * scale()"
+    )
+    exec(code, vars(library))
+    (data := library.Data()).drop = library.Drop()
+    snapshot, library.SCALE = snapshot_of(data), 2
+    assert snapshot.walk.generators == [library.RNG] and snapshot.changes() == ["SCALE"]
+
+
+def test_modes_count_where_they_can_matter():
+    with_weights, without = snapshot_of([torch.nn.Linear(1, 1)]), snapshot_of([1])
+    with torch.no_grad():
+        assert with_weights.changes() == ["the gradient mode"] and not without.changes()
+    with np.errstate(divide="raise"):
+        assert without.changes() == ["NumPy's handling of errors"]
