@@ -1,6 +1,5 @@
 """Whether a stream that the training process reads needs to be read there."""
 
-import functools
 import inspect
 import io
 import weakref
@@ -15,7 +14,7 @@ from autotune.checks.clearance import Clearance
 from autotune.live.watch import Diverged, changed_by_loop
 from autotune.loaders import rng
 from autotune.loaders.describe import datasets_in
-from autotune.loaders.patches import class_slot, patched, to
+from autotune.loaders.patches import Call, class_slot, original_of, patched, to
 from autotune.loaders.reachable import reachable
 from autotune.schema.records import Finding, Settings
 from autotune.state.probes import is_within
@@ -76,20 +75,26 @@ def held_iterator(loader: DataLoader) -> str | None:
     return next((kind.__name__ for kind in running), None)
 
 
+class _LastingCall(Call):
+    """It stands while the program's own code runs, whose imports are left alone."""
+
+    __slots__ = ()
+
+
 class _Notice:
     """Of calls to a class's `state_dict`, for as long as a watch holds it. Every Hugging Face
     stream has the method, so only a call shows that it matters."""
 
     def __init__(self, kind: type) -> None:
         usual, _notices[kind] = inspect.getattr_static(kind, "state_dict", None), self
-        if not isinstance(usual, FunctionType):
+        if not isinstance(usual := original_of(usual), FunctionType):
             return
 
-        @functools.wraps(usual)
-        def state_dict(*arguments: object, **options: object) -> object:
+        def noting(usual: FunctionType, /, *arguments: object, **options: object) -> object:
             _asked_for_state.add(kind)
             return usual(*arguments, **options)
 
         with suppress(TypeError), ExitStack() as stack:  # a class that is written in C
-            stack.enter_context(patched([to(class_slot(kind, "state_dict"), state_dict)]))
+            stand_in = _LastingCall(usual, noting)
+            stack.enter_context(patched([to(class_slot(kind, "state_dict"), stand_in)]))
             weakref.finalize(self, stack.pop_all().close)

@@ -213,6 +213,8 @@ class ReadWalk:
         elif "tqdm.tqdm" in libraries.names_of(kind):
             count = item_slot(attributes_of(value), "n")
             self.code.once_named("n", partial(self._follow, count, place.inner(".n")), False)
+        elif kind is queue.Queue:  # what it holds, without its own counts
+            self._follow(item_slot(attributes_of(value), "queue"), place.inner(".queue"))
         elif DataLoader in kind.__mro__:
             for name in ("dataset", "collate_fn", "sampler", "batch_sampler"):
                 self._follow(item_slot(attributes_of(value), name), place.inner(f".{name}"))
@@ -393,7 +395,7 @@ class ReadWalk:
             place = place._replace(is_users=True)
             self._definitions.append(partial(type, value))
             self._class(kind, place, is_called)
-        elif not issubclass(kind, (*_NAMESPACES, queue.Queue)):
+        elif not issubclass(kind, _NAMESPACES):
             place = place._replace(is_users=False)
             for base in kind.__mro__[:-1]:
                 self._generators_beside(vars(base), place, id(base))
