@@ -36,6 +36,11 @@ class Passes:
     def __reduce__(self) -> tuple[object, ...]:
         return Passes, (self._most_bytes,)
 
+    @property
+    def restarts_workers(self) -> bool:
+        """Although they were to be reused."""
+        return self._kept.has_given_up
+
     def open(
         self,
         loader: DataLoader,

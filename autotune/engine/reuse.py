@@ -45,6 +45,7 @@ class KeptWorkers:
         # The collector would close their queues first, and then wait for workers that hear nothing.
         weakref.finalize(self, _stop_all, self._idle).atexit = False
         self._lock, self._strikes = threading.RLock(), 0
+        self.has_given_up = False  # for the last pass
         _keepers.add(self)
 
     def open(
@@ -57,6 +58,7 @@ class KeptWorkers:
         """`loader` has `stages` in its `worker_init_fn`. `start` starts new workers for a copy."""
         with self._lock:
             crew = self._idle.pop() if self._idle else None
+        self.has_given_up = False
         if crew and crew.can_serve(loader, stages):
             self._strikes = 0
             crew.restart(loader)
@@ -69,6 +71,7 @@ class KeptWorkers:
             or not system.can_spare(DESCRIPTORS * loader.num_workers)
             or not (point := StartingPoint(loader, _users_init(loader))).memory
         ):
+            self.has_given_up = True
             return start(loader)
         return ReusedPass(_Crew(loader, stages, point, start, drops_files), self._put_back)
 
@@ -147,7 +150,7 @@ class _Crew:
         init = with_stages(loader.worker_init_fn, restarting)
         vars(twin).update(persistent_workers=True, worker_init_fn=init)
         self.iterator, self._stages = start(twin), stages
-        _crews.add(self)
+        torch_internals.disown_in_forks(self.iterator)
 
     def __del__(self) -> None:
         if self.timer:
@@ -199,19 +202,6 @@ class _Crew:
     def stop(self) -> None:
         if os.getpid() == self._pid:
             torch_internals.shut_down_workers(self.iterator)
-
-
-_crews: weakref.WeakSet[_Crew] = weakref.WeakSet()
-
-
-def _leave_to_the_parent() -> None:
-    """A fork that collected the crew of a dropped loader would try to end its workers."""
-    for crew in list(_crews):
-        torch_internals.disown_workers(crew.iterator)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_to_the_parent)
 
 
 def _parts_of(loader: DataLoader) -> tuple[object, ...]:

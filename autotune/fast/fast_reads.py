@@ -264,6 +264,10 @@ class FastReads:
         saved = found.read_cpu + found.read_blocked - found.hit_cpu
         return objection(state.walk, saved * (loader.batch_size or found.batch_size))
 
+    @property
+    def restarts_workers(self) -> bool:
+        return self._passes.restarts_workers
+
     def call_counts(self) -> Counter[str]:
         """Of this loader alone."""
         return Counter(self._tally.header().counts if self.calls and self._tally else {})

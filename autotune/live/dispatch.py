@@ -127,7 +127,8 @@ class Measured(Forwarding):
     """For a loader that cannot be switched: measures it, and then only adds up waits."""
 
     def __init__(self, batches: Iterator[object], tuner: LiveTuner, began: float) -> None:
-        self._batches, self._tuner, self._counted_until = batches, tuner, began
+        super().__init__(tuner)
+        self._batches, self._counted_until = batches, began
         self._meter: LoopMeter | None = None
         self._measure(whole_epoch=True)
 

@@ -22,7 +22,7 @@ from autotune.loaders.batches import size_of
 from autotune.loaders.describe import length_of
 from autotune.loaders.index_plan import Entry, IndexPlan
 from autotune.loaders.rebuild import stock_copy
-from autotune.loaders.torch_internals import Restartable, index_sampler
+from autotune.loaders.torch_internals import Restartable, fetcher_of, index_sampler
 from autotune.machine.ranks import this_rank
 from autotune.platform.signal_errors import is_from_a_signal_handler
 from autotune.schema.records import Settings
@@ -42,7 +42,8 @@ class Epochs(Forwarding, Restartable):
     """Uses the sampler and the random generators exactly as torch's own iterator would."""
 
     def __init__(self, loader: DataLoader, tuner: LiveTuner) -> None:
-        self._tuner, self._number = tuner, -1
+        super().__init__(tuner)
+        self._number = -1
         self._segments: deque[Segment] = deque()  # the first delivers; a second is starting
         self._workers_copy: WorkersCopy | None = None
         indices = iter(index_sampler(loader))
@@ -280,6 +281,15 @@ class Epochs(Forwarding, Restartable):
                 tuner.reporter.update(tuner)
             self._switch(even_to_the_same=drift.is_lasting)
         return batch
+
+    def _next_in_a_fork(self) -> object:
+        order = self._epoch.order
+        order.ask(self._delivered)
+        if (entry := order.expected(self._delivered)) is END:
+            order.finish()
+            raise StopIteration
+        self._delivered += 1
+        return fetcher_of(self._epoch.loader).fetch(entry)
 
     def _hold_to_memory(self, batch: object) -> None:
         tuner, last = self._tuner, self._segments[-1]

@@ -1,5 +1,6 @@
 """What the iterators of a tuned loader have in common."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,9 +17,12 @@ class Forwarding(Iterator[object]):
 
     _batches: Any  # torch's, or whatever the user's loader returns
 
-    _tuner: LiveTuner
+    def __init__(self, tuner: LiveTuner) -> None:
+        self._tuner, self._pid = tuner, os.getpid()
 
     def __next__(self) -> object:
+        if self._pid != os.getpid():
+            return self._next_in_a_fork()
         tuner = self._tuner
         began = tuner.clock.now()
         try:
@@ -28,6 +32,10 @@ class Forwarding(Iterator[object]):
 
     def _next(self) -> object:
         raise NotImplementedError
+
+    def _next_in_a_fork(self) -> object:
+        """As in the worker of a dataset that holds this iterator. Nothing is tuned there."""
+        return next(self._batches)
 
     def __getattr__(self, name: str) -> object:
         if name.startswith("__") or name == "_batches":

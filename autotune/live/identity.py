@@ -50,15 +50,17 @@ class Rebuilds:
     def __init__(self) -> None:
         self.loader = self.dataset = False
         self._last: weakref.ref[DataLoader] | None = None
+        self._known: weakref.WeakValueDictionary[int, DataLoader] = weakref.WeakValueDictionary()
         self._dataset = 0
         self._is_open: Callable[[], Any] = lambda: None
 
     def note(self, loader: DataLoader, is_open: Callable[[], bool]) -> None:
         """As a pass begins. `is_open` is a method of its iterator."""
         if self._last:
-            self.loader |= not self.is_the_last(loader)
+            self.loader = id(loader) not in self._known  # several from one line may take turns
             self.dataset |= self._dataset != id(loader.dataset)
         self._last, self._dataset = weakref.ref(loader), id(loader.dataset)
+        self._known[id(loader)] = loader
         self._is_open = weakref.WeakMethod(is_open)
 
     def is_the_last(self, loader: DataLoader) -> bool:

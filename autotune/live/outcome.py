@@ -98,6 +98,8 @@ def _workload(tuner: LiveTuner) -> Workload:
     if workload.shortcuts and tuner.rebuilds.dataset and not tuner.shortcuts.are_open:
         # Nobody has looked whether the datasets are equal, so this must not be promised.
         workload = replace(workload, shortcuts=replace(workload.shortcuts, cut="", can_reuse=False))
+    if workload.shortcuts and tuner.shortcuts.reads and tuner.shortcuts.reads.restarts_workers:
+        workload = replace(workload, shortcuts=replace(workload.shortcuts, can_reuse=False))
     return workload
 
 

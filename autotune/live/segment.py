@@ -156,6 +156,8 @@ class Segment(Iterator[object]):
             self._read_log = next(
                 (s for s in first.worker_init_fn.stages if isinstance(s, ReadLog)), None
             )
+        elif settings.num_workers:
+            torch_internals.disown_in_forks(self.batches)
         self.ready = perf_counter()
         if not self.is_users:
             torch_internals.ignore_worker_deaths(self.batches)

@@ -33,7 +33,8 @@ _streams: weakref.WeakKeyDictionary[LiveTuner, StreamTuning] = weakref.WeakKeyDi
 
 class StreamPass(Forwarding):
     def __init__(self, loader: DataLoader, tuner: LiveTuner) -> None:
-        self._loader, self._tuner = stock_copy(loader), tuner
+        super().__init__(tuner)
+        self._loader = stock_copy(loader)
         self._stream = _streams.setdefault(tuner, StreamTuning())
         self._counted_until = tuner.clock.now()
         self._delivered = 0
@@ -95,6 +96,9 @@ class StreamPass(Forwarding):
         if self._taken == self._length:  # a loop that knows the length never asks past the end
             self._note_epoch()
         return batch
+
+    def _next_in_a_fork(self) -> object:
+        return self._counted(next(self._rest or self._batches))
 
     def _take(self) -> object:
         if self._rest:

@@ -1,5 +1,6 @@
 """Finding the objects that a step or a dataset can reach, in bounded time."""
 
+import csv
 import functools
 import itertools
 import os
@@ -9,6 +10,7 @@ import types
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -70,6 +72,8 @@ def container_base(value: object) -> Any:
 
 def attributes_of(value: object) -> dict[str, Any]:
     """Its `__dict__`. `getattr` could run the user's code: proxies answer to any name."""
+    if type(value) is types.ModuleType or type(value) is types.FunctionType:
+        return value.__dict__
     for base in type(value).__mro__:
         getter = vars(base).get("__dict__")
         if isinstance(getter, types.GetSetDescriptorType | types.MemberDescriptorType):
@@ -119,10 +123,21 @@ def is_users(module: str | None) -> bool:
     return is_users_file(str(attributes_of(sys.modules[module]).get("__file__") or ""))
 
 
+@functools.lru_cache(maxsize=2**16)
 def is_users_file(file: str) -> bool:
-    is_installed = "site-packages" in file or "dist-packages" in file  # in any environment
-    return (
-        bool(file)
-        and not is_installed
-        and not file.startswith((*_LIBRARIES, "<built-in", "<frozen"))
-    )
+    if not file or file.startswith((*_LIBRARIES, "<built-in", "<frozen")):
+        return False
+    if "site-packages" in file or "dist-packages" in file:  # of any environment
+        return False
+    folders = (one for one in sys.path if type(one) is str and file.startswith(one))
+    return not any(file.startswith(_installed_in(folder)) for folder in folders)
+
+
+@functools.cache
+def _installed_in(folder: str) -> tuple[str, ...]:
+    """The starts of the paths of what pip has put there, as with `--target`."""
+    tops = set()
+    for record in Path(folder).glob("*.dist-info/RECORD"):
+        with suppress(OSError), record.open(encoding="utf-8", errors="replace") as lines:
+            tops |= {"".join(row[0].partition("/")[:2]) for row in csv.reader(lines) if row}
+    return tuple(os.path.join(folder, top.replace("/", os.sep)) for top in tops if top)

@@ -239,8 +239,19 @@ def shut_down_workers(iterator: object) -> None:
     iterator._shutdown_workers()  # type: ignore[attr-defined]
 
 
-def disown_workers(iterator: object) -> None:
-    vars(iterator)["_shutdown"] = True
+def disown_in_forks(iterator: object) -> None:
+    """A fork that dropped it would end the workers of this process."""
+    _disowned.add(_torchs(iterator))
+
+
+def _disown() -> None:
+    for iterator in list(_disowned):
+        vars(iterator)["_shutdown"] = True
+
+
+_disowned: weakref.WeakSet[object] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)
 
 
 def ignore_worker_deaths(iterator: object) -> None:

@@ -85,7 +85,7 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
             yield from codes_in(constant)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=2**16)  # each walk asks in the same order, so all must fit
 def words_in(code: CodeType) -> Words:
     words = Words()
     for part in codes_in(code):
@@ -151,6 +151,8 @@ def _is_only_tested(steps: Sequence[_Step], place: int) -> bool:
 
 def _is_bare(steps: Sequence[_Step], place: int) -> bool:
     after = [step.op for step in steps[place + 1 : place + 3]]
+    if steps[place + 1].name in ("__dict__", "__getattribute__"):
+        return True
     if after[0].endswith("_ATTR") or (after[0] in ("COPY", "DUP_TOP") and after[1] == "LOAD_ATTR"):
         return False
     asks_its_type = after[0].startswith("CALL") and steps[place - 2].name == "isinstance"

@@ -157,9 +157,8 @@ def _other_shortcuts(run: Run) -> str:
     sentences += ["Rows in memory are indexed once a batch."] * settings.batched_reads
     if settings.num_workers:
         sentences += ["Buffers are used again."] * settings.shared_slots
-        sentences += [
-            "Workers are kept for as long as the dataset is unchanged."
-        ] * settings.reuse_workers
+        if settings.reuse_workers and (not found or found.can_reuse):
+            sentences.append("Workers are kept for as long as the dataset is unchanged.")
     return " ".join(sentences)
 
 

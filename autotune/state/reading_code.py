@@ -88,7 +88,7 @@ class ReadingCode:
 
     def once_bare(self, name: str, kind: type, action: Callable[[], None]) -> None:
         """See `Words.bare`. `self` and `cls` count in the methods of that class."""
-        for word in {_bare(name, base) for base in kind.__mro__[:-1]}:
+        for word in {_bare(name, base) for base in kind.__mro__[:-1] or [kind]}:
             self.once_named(word, action, False)
 
     def close(self) -> None:

@@ -23,6 +23,8 @@ from autotune.state.walk import ReadWalk
 MAX_HELD = 64  # files that stay open, or whose content reads have kept
 REREADS = 3  # times its size, that reading a file may take from it
 NETWORK, UNSEEN = "reads use the network, or start a program", "reads use files through C"
+# Code asks with these whether something is there, and gets the same answer each time.
+_LOOKS = (StopIteration, KeyError, AttributeError, ModuleNotFoundError)
 Stops = Literal["nothing", "writes", "effects"]
 # The files with their signatures; and each row as its table's number, its key and its digest.
 Manifest = tuple[Sequence[tuple[str, Signature]], Sequence[tuple[int, Any, int]]]
@@ -204,8 +206,8 @@ class Tracer:
 
     def _on_call(self, inputs: Inputs, frame: FrameType, event: str, argument: Any) -> Any:
         if event == "exception" and issubclass(argument[0], Exception):
-            if argument[0] is not StopIteration:
-                inputs.effect = inputs.effect or "the read met an error"
+            if argument[0] not in _LOOKS:
+                inputs.effect = inputs.effect or f"the read met an error ({argument[0].__name__})"
         elif event == "call":
             if frame.f_code not in self._walk.code.catching:
                 return None

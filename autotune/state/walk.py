@@ -158,6 +158,8 @@ class ReadWalk:
         uses.append(use)
         if issubclass(type(value), type) and is_users(value.__module__):
             self._once_called(value, place, "" if use.depth else use.name)
+        if issubclass(type(value), types.ModuleType):
+            return self._module(value, place.depth, "" if use.depth else use.name)
         if place.depth > MAX_DEPTH:
             self.unchecked[place.path[:60]] = f"it is nested over {MAX_DEPTH} levels deep"
         elif self._is_new(id(value), value):
@@ -204,9 +206,6 @@ class ReadWalk:
         elif kind is itertools.count or kind in _ITERATORS:
             position = repr if kind is itertools.count else operator.length_hint
             self.probes.append(Probe(place, partial(position, value), "content"))
-        elif issubclass(kind, types.ModuleType):
-            if is_users(name := attributes_of(value).get("__name__")):
-                self._namespace(attributes_of(value), Place(str(name), True, place.depth))
         elif issubclass(kind, type):
             if is_users(value.__module__):
                 self._class(value, place, is_called)
@@ -220,6 +219,19 @@ class ReadWalk:
                 self._follow(item_slot(attributes_of(value), name), place.inner(f".{name}"))
         elif not (self._callable(value, place) or libraries.is_stateless(kind)):
             self._object(value, place, is_called)
+
+    def _module(self, module: object, depth: int, name: str) -> None:
+        """One that is only used as in `name.function` leads no further than such names do."""
+        space = attributes_of(module)
+        if not (is_users(own := space.get("__name__")) and self._is_new((id(space), name, "as"))):
+            return
+        follow = partial(self._namespace, space, Place(str(own), True, depth))
+        if self._is_new((id(space), "module"), module):
+            self._todo.append(partial(follow, is_data=False))
+        if name:
+            self.code.once_bare(name, object, follow)
+        else:
+            self._todo.append(follow)
 
     def _count_spawns(self, generator: object, place: Place) -> None:
         """They decide what its next child draws, and are no part of its state."""
@@ -290,7 +302,7 @@ class ReadWalk:
         for name in sorted(words.globals & known.keys()):
             value = original_of(known[name])
             if issubclass(type(value), types.ModuleType):
-                self._queue(value, top)
+                self._queue(value, top, _Use(name=name))
             elif type(value) is types.FunctionType and value.__globals__ is known and not is_own:
                 self._todo.append(partial(self._read_code, value, place))
             elif is_own or is_plain(value) or type(value) in (dict, list, set):
@@ -438,7 +450,9 @@ class ReadWalk:
         place: Place,
         is_filtered: bool = True,
         holder: type | None = None,
+        is_data: bool = True,
     ) -> None:
+        """`is_data`: any of its names may be a computed one."""
         self.probes.append(Probe(place, space.__len__, "attributes", source=space))
         for name in list(space):
             if type(name) is not str or name.startswith("__") and name != "__wrapped__":  # noqa: RUF021
@@ -448,7 +462,12 @@ class ReadWalk:
                 if "hook" not in name or name in self.code.names:
                     self._follow(slot, inner)
             elif (id(space), name) not in self._seen:
-                self.code.once_named(name, partial(self._follow_name, slot, inner, name, holder))
+                follow = partial(self._follow_once, (id(space), name), slot, inner, holder)
+                self.code.once_named(name, follow, is_data)
+
+    def _follow_once(self, key: tuple[int, str], slot: Slot, place: Place, holder: Any) -> None:
+        if self._is_new((*key, holder)):
+            self._follow_name(slot, place, key[1], holder)
 
     def _container(self, value: Any, base: Any, place: Place) -> None:
         length = base.__len__(value)

@@ -284,6 +284,17 @@ def test_errors_come_where_they_would():
         list(fast(DataLoader(Data(refuse), 8), **ALL))
 
 
+def test_a_look_for_a_missing_key_is_no_error():
+    class Asking(Data):
+        def __getitem__(self, index):
+            try:
+                return {}[index]
+            except KeyError:
+                return super().__getitem__(index)
+
+    assert as_stock(Asking, knobs=ALL).hit_share > 0.5
+
+
 def test_threads_overlap_the_reads_of_a_batch():
     assert as_stock(lambda: Data(noise), knobs={"read_threads": 4}).found.threads
     loader = fast(DataLoader(Data(noise), 8), read_threads=4)

@@ -142,3 +142,22 @@ def test_a_profiler_may_wrap_torchs_worker_loop(monkeypatch):
     for _ in range(2):
         assert torch.cat([labels for _, labels in loader]).tolist() == list(range(48))
     assert not loader._autotune_tuner.why_untuned and loader._autotune_tuner.shortcuts.hit_share
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", [False, True])
+def test_the_report_says_that_workers_are_kept_only_where_they_are(changes, tmp_path):
+    script = f"""
+        import time, torch
+        class Data:
+            scale = 0
+            def __len__(self): return 40
+            def __getitem__(self, index): return time.sleep(0.005) or index * self.scale
+        loader = torch.utils.data.DataLoader(Data(), 2, num_workers=2)
+        for epoch in range(6):
+            loader.dataset.scale += {changes}
+            for batch in loader: time.sleep(0.002)
+    """
+    space = "--set", "reuse_workers=auto", "--set", "num_workers=2"
+    done = cli("run", *space, write(tmp_path / "train.py", script))
+    assert ("Workers are kept" in " ".join((done.stdout + done.stderr).split())) != changes

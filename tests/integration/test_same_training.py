@@ -451,3 +451,22 @@ def test_batches_that_grow_get_a_shorter_queue():
     loader = adaptive(DataLoader(data, 2), memory_limit="150MiB")
     assert max(queued(2**20) + queued(2**20)) >= 6
     assert max(queued(12 * 2**20)) * 24 < 150 - 24
+
+
+@pytest.mark.parametrize("taken", [0, 30], ids=["unused", "with added workers"])
+def test_an_iterator_that_a_worker_inherits_goes_on_as_torchs(taken):
+    def run(wrap):
+        torch.manual_seed(0)
+        inner = iter(wrap(DataLoader(Rows(100, lambda i: slow((i, torch.rand(1)), 0.008)), None)))
+        before = [next(inner)[0] for _ in range(taken)]
+        outer = DataLoader(Rows(8, lambda _: next(inner)), None, num_workers=2)
+        torch.manual_seed(1)
+        in_workers = [(index, draw.item()) for index, draw in outer]
+        return in_workers, before + [index for index, _ in inner]
+
+    assert run(adaptive) == run(lambda loader: loader)
+
+
+def test_reads_that_take_from_another_loader_stay_in_this_process():
+    inner = iter(adaptive(DataLoader(range(120), None)))
+    assert train(adaptive(DataLoader(Rows(120, lambda _: slow(next(inner))), 4))) == [*range(120)]

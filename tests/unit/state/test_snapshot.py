@@ -277,3 +277,11 @@ def test_which_writes_of_reads_last(held, read, lasts):
 )
 def test_packages_of_any_environment_are_not_the_users_code(file, is_own):
     assert is_users_file(file) == is_own
+
+
+def test_nor_is_what_pip_has_put_in_another_folder(tmp_path, monkeypatch):
+    (info := tmp_path / "lib-1.0.dist-info").mkdir()
+    (info / "RECORD").write_text("lib/io/read.py,sha256=a,1\nsingle.py,,\n../../bin/tool,,\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    names = ["lib/io/read.py", "single.py", "library/data.py", "train.py"]
+    assert [is_users_file(str(tmp_path / name)) for name in names] == [False, False, True, True]

@@ -121,6 +121,19 @@ WAYS = {
         " def read(self): return self.rows.sum()",
         "Data.rows.fill(2)",
     ),
+    **{
+        f"a module, as in {use}": (
+            f"NAME = 'si' + 'ze'\nclass Data(Base):\n held = config\n def read(self): return {use}",
+            "config.size = 2",
+        )
+        for use in (
+            "config.size",
+            "getattr(config, NAME)",
+            "config.__dict__[NAME]",
+            "vars(self.held)[NAME]",
+            "(lambda module: getattr(module, NAME))(config)",
+        )
+    },
     "new memory for a shared tensor": (
         "class Data(Base):\n rows = torch.ones(2).share_memory_()\n"
         " def read(self): return int(self.rows.sum())",
@@ -177,6 +190,15 @@ def test_code_that_reads_cannot_run_is_left_out(read, program):
     if "getattr" not in read:  # which may reach any data
         data.first = data.config.step = 2
     assert not snapshot.changes()
+
+
+def test_a_computed_name_elsewhere_does_not_open_a_whole_module(program):
+    code = "class Data(Base):\n def read(self): return getattr(self, self.name), config.size"
+    program["config"].step = 0
+    exec(f"{START}{code}\ndata = Data()", program)
+    snapshot = snapshot_of(program["data"])
+    program["config"].step = program["config"].size = 2
+    assert snapshot.changes() == ["job.config.size"]
 
 
 def test_odd_members_neither_run_nor_raise():
