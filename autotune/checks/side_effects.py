@@ -3,21 +3,30 @@
 import io
 import itertools
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.synchronize import SemLock
 from types import FunctionType
+from typing import Any
 
 import numpy as np
-import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from autotune.checks.worker_reads import SEED
 from autotune.engine.sending import bytes_of
 from autotune.loaders import rng
-from autotune.loaders.batches import digest, identified_in, leaves, parts_of
+from autotune.loaders.batches import (
+    address_of,
+    addresses_in,
+    digest,
+    exact_digest,
+    identified_in,
+    leaves,
+    parts_of,
+)
 from autotune.loaders.index_plan import Entry, IndexPlan
-from autotune.loaders.reachable import container_base, reachable
+from autotune.loaders.reachable import reachable
 from autotune.loaders.torch_internals import is_plain_tensor, uncollated_reader
 from autotune.platform.bytecode import ITEM
 from autotune.process.messages import MessageFile
@@ -26,6 +35,7 @@ from autotune.state.snapshot import SharedWrites
 from autotune.state.walk import ReadWalk
 from autotune.state.writes import WriteJudge
 
+COLLATED = 8  # samples, to see whether the collate_fn writes to what the dataset holds
 MOST_COMPARED = 64  # parts of a batch
 _CAREFUL = frozenset({"getpid", "get_worker_info", "initial_seed"})  # code that knows of workers
 
@@ -52,12 +62,14 @@ class SideEffectCheck:
     def __init__(self, loader: DataLoader, plan: IndexPlan | None) -> None:
         self._loader = loader
         self._far: list[Entry] = []
+        indices = plan.indices() if plan and plan.batched else ()
+        self._some = list(itertools.islice(indices, COLLATED))
         if plan:
             far = [plan.entries[len(plan.entries) // 2], plan.entries[-1]]
             self._far = [list(entry)[-1:] if plan.batched else entry for entry in far]
         self.judge = WriteJudge(loader)
         self._shared = SharedWrites(loader)
-        self._are_swapped = False
+        self._are_swapped = self._collate_writes = False
         self._reuses_a_buffer = self._are_views = self._holds_originals = False
 
     def read_elsewhere(self, messages: MessageFile) -> None:
@@ -79,12 +91,32 @@ class SideEffectCheck:
         read_all()
         self.judge.observe(read_all)
         if len(batches) == 4:
-            self._are_views = bool(_addresses(batches[0]) & _addresses(batches[2]))
+            self._are_views = bool(addresses_in(batches[0]) & addresses_in(batches[2]))
             self._are_views |= _overlap_only_here(batches[0])
             arrays = (leaf for _, leaf in leaves(batches[0]) if isinstance(leaf, np.ndarray))
             self._are_swapped = not all(array.dtype.isnative for array in arrays)
             first, other, again = (identified_in(batch) for batch in batches[:3])
             self._holds_originals = bool(first & again - other)
+
+        if self._loader.collate_fn is not default_collate and self._some:
+            with suppress(Exception):
+                self._collate_writes = self._is_written_by_the_collate(read, messages)
+
+    def _is_written_by_the_collate(self, read: Callable[[Any], Any], messages: MessageFile) -> bool:
+        """As by padding in place. Reading the same batch again would not show that it lasts."""
+
+        def kept_by_the_dataset(index: object) -> tuple[Any, list[object]]:
+            [sample], [again] = read([index]), read([index])
+            messages.expect("batch")
+            known = addresses_in(again)
+            return sample, [part for part in parts_of(sample) if address_of(part) in known]
+
+        if not kept_by_the_dataset(self._some[0])[1]:
+            return False
+        samples, kept = zip(*map(kept_by_the_dataset, self._some), strict=True)
+        before = exact_digest(kept)
+        self._loader.collate_fn(list(samples))
+        return exact_digest(kept) != before
 
     def outcome(self, is_a_cache: bool, repeats: bool, in_training: bool) -> SideEffects:
         """Of a second read: whether it was much faster, and whether it gave the same."""
@@ -93,6 +125,7 @@ class SideEffectCheck:
         shared = self._shared.paths()
         if not repeats:  # the samples may depend on the order of reads
             lasting += [*shared, *judge.history]
+        lasting += ["the dataset's samples, in the collate_fn"] * self._collate_writes
         buffers = ["the buffer of an earlier batch"] if self._reuses_a_buffer else []
         found.lasting_writes, found.written = (
             outermost(lasting) or buffers,
@@ -152,18 +185,6 @@ def _is_shared_by_forks(handle: io.IOBase | socket.socket) -> bool:
         # What a worker writes to a file stays in its copy of the buffer.
         return handle.fileno() > 2 or (handle.fileno() == 0 and handle.readable())
     return False
-
-
-def _addresses(batch: object) -> set[int]:
-    """Of its tensors, arrays and mutable containers."""
-    addresses = {id(part) for part in parts_of(batch) if container_base(part) in (dict, list)}
-    for _, leaf in leaves(batch):
-        with suppress(Exception):
-            if isinstance(leaf, torch.Tensor | np.ndarray):
-                addresses.add(
-                    leaf.data_ptr() if isinstance(leaf, torch.Tensor) else leaf.ctypes.data
-                )
-    return addresses - {0}
 
 
 def _overlap_only_here(batch: object) -> bool:

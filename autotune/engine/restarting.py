@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import sys
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any
@@ -78,6 +79,9 @@ class Restarting(Stage):
         if turn is Turn.GO_BACK:
             for stage in stages:
                 stage.end_pass()
+            for stream in (sys.stdout, sys.stderr):  # as a worker does that ends
+                with suppress(Exception):
+                    stream.flush()
             with suppress(OSError):  # its folder is gone
                 is_back = self._first.go_back(self._drops_files)
                 self._shared[answer] = is_back and self._may_start_again

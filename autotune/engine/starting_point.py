@@ -7,9 +7,11 @@ import gc
 import io
 import logging
 import os
+import signal
 import sys
 import threading
 import warnings
+from typing import Any
 
 import numpy as np
 import psutil
@@ -45,7 +47,7 @@ class StartingPoint:
         raises = any(action == "error" for action, *_ in warnings.filters)
         errors = np.geterr(), list(warnings.filters) * raises
         states = list(map(rng.raw_state_of, self.generators))
-        return modes, errors, os.getcwd(), dict(os.environ), states
+        return modes, errors, os.getcwd(), dict(os.environ), states, _outlets()
 
     def has_moved(self) -> bool:
         """In the training process."""
@@ -79,6 +81,25 @@ class StartingPoint:
         if files and files & _open_paths():
             gc.collect()
         return not ((files and files & _open_paths()) or self.memory.changes())
+
+
+def _outlets() -> object:
+    """Where a worker's words go, and what a signal does to it."""
+    loggers = logging.root, *logging.root.manager.loggerDict.values()
+    logs = [
+        (logger, logger.level, logger.disabled, logger.propagate, list(logger.handlers))
+        for logger in loggers
+        if isinstance(logger, logging.Logger) and (logger.level or logger.handlers)
+    ]
+    handlers = list(map(signal.getsignal, signal.valid_signals()))
+    return logs, logging.root.manager.disable, handlers, _file_of(sys.stdout), _file_of(sys.stderr)
+
+
+def _file_of(stream: Any) -> object:
+    """A progress bar may wrap the same file anew in each epoch."""
+    with suppress(Exception):
+        return os.fstat(stream.fileno())[1:3]
+    return type(stream)
 
 
 def what_piles_up() -> object:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from autotune.fast import codec
 from autotune.fast.cut import Cut, are_alike, read_one
-from autotune.fast.deferred import NeedsTheResult
+from autotune.fast.deferred import NeedsTheResult, WroteToAnArgument
 from autotune.fast.helper_cache import HelperCache
 from autotune.fast.pipelines import helpers_of, standing_in
 from autotune.fast.randomness import Draws, entropy_from
@@ -60,6 +60,7 @@ class Option(NamedTuple):
     sample_bytes: int
     records: Sequence[bytes] = ()
     outside: str = ""  # what its reads use that cannot be checked
+    is_in_place: bool = False
 
 
 class ReadComparison:
@@ -134,6 +135,7 @@ class ReadComparison:
             with self._tracer.tracing(traced[-1], notes_errors=True):
                 records.insert(0, b"".join(cut.start(index)))
 
+        later = Snapshot(ReadWalk(DatasetAlone(cut.rests))) if cut.defers else None
         with cut.opened(), self._tracer.opened(), draws.watching():
             # Backwards, in case a sample depends on the one before it.
             why_not = why_not_skippable(lambda: start(self.indices[-1]))
@@ -143,9 +145,16 @@ class ReadComparison:
                 costs.append(self.timed(lambda: start(index))[1].cpu)  # noqa: B023
         if draws.happened or why_not:
             raise Unfit(why_not or f"the read is random before any transform. {SPLIT}")
+        if later and (written := later.changes()):
+            name = written[0].rpartition(".")[2]
+            raise Unfit(f"the read sets {name} for its transforms")
         if depth is not None and not cut.first_deferred:
             raise Unfit(f"the read is random, and has no transform pipeline. {SPLIT}")
-        hit = self._compare(lambda: list(map(cut.finish, records)))
+        try:
+            hit = self._compare(lambda: list(map(cut.finish, records)))
+        except WroteToAnArgument:
+            cut.is_in_place = True
+            hit = self._compare(lambda: list(map(cut.finish, records)))
         if reasons := [why for inputs in traced if (why := _why_not_stored(inputs))][1:]:
             if len(reasons) == len(traced) - 1:
                 raise Unfit(reasons[0])
@@ -158,7 +167,7 @@ class ReadComparison:
         size = sum(map(len, records)) // len(records)
         words = f"as it is before {cut.first_deferred}" if cut.first_deferred else "whole"
         fill = median(costs) + hit + COPY_SECONDS * size
-        return Option(words, depth, "", hit, fill, size, records, outside)
+        return Option(words, depth, "", hit, fill, size, records, outside, cut.is_in_place)
 
     def _outside(self, traced: Sequence[Inputs], repeats: Callable[[], bool]) -> str:
         if self._tracer.static_data or not system.FORKS:

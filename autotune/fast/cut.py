@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from autotune.fast.pipelines import Site, part_of, pipelines_of, stages_of, stan
 from autotune.fast.store import Pieces
 from autotune.loaders.batches import exact_digest
 from autotune.loaders.describe import name_of
+from autotune.loaders.reachable import is_users, reachable
 
 _CONVERTERS = ("tensor", "as_tensor", "from_numpy")  # which do not ask their argument first
 
@@ -27,6 +29,10 @@ def read_one(dataset: Any, index: Any) -> Any:
     return sample
 
 
+def _is_users_code(value: object) -> bool:
+    return type(value) is FunctionType and is_users(value.__module__)
+
+
 class _Reading(threading.local):
     notes: Notes | None = None  # None outside the repeatable part, and inside a pipeline's start
 
@@ -34,15 +40,19 @@ class _Reading(threading.local):
 class Cut:
     """After `depth` stages of each pipeline. With None, the whole read repeats."""
 
-    def __init__(self, dataset: object, depth: int | None) -> None:
+    def __init__(self, dataset: object, depth: int | None, is_in_place: bool = False) -> None:
+        """`is_in_place`: the rest was seen to write to its input, with no effect on the read."""
+        self.is_in_place = is_in_place
         self._dataset, self._depth, self._reading = dataset, depth or 0, _Reading()
         every = [] if depth is None else pipelines_of(dataset)
         self._sites = [s for s in every if max(1, len(stages_of(s.function))) > self._depth]
-        self._rests = [site.function for site in self._sites]
+        self.rests = [site.function for site in self._sites]
         self._starts = []
         if depth:
-            self._starts = [part_of(whole, slice(depth)) for whole in self._rests]
-            self._rests = [part_of(whole, slice(depth, None)) for whole in self._rests]
+            self._starts = [part_of(whole, slice(depth)) for whole in self.rests]
+            self.rests = [part_of(whole, slice(depth, None)) for whole in self.rests]
+        # Libraries' transforms leave a Pillow image as it is, and its digest costs.
+        self._may_draw_on_images = any(map(_is_users_code, reachable(*self.rests)))
         self.first_deferred = ""  # the name of the stage
 
     @property
@@ -77,7 +87,7 @@ class Cut:
         finally:
             self._reading.notes = None
         try:
-            if notes.needs_the_result:
+            if notes.needs_the_result or notes.were_arguments_written():
                 raise NeedsTheResult
             return codec.encode((list(notes), sample))
         finally:
@@ -99,14 +109,16 @@ class Cut:
             else:
                 named = dict(started)
         if not self.first_deferred:
-            rest = self._rests[site]
+            rest = self.rests[site]
             self.first_deferred = name_of(next(iter(stages_of(rest)), rest))
+        notes.note_arguments((values, named))
         return notes.defer(site, values, named, parts=len(values))
 
     def finish(self, record: bytes | memoryview) -> object:
         if not self._sites:
             return codec.decode(record)
-        loading.rests = self._rests
+        loading.rests, loading.may_draw_on_images = self.rests, self._may_draw_on_images
+        loading.is_in_place = self.is_in_place
         try:
             return codec.decode(record)[1]
         finally:

@@ -10,18 +10,20 @@ from __future__ import annotations
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
+from autotune.fast import pixels
 from autotune.loaders.batches import leaves
-from autotune.loaders.torch_internals import is_plain_tensor
-from autotune.state.values import digest
+from autotune.state.libraries import names_of
+from autotune.state.values import digest, is_plain
 
 _OPERATORS = ("getitem", "setitem", "add", "sub", "mul", "truediv")
 _IN_PLACE = ("iadd", "isub", "imul", "itruediv")
-WATCHED_BYTES = 2**18  # of an argument, up to which a transform's write to it is noticed
+LEVELS = 4  # of containers, within which a write to an argument is noticed
 _REFUSED = "bool len contains index int float eq ne lt le gt ge hash repr str format setattr"
 
 
@@ -29,10 +31,28 @@ class NeedsTheResult(BaseException):
     """Not an Exception, which the read might catch."""
 
 
+class WroteToAnArgument(ValueError):
+    def __init__(self) -> None:
+        super().__init__("a transform wrote to its argument")
+
+
 class Notes(list["Deferred"]):
     """Of one read."""
 
-    needs_the_result = False
+    def __init__(self) -> None:
+        self.needs_the_result = False
+        self._given: list[tuple[object, object]] = []  # to each pipeline, with its stamp then
+
+    def note_arguments(self, arguments: object) -> None:
+        self._given.append((arguments, stamp_of(arguments)))
+
+    def were_arguments_written(self) -> bool:
+        """After the call, which would then see that write."""
+        return any(stamp_of(arguments) != stamp for arguments, stamp in self._given)
+
+    def clear(self) -> None:
+        super().clear()
+        self._given.clear()
 
     def defer(self, step: int | str, *arguments: object, parts: int = 0) -> Deferred:
         """`step` is the number of a pipeline's rest, or the name of an operation."""
@@ -117,13 +137,28 @@ _OPERATIONS: dict[str, Callable[..., object]] = {
 
 class _Loading(threading.local):
     rests: Sequence[Callable[..., object]] | None = None  # None: only list what was noted
+    may_draw_on_images = is_in_place = False  # see `Cut`
 
 
 loading = _Loading()
 
 
-def _is_watched(leaf: Any) -> bool:
-    return (type(leaf) is np.ndarray or is_plain_tensor(leaf)) and leaf.nbytes <= WATCHED_BYTES
+def stamp_of(value: Any, with_images: bool = True, levels: int = LEVELS) -> object:
+    """Differs once it has been written to. It may hold a `Deferred`."""
+    kind = type(value)
+    if is_plain(value):
+        return value
+    if kind in (list, tuple, dict) and levels:
+        members = [*value, *value.values()] if kind is dict else value
+        if all(map(is_plain, members)):
+            return tuple(members)
+        return [stamp_of(member, with_images, levels - 1) for member in members]
+    if issubclass(kind, np.ndarray | torch.Tensor):
+        return digest(value)
+    if with_images and "PIL.Image" in names_of(kind) and pixels.is_loaded(value):
+        is_direct = value.mode in pixels.PIXEL_BYTES and pixels.work_here()
+        return digest(pixels.view_of(value) if is_direct else value)
+    return id(value)
 
 
 def _carry_out(step: int | str, arguments: tuple[Any, ...]) -> object:
@@ -132,13 +167,14 @@ def _carry_out(step: int | str, arguments: tuple[Any, ...]) -> object:
     if isinstance(step, str):
         return _OPERATIONS[step](*arguments)
     given = [*arguments[0], *arguments[1].values()]
-    labels = given if len(given) > 1 or dict in map(type, given) else []  # beside the image
-    watched = [leaf for _, leaf in leaves(labels[1:] or labels) if _is_watched(leaf)]
-    watched += [value for value in labels if type(value) is list]
-    before = list(map(digest, watched))
+    if loading.is_in_place and dict not in map(type, given[:1]):
+        given = given[1:]
+    watched = [leaf for _, leaf in leaves(given)] + [one for one in given if type(one) is list]
+    stamps = partial(stamp_of, watched, loading.may_draw_on_images)
+    before = stamps()
     result = loading.rests[step](*arguments[0], **arguments[1])
-    if before != list(map(digest, watched)):  # the read has gone on with them as they were
-        raise ValueError("a transform wrote to its argument")
+    if before != stamps():  # the read has gone on with them as they were
+        raise WroteToAnArgument
     if result is None:  # the one thing that a read can test a `Deferred` for
         raise ValueError("a transform gave None")
     return result

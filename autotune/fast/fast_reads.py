@@ -176,6 +176,11 @@ class FastReads:
         saved = found.rows * (found.read_cpu + found.read_blocked - found.hit_cpu)
         return are_equal(self._dataset, dataset, max(FREE_SECONDS, CHECK_SHARE * saved))
 
+    def release(self) -> None:
+        """Lets go of the dataset, its cache and its workers. A later pass starts over."""
+        self._dataset = self._state = self._stage = self.store = None
+        self._passes = Passes(self._limits.memory if self._limits else None)
+
     def frozen(self) -> FastReads:
         """For a trial: with what was found, and with no store or workers yet."""
         twin = copy.copy(self)

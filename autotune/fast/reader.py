@@ -70,7 +70,8 @@ class Reader:
         self._is_batched = settings.batched_reads and found.can_batch
         self._is_batched &= self._collate is default_collate
         self._threads = settings.read_threads if found.threads and settings.read_threads > 1 else 0
-        self._cut = Cut(self._dataset, found.depth if store or self._threads else None)
+        depth = found.depth if store or self._threads else None
+        self._cut = Cut(self._dataset, depth, found.is_in_place)
         self._helper = None
         if found.helper and store:
             self._helper = HelperCache(self._dataset, found.helper, store, state)

@@ -11,7 +11,7 @@ from multiprocessing.managers import BaseProxy
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from autotune.fast import batched
+from autotune.fast import batched, handover
 from autotune.fast.capacity import cache_capacity
 from autotune.fast.comparison import SEEDS, Cost, Option, ReadComparison, Unfit
 from autotune.fast.cut import read_one
@@ -22,7 +22,7 @@ from autotune.fast.state import DatasetAlone
 from autotune.fast.store_file import is_in_memory
 from autotune.fast.traces import why_not_skippable
 from autotune.loaders import torch_internals
-from autotune.loaders.batches import identified_in, size_of
+from autotune.loaders.batches import addresses_in, identified_in, size_of
 from autotune.loaders.describe import length_of
 from autotune.loaders.reachable import reachable
 from autotune.platform import system
@@ -119,7 +119,10 @@ class _Survey:
             return replace(found, why_no_cache=why, why_no_threads=why)
         option = _best(options, found)
         found = replace(
-            found, depth=option.depth, **self._threads(option, cost, len(batch), fast_options)
+            found,
+            depth=option.depth,
+            is_in_place=option.is_in_place,
+            **self._threads(option, cost, len(batch), fast_options),
         )
         if not system.FORKS:
             return replace(found, why_no_cache=system.NEEDS_LINUX)
@@ -138,6 +141,9 @@ class _Survey:
         sample, cost = reads.timed(lambda: read_one(reads.dataset, reads.indices[0]))
         if identified_in(sample) & identified_in(self.sample):
             raise Unfit("samples hold objects of the dataset's, which a copy would not equal")
+        is_lasting = not self.loader.num_workers or self.loader.persistent_workers
+        if is_lasting and self.loader.collate_fn is not default_collate:
+            self._refuse_aliases(sample)
         del reads.indices[max(2, int(READ_SECONDS / max(1e-6, sum(cost)))) :]
         costs = [reads.set_expectation(SEEDS[0])]
         judge.observe(lambda: costs.append(reads.set_expectation(SEEDS[0])))
@@ -151,6 +157,13 @@ class _Survey:
         if lasting := [*judge.lasting(), *judge.used_by_the_script(False), *self.shared.paths()]:
             raise Unfit(f"reads write to {lasting[0]}")
         return min(costs, key=sum), tuple(outermost(judge.paths))
+
+    def _refuse_aliases(self, sample: object) -> None:
+        if addresses_in(sample) & addresses_in(self.sample):
+            raise Unfit(
+                "samples hold lists or arrays of the dataset's, which the collate_fn or the loop"
+                " could write to. Return copies"
+            )
 
     def _batched_costs(self, batch: list[int]) -> tuple[float, float] | None:
         """Of a sample, with its collating: in the stock way, and indexed once a batch."""
@@ -173,7 +186,7 @@ class _Survey:
         """The cuts that work, and else why none does."""
         options, reasons = [], []
         try:
-            options.append(self.reads.try_cut(None))
+            options.append(self._try_cut(None))
             if _with(found, options[0]).share == 1:
                 return options, ""
         except Unfit as why:
@@ -183,15 +196,24 @@ class _Survey:
         ]
         for depth in range(0 if self._reads_a_transforms_notes(found) else max(stages, default=0)):
             try:
-                options.append(self.reads.try_cut(depth))
+                options.append(self._try_cut(depth))
             except Unfit as why:
                 reasons.append(str(why))
                 break
         least = HELPER_SHARE * (found.read_cpu + found.read_blocked)
         for name in self.reads.slowest_helpers(least)[:3] if system.FORKS and not options else ():
+            if names := handover.set_by_a_helper(self.reads.dataset, self.judge.last.walk, name):
+                reasons.append(f"{name} sets {names[0]} for the rest of the read. Return it")
+                continue
             with suppress(Exception):
                 return [self.reads.try_helper(name, found)], ""
         return options, reasons[-1] if reasons else ""
+
+    def _try_cut(self, depth: int | None) -> Option:
+        option = self.reads.try_cut(depth)
+        if names := handover.set_for_the_stages(self.loader, self.judge.last.walk, depth):
+            raise Unfit(f"the read sets {names[0]} for its transforms or its collate_fn")
+        return option
 
     def _reads_a_transforms_notes(self, found: Shortcuts) -> bool:
         """As in `self.flip.was_applied`, which a transform that is put off has not yet set."""

@@ -114,7 +114,7 @@ class DatasetState:
         return {
             path: value
             for path, value in self._now.summaries(not anywhere, anywhere).items()
-            if value is not None and not isinstance(value, type)
+            if value is not None and (anywhere or not isinstance(value, type))
             if not is_within(path, self._found.harmless)
         }
 

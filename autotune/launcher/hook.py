@@ -4,6 +4,7 @@ import functools
 import logging
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 
 from torch.utils.data import DataLoader, get_worker_info
@@ -13,7 +14,7 @@ from autotune.engine.stages import WorkerStart
 from autotune.launcher import configured
 from autotune.launcher.configured import say_once
 from autotune.live import dispatch
-from autotune.live.identity import identity_of, note_site, site_of
+from autotune.live.identity import identity_of, note_site, place_of, site_of
 from autotune.live.run_directory import VARIABLE, RunOptions
 from autotune.live.tuner import LiveTuner
 from autotune.loaders.describe import is_shuffled, length_of
@@ -29,6 +30,7 @@ MOST_ALIKE = 8  # loaders from one line that run side by side, each with a tuner
 import_seconds = 0.0  # set by sitecustomize: part of what tuning costs the program
 _tuners: dict[str, LiveTuner] = {}
 _first_loaders: dict[str, object] = {}  # what each was made of
+_by_place: dict[object, list[LiveTuner]] = defaultdict(list)
 
 
 @functools.cache
@@ -93,7 +95,16 @@ def _tuner_for(loader: DataLoader) -> LiveTuner:
         )
         _tuners[key].time.own_seconds = import_seconds if len(_tuners) == 1 else 0.0
         _first_loaders[key] = _makings(loader)
+        _release_earlier(place := place_of(loader))
+        _by_place[place].append(_tuners[key])
     return _tuners[key]
+
+
+def _release_earlier(place: object) -> None:
+    """As in a sweep over batch sizes, each of which gets a tuner."""
+    for tuner in _by_place[place]:
+        if tuner.rebuilds.is_dropped:
+            tuner.release()
 
 
 def _makings(loader: DataLoader) -> object:

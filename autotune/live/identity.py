@@ -39,6 +39,11 @@ def identity_of(loader: DataLoader) -> str:
     return repr((site_of(loader), kinds, size, is_shuffled(loader), settings_of(loader)))
 
 
+def place_of(loader: DataLoader) -> object:
+    """The same for loaders of which one replaces the other."""
+    return site_of(loader), is_shuffled(loader), torch.is_grad_enabled()
+
+
 def role_of(loader: DataLoader) -> Role:
     """As a pass over it begins."""
     return Role(torch.is_grad_enabled(), is_shuffled(loader), length_of(loader.dataset) or 0)
@@ -62,6 +67,11 @@ class Rebuilds:
         self._last, self._dataset = weakref.ref(loader), id(loader.dataset)
         self._known[id(loader)] = loader
         self._is_open = weakref.WeakMethod(is_open)
+
+    @property
+    def is_dropped(self) -> bool:
+        """Whether the program has let go of every loader and pass so far."""
+        return not (self._known or self._is_open())
 
     def is_the_last(self, loader: DataLoader) -> bool:
         return self._last is not None and self._last() is loader

@@ -142,6 +142,10 @@ class LiveShortcuts:
         """Whether an earlier run has filled the store."""
         return bool(self.kept_store) and (self.hit_share or 0) > FILLED
 
+    def release(self) -> None:
+        for reads in filter(None, (self.reads, self.untuned)):
+            reads.release()
+
     def close(self) -> None:
         self.reads, self.knobs = None, {}
 

@@ -218,6 +218,14 @@ class LiveTuner:
         if early and not any(trial.timing for trial in self.trials):
             self.learn(early)
 
+    def release(self) -> None:
+        """The program has dropped the loader for another. Should it come back, checks that were
+        not yet in begin again."""
+        if head := self.head_start:
+            self._early, self.head_start = head.trial, None
+        self.reserved = 0
+        self.shortcuts.release()
+
     def finish(self, patience: float) -> None:
         """As the program ends. It waits that long for checks that its report lacks."""
         if RunDirectory.of_this_program():
@@ -227,8 +235,9 @@ class LiveTuner:
                 if is_checked:
                     self.end_head_start()
                 else:
-                    self.stop_tuning("the program ended before it was checked", for_safety=True)
                     self._early = head.trial
+            if self._early and not self.checks.probe:
+                self.stop_tuning("the program ended before it was checked", for_safety=True)
             self._learn_early_trial()
         self.reporter.update(self, afresh=True, is_last=True)
 

@@ -1,6 +1,7 @@
 """Looking inside a batch or a sample of any shape."""
 
 import hashlib
+import itertools
 import pickle
 import sys
 from collections import UserDict
@@ -190,3 +191,16 @@ def shapes_in(sample: object) -> dict[str, object]:
             holder = path.rpartition("/")[0]
             found[holder] = found.get(holder, 0) + 1  # type: ignore[operator]
     return found
+
+
+def address_of(part: Any) -> int:
+    """Of a tensor, an array or a mutable container. Else 0."""
+    with suppress(Exception):
+        if isinstance(part, torch.Tensor | np.ndarray):
+            return part.data_ptr() if isinstance(part, torch.Tensor) else part.ctypes.data
+    return id(part) if container_base(part) in (dict, list) else 0
+
+
+def addresses_in(batch: object) -> set[int]:
+    parts = itertools.chain(parts_of(batch), (leaf for _, leaf in leaves(batch)))
+    return set(map(address_of, parts)) - {0}

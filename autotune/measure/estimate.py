@@ -111,7 +111,11 @@ def estimate(seen: Observation) -> Timing:
     else:
         usual = marks[1:] or marks
         pace = 1 + seen.crowding
-        costs = [(min(m.wait_cpu, m.wait), max(0.0, m.wait - pace * m.wait_cpu)) for m in usual]
+        over = [m.wait - pace * m.wait_cpu for m in usual]
+        # Only some batches wait for a core, and the others make up for those.
+        share = max(0.0, sum(over)) / (sum(max(0.0, one) for one in over) or 1)
+        pairs = zip(usual, over, strict=True)
+        costs = [(min(m.wait_cpu, m.wait), share * max(0.0, one)) for m, one in pairs]
         read_seconds, receive = median(mark.wait for mark in usual), 0.0
 
     timing = Timing(

@@ -38,6 +38,7 @@ class Words:
     strings: set[str] = field(default_factory=set)  # that could be names
     dotted: set[tuple[str, str]] = field(default_factory=set)  # as ("cv2", "imread")
     stored: set[str] = field(default_factory=set)  # attributes, and ITEM
+    assigned: set[str] = field(default_factory=set)  # globals
     # By name, the fewest subscripts that follow it: 2 for `self.tables[key][row]`.
     subscripts: dict[str, int] = field(default_factory=dict)
     own_subscripts: dict[str, int] = field(default_factory=dict)  # the same for those of `self`
@@ -78,6 +79,10 @@ def _steps(code: CodeType) -> list[_Step]:
     return steps
 
 
+def fields_in(template: str) -> list[str]:
+    return _FIELD.findall(template)
+
+
 def codes_in(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
@@ -92,7 +97,7 @@ def words_in(code: CodeType) -> Words:
         for constant in part.co_consts:  # a tuple holds the names of a call's keywords
             texts = constant if type(constant) is tuple else (constant,)
             words.strings.update(t for t in texts if type(t) is str and t.isidentifier())
-        words.strings.update(_FIELD.findall(" ".join(c for c in part.co_consts if type(c) is str)))
+        words.strings.update(fields_in(" ".join(c for c in part.co_consts if type(c) is str)))
         steps = _steps(part)
         for place in range(len(steps)):
             _note(words, steps, place)
@@ -109,6 +114,7 @@ def _note(words: Words, steps: Sequence[_Step], place: int) -> None:
     name = str(step.name) if type(step.name) is str else ""
     if step.op in ("LOAD_GLOBAL", "STORE_GLOBAL"):
         words.globals.add(name)
+        words.assigned.update([name] * (step.op == "STORE_GLOBAL"))
     elif step.op.endswith("_ATTR") or step.op.startswith("IMPORT_"):
         words.attributes.add(name)
         if step.op == "LOAD_ATTR" and type(before.name) is str:

@@ -173,6 +173,7 @@ class Shortcuts:
     rows: int = 0  # of the dataset
     cut: str = ""  # how a sample is kept, in words; empty where it cannot be
     depth: int | None = None  # the stages of a pipeline that repeat; None: the whole read
+    is_in_place: bool = False  # the later stages write to their input
     helper: str = ""  # or the dataset's function whose result is kept
     hit_cpu: float = 0.0
     fill_cpu: float = 0.0  # a first read, with storing it

@@ -29,6 +29,16 @@ def within(members: list[object], levels: int) -> Iterator[object]:
             yield from within(list(attributes_of(member).values()), levels - 1)
 
 
+def some_objects_in(table: Any) -> list[object]:
+    """Of an array of objects, or of each such column of a data frame."""
+    if issubclass(type(table), np.ndarray):
+        return values.some_members(np.asarray(table)) if table.dtype == object else []
+    if "pandas.NDFrame" not in libraries.names_of(type(table)):
+        return []
+    blocks = (block.values for block in table._mgr.blocks if block.dtype == object)
+    return [m for block in blocks for one in np.atleast_2d(block) for m in some_objects_in(one)]
+
+
 def is_a_part(member: object) -> bool:
     """Of the pipeline, where other members are data."""
     kind = type(member)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from types import CodeType
 
 from autotune.loaders.torch_internals import FORWARD_HOOKS
-from autotune.platform.bytecode import Words, codes_in, words_in
+from autotune.platform.bytecode import Words, codes_in, fields_in, words_in
 
 ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 # What Python and libraries call or look at by themselves.
@@ -20,9 +20,12 @@ _CEREMONIAL = frozenset(
     " __copy__ __deepcopy__ __replace__ __setattr__ __delattr__ __setitem__ __delitem__ __eq__"
     " __hash__ __annotate_func__".split()
 ).union(CONSTRUCTORS)
+LONGEST_TEMPLATE = 1000  # characters
 ANY_METHOD = "a computed name"  # among the names
 # Code that names one of these may use any attribute.
 _DYNAMIC = frozenset({"getattr", "vars", "__dict__", "asdict", "astuple", "attrgetter", "deepcopy"})
+EVALUATES = frozenset({"eval", "exec"})  # and any global
+_DYNAMIC |= EVALUATES
 _WORKER_SEEDS = ({"initial_seed"}, {"get_worker_info", "seed"}, {"get_worker_info", "id"})
 
 
@@ -65,6 +68,10 @@ class ReadingCode:
                 self._subscripts |= {(object, name): 0 for name in words.strings}
                 self._add_names(self._unnamed_data)
         return words
+
+    def add_template(self, text: str) -> None:
+        if "{" in text[:LONGEST_TEMPLATE]:
+            self._add_names(fields_in(text[:LONGEST_TEMPLATE]))
 
     def _add_names(self, names: Iterable[str]) -> None:
         for name in sorted(names):

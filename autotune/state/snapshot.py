@@ -6,7 +6,8 @@ import copy
 import math
 import operator
 from collections.abc import Callable, Collection
-from types import MappingProxyType
+from functools import partial
+from types import BuiltinFunctionType, CodeType, FunctionType, MappingProxyType, MethodType
 from typing import Any
 
 from autotune.loaders.patches import original_of
@@ -136,7 +137,7 @@ class Snapshot:
             if probe.kind == "addresses" and anywhere:
                 continue
             if probe.kind == "reference":
-                value = _summary_of(original_of(value))
+                value = (anywhere and _name_of(value)) or _summary_of(original_of(value))
             elif probe.source is not None and (anywhere or probe.seconds < FREE_SECONDS / 100):
                 value = _or_nothing(lambda: digest(probe.source))  # noqa: B023
             path = probe.place.path
@@ -162,6 +163,21 @@ class SharedWrites:
     def paths(self) -> list[str]:
         pairs = zip(self._probes, self._values, strict=True)
         return sorted({p.place.path for p, old in pairs if _or_nothing(p.read) != old})
+
+
+def _name_of(code: Any) -> object:
+    """Of a function or a class. None for any other value."""
+    code = original_of(code)
+    if type(code) in (MethodType, partial):
+        return _name_of(code.__func__ if type(code) is MethodType else code.func)
+    if type(code) is FunctionType:
+        return code.__qualname__, code.__code__.co_firstlineno, _constants_of(code.__code__)
+    return code.__qualname__ if issubclass(type(code), type | BuiltinFunctionType) else None
+
+
+def _constants_of(code: CodeType) -> object:
+    """They tell the lambdas of one line apart."""
+    return code.co_code, code.co_names, [one for one in code.co_consts if is_plain(one)]
 
 
 def _summary_of(value: Any, depth: int = 2) -> object:

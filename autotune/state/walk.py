@@ -23,7 +23,7 @@ import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from multiprocessing.sharedctypes import SynchronizedBase
 from typing import Any, NamedTuple, Protocol
@@ -48,9 +48,24 @@ from autotune.platform import procfs
 from autotune.platform.signal_errors import raise_if_from_a_handler, suppress
 from autotune.state import libraries, values
 from autotune.state.definitions import function_in, imported, probe_of_definitions
-from autotune.state.members import FUNCTIONS, is_a_part, is_plain_key, keys_of, value_ids, within
+from autotune.state.library_settings import (
+    Named,
+    is_a_setting,
+    leading_to_settings,
+    reach_of,
+    settings_in,
+)
+from autotune.state.members import (
+    FUNCTIONS,
+    is_a_part,
+    is_plain_key,
+    keys_of,
+    some_objects_in,
+    value_ids,
+    within,
+)
 from autotune.state.probes import Place, Probe, is_within
-from autotune.state.reading_code import CONSTRUCTORS, ENTRY_POINTS, ReadingCode
+from autotune.state.reading_code import CONSTRUCTORS, ENTRY_POINTS, EVALUATES, ReadingCode
 from autotune.state.switches import switch_probes
 from autotune.state.tables import Table, can_be_table, outline_of
 from autotune.state.values import FEW, Content, cell_value, is_plain
@@ -153,7 +168,7 @@ class ReadWalk:
         self, value: object, place: Place, use: _Use = _OTHER_USE, is_called: bool = True
     ) -> None:
         if is_plain(value := original_of(value)):
-            return
+            return self.code.add_template(value) if type(value) is str else None
         uses = self._uses.setdefault(id(value), [])
         uses.append(use)
         if issubclass(type(value), type) and is_users(value.__module__):
@@ -281,8 +296,23 @@ class ReadWalk:
         if is_users(function.__globals__.get("__name__")):
             return self._read_code(function, place)
         self._generators_beside(function.__globals__, place)
+        self._library_settings(function, place)
         for cell in function.__closure__ or ():  # a library's wrapper may hold the user's function
             self._queue(cell_value(cell), Place(place.path, False, place.depth + 1))
+
+    def _library_settings(self, code: Any, place: Place) -> None:
+        if self._is_new((id(code), "settings"), code):
+            reach = reach_of(code)
+            for named in reach.data:
+                self._watch(leading_to_settings(named, reach.names), place)
+
+    def _watch(self, settings: Iterable[Named], place: Place) -> None:
+        for path, slot, key in settings:
+            if self._is_new((*key, "setting")):
+                own = Place(path, False, place.depth + 1)
+                self.probes.append(Probe(own, slot.get, "reference", source=slot))
+                if is_a_setting(value := slot.get()):
+                    self._queue(value, own)
 
     def _generators_beside(self, space: Mapping[str, object], place: Place, key: int = 0) -> None:
         """Some libraries keep one for all their transforms."""
@@ -313,9 +343,14 @@ class ReadWalk:
         self._definitions.append(partial(getattr, function, "__code__"))
         for name in sorted(words.globals - known.keys() - vars(builtins).keys()):
             self._follow(global_slot(known, name), top.inner(name))  # a read may define it
-        for module in imported(words.imports, known.get("__package__") or ""):
+        for name in sorted(words.globals - known.keys() & vars(builtins).keys()):
+            if not callable(vars(builtins)[name]):  # the script has put it there
+                self._follow(item_slot(vars(builtins), name), top.inner(name))
+        by_name = ("sys", "modules") in words.dotted or "import_module" in words.names
+        more = {*words.strings, str(known.get("__name__"))} if by_name else set()
+        for module in imported(words.imports | more, known.get("__package__") or ""):
             self._queue(module, top)
-        if "globals" in words.globals and self._is_new(id(known), known):
+        if {"globals", *EVALUATES} & words.globals and self._is_new(id(known), known):
             self._namespace(known, top)
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for name, cell in cells.items():
@@ -342,6 +377,8 @@ class ReadWalk:
         own = attributes_of(
             holder if is_module else sys.modules.get(base) if holder is None else None
         )
+        if type(function := original_of(own.get(name))) is types.FunctionType:
+            self._library_settings(function, top)
         if name in own and not (callable(own[name]) or isinstance(own[name], types.ModuleType)):
             if module != "sys" and not is_users(module) and self._is_new((id(own), name)):
                 self._follow(item_slot(own, name), top.inner(f"{module}.{name}"))
@@ -403,6 +440,13 @@ class ReadWalk:
                 return
         elif libraries.is_immutable(kind):
             return
+        if is_own or callable(value):
+            self._library_settings(kind, place)
+            # Its code may look into the user's objects, which `self.code` knows nothing of.
+            for name, held in list(attributes.items()) if reach_of(kind).names else ():
+                if issubclass(type(held), _NAMESPACES) or is_users(type(held).__module__):
+                    path = place.inner(f".{name}").path
+                    self._watch(settings_in(held, path, reach_of(kind).names), place)
         if is_own:
             place = place._replace(is_users=True)
             self._definitions.append(partial(type, value))
@@ -478,12 +522,7 @@ class ReadWalk:
             return
         some = values.some_members(value) if length > FEW else []
         if length > FEW and not (length <= MAX_PARTS and any(map(is_a_part, some))):
-            # Its data is digested, and its code is read.
-            for member in itertools.islice(within(some, NESTING), MAX_PARTS):
-                if type(member) in FUNCTIONS:
-                    self._queue(member, place)
-                elif is_users(type(member).__module__):
-                    self._class(type(member), place, True)
+            self._code_among(some, place)
             return self._digest_later(value, place)
         if base in (dict, set):  # a replaced key leaves the length as it was
             keys = partial(keys_of, value, base)
@@ -506,8 +545,17 @@ class ReadWalk:
         if base is dict and not all(map(is_plain_key, dict.keys(value))):
             self.probes.append(Probe(place, partial(value_ids, value), "addresses"))
 
+    def _code_among(self, members: list[object], place: Place) -> None:
+        """Of a container whose data is digested."""
+        for member in itertools.islice(within(members, NESTING), MAX_PARTS):
+            if type(member) in FUNCTIONS:
+                self._queue(member, place)
+            elif is_users(type(member).__module__):
+                self._class(type(member), place, True)
+
     def _digest_later(self, value: object, place: Place) -> None:
         """Once all the code is known, which decides how."""
+        self._code_among(some_objects_in(value), place)
         if not is_within(place.path, self._shallow):
             self._digested.append((value, place))
 

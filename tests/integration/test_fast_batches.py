@@ -482,3 +482,67 @@ def shifted_in_place(data, index, image, boxes):
 )
 def test_what_a_read_does_after_its_transform(end):
     as_stock(lambda: Boxes(end), shuffle=False)
+
+
+class SetsItsTransform(Data):
+    def __getitem__(self, index):
+        self.transform.transforms[-1].factor = 2 if index < 44 else 3
+        return super().__getitem__(index)
+
+
+class NotesARate(Data):
+    def load(self, index):
+        self.rate = 2 if index < 44 else 3
+        return decode(index)
+
+    def __getitem__(self, index):
+        return self.load(index) * self.rate + random.random()
+
+
+@pytest.mark.parametrize(
+    ("make", "cut"),
+    [
+        (lambda: SetsItsTransform(noise, Scale(2)), "as SetsItsTransform.read returns it"),
+        (NotesARate, ""),
+    ],
+)
+def test_a_hit_never_skips_setting_what_the_rest_uses(make, cut):
+    assert as_stock(make, shuffle=False).found.cut == cut
+
+
+class LooksAgain(Data):
+    def __getitem__(self, index):
+        sample = self.read(index)
+        return self.transform(sample), sample == 0
+
+
+class WritesAfterwards(Data):
+    def __getitem__(self, index):
+        result = self.transform(sample := self.read(index))
+        sample *= index < 40
+        return result
+
+
+def erase_the_last(sample):
+    return (sample.zero_() if sample[0] > 40 else sample) + torch.rand(())
+
+
+@pytest.mark.parametrize("kind", [LooksAgain, WritesAfterwards])
+def test_a_rare_write_in_place_keeps_its_turn(kind):
+    assert as_stock(lambda: kind(erase_the_last), shuffle=False).found.depth == 0
+
+
+def test_a_collate_fn_gets_the_datasets_own_lists():
+    class Tokens(Data):
+        def __init__(self):
+            self.labels = [[1] * (1 + index % 11) for index in range(48)]
+
+        def __getitem__(self, index):
+            return decode(index), self.labels[index]
+
+    def pad(samples):
+        for _, ids in samples:
+            ids += [0] * (max(len(other) for _, other in samples) - len(ids))
+        return torch.tensor([ids for _, ids in samples])
+
+    assert "Return copies" in as_stock(Tokens, collate_fn=pad).found.why_no_cache

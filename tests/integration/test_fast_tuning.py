@@ -161,3 +161,22 @@ def test_the_report_says_that_workers_are_kept_only_where_they_are(changes, tmp_
     space = "--set", "reuse_workers=auto", "--set", "num_workers=2"
     done = cli("run", *space, write(tmp_path / "train.py", script))
     assert ("Workers are kept" in " ".join((done.stdout + done.stderr).split())) != changes
+
+
+@pytest.mark.slow
+def test_a_sweep_does_not_pile_up_datasets_and_workers(tmp_path):
+    script = """
+        import gc, time, torch
+        class Data:
+            def __len__(self): return 48
+            def __getitem__(self, index): return time.sleep(0.005) or index
+        def trial(size, epochs):
+            loader = torch.utils.data.DataLoader(Data(), size, num_workers=2)
+            assert [len(torch.cat(list(loader))) for _ in range(epochs)] == [48] * epochs
+        for size, epochs in ((2, 4), (12, 1), (3, 4), (12, 3), (2, 2), (4, 2)):
+            trial(size, epochs)
+        gc.collect()
+        print(sum(type(one) is Data for one in gc.get_objects()))
+    """
+    done = cli("run", "--space", "fast", write(tmp_path / "train.py", script))
+    assert done.stdout.split() == ["1"] and "going back" not in done.stderr

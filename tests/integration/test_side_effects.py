@@ -144,3 +144,18 @@ def test_a_stream_that_shuffles_before_it_splits(how, monkeypatch):
     loader = DataLoader(Shuffled(how))
     draws = [stream_shuffle.first_draws(None, loader, seat) for seat in stream_shuffle.seats(2)]
     assert (stream_shuffle.judge_draws(*draws).max_workers == 1) == (how == "first")
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_a_collate_fn_that_pads_the_datasets_own_lists(is_copied):
+    def pad(rows):
+        for row in rows:
+            row += [0] * (max(map(len, rows)) - len(row))
+        return torch.tensor(rows)
+
+    rows = [[1] * (1 + index % 5) for index in range(64)]
+    loader = DataLoader(Reads(lambda _, i: rows[i][:] if is_copied else rows[i]), 8, collate_fn=pad)
+    check = SideEffectCheck(loader, IndexPlan.of(loader, list(loader.batch_sampler)))
+    check.read_elsewhere(SimpleNamespace(expect=str))
+    found = check.outcome(is_a_cache=False, repeats=True, in_training=True)
+    assert bool(found.lasting_writes) != is_copied

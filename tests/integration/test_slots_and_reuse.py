@@ -11,6 +11,7 @@ import signal
 import sys
 import tempfile
 import weakref
+from contextlib import redirect_stdout
 from functools import partial
 
 import numpy as np
@@ -319,3 +320,30 @@ def test_idle_workers_end_with_a_forked_rank():
     (rank := multiprocessing.get_context("fork").Process(target=train)).start()
     rank.join()
     assert worker.value and not psutil.pid_exists(worker.value)
+
+
+def test_workers_follow_the_programs_logs_and_streams(tmp_path):
+    log = logging.getLogger("fold")
+    talking = Rows(1, lambda index: log.error("-") or print("+") or index)
+    loader = BOTH.apply(DataLoader(talking, 1, num_workers=1))
+    for fold in range(2):
+        log.addHandler(handler := logging.FileHandler(tmp_path / f"{fold}.log"))
+        list(loader)
+        log.removeHandler(handler), handler.close()
+    for fold in range(2):
+        with (tmp_path / f"{fold}.txt").open("w") as file, redirect_stdout(file):
+            list(loader)
+            assert (tmp_path / f"{fold}.txt").read_text() == "+\n"
+    assert [(tmp_path / f"{fold}.log").read_text() for fold in range(2)] == ["-\n"] * 2
+
+
+def test_a_new_signal_handler_reaches_the_workers():
+    is_ignored = Rows(1, lambda _: signal.getsignal(signal.SIGUSR1) == signal.SIG_IGN)
+    loader = BOTH.apply(DataLoader(is_ignored, 1, num_workers=1))
+    usual = signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    try:
+        [before] = loader
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        assert [before, *loader] == [False, True]
+    finally:
+        signal.signal(signal.SIGUSR1, usual)

@@ -134,6 +134,22 @@ WAYS = {
             "(lambda module: getattr(module, NAME))(config)",
         )
     },
+    "records in an array": (
+        "class Record:\n def load(self): return SCALE\n"
+        "class Data(Base):\n rows = np.array([Record() for _ in range(99)])\n"
+        " def read(self): return self.rows[0].load()",
+        "SCALE = 2",
+    ),
+    "a template in the data": (
+        "class Round:\n number = 1\nclass Data(Base):\n now, path = Round(), 'a{0.number}'\n"
+        " def read(self): return self.path.format(self.now)",
+        "Round.number = 2",
+    ),
+    "eval": ("class Data(Base):\n def read(self): return eval('SCALE + 1')", "SCALE = 2"),
+    "sys.modules": (
+        "import sys\nclass Data(Base):\n def read(self): return sys.modules[__name__].SCALE",
+        "SCALE = 2",
+    ),
     "new memory for a shared tensor": (
         "class Data(Base):\n rows = torch.ones(2).share_memory_()\n"
         " def read(self): return int(self.rows.sum())",
@@ -264,7 +280,7 @@ def test_an_installed_packages_generator_and_helper(program, monkeypatch):
     exec(code, vars(library))
     (data := library.Data()).drop = library.Drop()
     snapshot, library.SCALE = snapshot_of(data), 2
-    assert snapshot.walk.generators == [library.RNG] and snapshot.changes() == ["SCALE"]
+    assert snapshot.walk.generators == [library.RNG] and "augs.SCALE" in snapshot.changes()
 
 
 def test_modes_count_where_they_can_matter():
@@ -273,3 +289,54 @@ def test_modes_count_where_they_can_matter():
         assert with_weights.changes() == ["the gradient mode"] and not without.changes()
     with np.errstate(divide="raise"):
         assert without.changes() == ["NumPy's handling of errors"]
+
+
+def test_what_the_script_has_put_among_the_builtins(program, monkeypatch):
+    monkeypatch.setattr("builtins.options", options := SimpleNamespace(size=1), raising=False)
+    exec(f"{START}class Data(Base):\n def read(self): return options.size", program)
+    snapshot, options.size = snapshot_of(program["Data"]()), 2
+    assert snapshot.changes() == ["options.size"]
+
+
+KIT = """
+import random, types
+cfg, calls = types.SimpleNamespace(data={"size": 1}, step=0), 0
+def size():
+    global calls
+    calls += 1
+    return cfg.data["size"] * config.SIZE
+class Crop:
+    margin = 1
+    def __init__(self, args): self.args = args
+    def __call__(self): return size() * self.margin * self.args.scale + config.RNG.random()
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "path"),
+    [
+        ("cfg.data['size'] = 2", "kit.cfg.data.size"),
+        ("config.SIZE = 2", "kit.config.SIZE"),
+        ("Crop.margin = 2", "Crop.margin"),
+        ("crop.args.scale = 2", "dataset[0].args.scale"),
+        ("cfg.step = crop.args.epoch = 2; crop()", None),
+    ],
+)
+def test_an_installed_packages_settings(change, path, monkeypatch):
+    kit, config = ModuleType("kit"), ModuleType("kit.config")
+    for module in (kit, config):
+        module.__file__ = "/env/site-packages/kit.py"
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    kit.config, config.SIZE, config.RNG = config, 1, np.random.default_rng(0)
+    exec(f"{KIT}crop = Crop(types.SimpleNamespace(scale=1, epoch=0))", vars(kit))
+    snapshot = snapshot_of([kit.crop])
+    exec(change, vars(kit))
+    assert snapshot.changes() == [path] * bool(path) and snapshot.walk.generators == [config.RNG]
+
+
+def test_functions_tell_the_datasets_of_ranks_apart():
+    def summary(function):
+        return snapshot_of([function]).summaries(anywhere=True)
+
+    assert summary(lambda y: y + 1) != summary(lambda y: y + 2)
+    assert summary(min) != summary(max) and summary(min) == summary(min)
