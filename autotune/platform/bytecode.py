@@ -6,6 +6,7 @@ import dis
 import functools
 import itertools
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -19,6 +20,8 @@ _PUSHES = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CONST", "LOAD_SMALL_I
 _PUSHES += ("LOAD_COMMON_CONSTANT",)  # type: ignore[assignment]
 _SHUFFLES = ("COPY", "SWAP", "DUP_", "ROT_", "JUMP", "POP_JUMP", "FOR_ITER", "RETURN", "YIELD")
 _RECORDING = ("append", "add", "extend", "update")
+_OUTLINED = tuple(dis.opmap[op] for op in ("STORE_ATTR", "STORE_GLOBAL", "IMPORT_NAME"))
+_IMPORT_FLAGS = 2 if sys.version_info >= (3, 15) else 0  # bits of its argument
 _FIELD = re.compile(r"\.(\w+)(?=[^{}]*})")  # as in "{0.root}/{0.name}"
 _SAME_AS = {"LOAD_METHOD": "LOAD_ATTR", "LOAD_NAME": "LOAD_GLOBAL", "BINARY_SLICE": "BINARY_SUBSCR"}
 
@@ -106,6 +109,29 @@ def words_in(code: CodeType) -> Words:
     words.carried &= words.stored
     words.computes_names |= bool({"methodcaller", "__getattribute__"} & words.names)
     return words
+
+
+class Outline(NamedTuple):
+    names: set[str]  # globals, attributes, and strings that could be either
+    stored: set[str]
+    assigned: set[str]
+    imports: set[str]
+
+
+@functools.lru_cache(maxsize=2**16)
+def outline_of(code: CodeType) -> Outline:
+    """Less than `words_in` tells, in a tenth of the time."""
+    found = Outline(set(), set(), set(), set())
+    kinds = dict(zip(_OUTLINED, found[1:], strict=True))
+    for part in codes_in(code):
+        found.names.update(part.co_names, (c for c in part.co_consts if type(c) is str))
+        high, instructions = 0, part.co_code
+        for op, low in zip(instructions[::2], instructions[1::2], strict=True):
+            if op in kinds:
+                shift = _IMPORT_FLAGS if op == _OUTLINED[-1] else 0
+                kinds[op].add(part.co_names[(high | low) >> shift])
+            high = (high | low) << 8 if op == dis.EXTENDED_ARG else 0
+    return found
 
 
 def _note(words: Words, steps: Sequence[_Step], place: int) -> None:

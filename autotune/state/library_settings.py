@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from autotune.loaders import rng
 from autotune.loaders.patches import Slot, class_slot, item_slot, original_of
 from autotune.loaders.reachable import attributes_of, container_base, is_users
-from autotune.platform.bytecode import words_in
+from autotune.platform.bytecode import outline_of
 from autotune.state import libraries
 from autotune.state.definitions import function_in, imported
 from autotune.state.reading_code import CONSTRUCTORS, ENTRY_POINTS
@@ -115,16 +115,16 @@ class _Reading:
             self._data[named.key] = named
 
     def _read(self, function: FunctionType) -> None:
-        words, known = words_in(function.__code__), function.__globals__
+        words, known = outline_of(function.__code__), function.__globals__
         self._assigned |= words.assigned
         if function.__name__ not in CONSTRUCTORS:
             self._assigned |= words.stored
-        for name in sorted((words.attributes | words.strings) - self._names):
+        for name in sorted(words.names - self._names):
             self._names.add(name)
             for kind in self._unnamed.pop(name, ()):
                 self._member(kind, name)
         modules = deque(imported(words.imports, known.get("__package__") or ""))
-        for name in sorted(words.globals & known.keys()):
+        for name in sorted(words.names & known.keys()):
             self._global(known, name)
             modules.append(known[name])
         seen = set[int]()
@@ -133,7 +133,7 @@ class _Reading:
                 seen.add(id(module))
                 space = attributes_of(module)
                 if str(space.get("__name__")).partition(".")[0] in self._packages:
-                    for name in sorted(words.attributes & space.keys()):
+                    for name in sorted(words.names & space.keys()):
                         self._global(space, name)
                         modules.append(space[name])
         for cell in function.__closure__ or ():  # as of a decorator

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from autotune.platform import bytecode
-from autotune.platform.bytecode import attributes_of_others, words_in
+from autotune.platform.bytecode import attributes_of_others, outline_of, words_in
 
 
 def code_of(body):
@@ -78,3 +78,12 @@ def test_a_call_knows_whether_its_result_is_dropped():
         first, _ = call(), kept
         call() or first
     assert seen == [True, False, False, False, False] * 50
+
+
+def test_an_outline_agrees_with_the_words():
+    many = "".join(f"  self.a{number} = b{number}\n" for number in range(300))
+    source = f"def read(self):\n  global last\n{many}  import os.path\n  last = self.c['d']"
+    code = compile(source, "", "exec").co_consts[0]
+    outline, words = outline_of(code), words_in(code)
+    assert outline[1:] == (words.stored, {"last"}, {"os.path"})
+    assert outline.names >= words.names | {"d"}
