@@ -105,6 +105,7 @@ def run(
         tune_only,
         searched,
         exact=exact,
+        is_saved=bool(output or html or record or tune_only),
     )
     if observe:
         _exit_with(observe_program(command, options))

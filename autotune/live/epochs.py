@@ -64,7 +64,7 @@ class Epochs(Forwarding, Restartable):
         self._counted_until = self._tuner.clock.now()
         self._tuner.rebuilds.note(loader, self._is_open)
         self._sums, self._samples = self._tuner.time.sums, 0  # before this epoch, and in it
-        self._in_steps = 0.0
+        self._in_steps, self._others = 0.0, 0.0  # and that clock, at the first batch
         self._ran_with: set[tuple[Settings | None, int]] = set()
         self._meter: LoopMeter | None = None
         self._begun = self._has_ended = self._awaits_verdict = False
@@ -245,6 +245,8 @@ class Epochs(Forwarding, Restartable):
         tuner = self._tuner
         if self._delivered:
             self._in_steps += tuner.clock.now() - self._counted_until
+        else:
+            self._others = tuner.time.in_other_loaders()
         self._epoch.order.ask(self._delivered)
         if not self._begun:
             self._begin()
@@ -372,7 +374,10 @@ class Epochs(Forwarding, Restartable):
         (settings, tuning), *others = self._ran_with
         seconds = stretch.seconds + last_step
         stretch = stretch._replace(seconds=seconds, waited=max(0.0, seconds - self._in_steps))
-        timed = TimedEpoch(stretch, self._samples or None, None if others else settings, tuning)
+        waits = tuner.time.in_other_loaders() - self._others
+        timed = TimedEpoch(
+            stretch, self._samples or None, None if others else settings, tuning, waits
+        )
         tuner.stopwatch.note(self._pass, timed)
 
     def _end(self) -> None:

@@ -46,7 +46,6 @@ class HeadStart:
         self._trials_pass = self._checked_from = 0
         self._checks: Background[Verdict] | None = None
         self._is_second_try = False
-        self._is_urgent = False  # else they get only what the training leaves of the cores
 
     @classmethod
     def of(cls, loader: DataLoader, walk: ReadWalk) -> HeadStart | None:
@@ -91,16 +90,16 @@ class HeadStart:
     ) -> None:
         shortcuts, limits = tuner.shortcuts, tuner.limits
         full = self.trial.timing if self.trial and self.is_timed_when_full else None
-        self._is_urgent = not full or full.waiting > tuner.policy.worth_refilling
+        is_urgent = not full or full.waiting > tuner.policy.worth_refilling
         self._checked_from = self._checked_from if self._is_second_try else tuner.time.batches
 
         def task(on_harmless: Callable[[], None]) -> Verdict:
-            os.nice(0 if self._is_urgent else NICE)
+            os.nice(0 if is_urgent else NICE)
             verdict = check(on_harmless)
             may_be_tuned = verdict.check.clearance.max_workers and not verdict.check.failure
             if not (shortcuts.are_open and may_be_tuned):
                 return verdict
-            found = shortcuts.survey(loader, limits, verdict.why_no_samples, full, self._is_urgent)
+            found = shortcuts.survey(loader, limits, verdict.why_no_samples, full, is_urgent)
             return verdict._replace(shortcuts=found)
 
         if loader is not self.loader:
@@ -117,10 +116,11 @@ class HeadStart:
         return True
 
     def is_verdict_due(self, tuner: LiveTuner) -> bool:
-        """A short epoch that waits for data must leave some batches to be tuned on."""
+        """A short epoch that waits for data, and for its first workers, must leave some batches
+        to be tuned on."""
         batches = tuner.workload.batches or tuner.policy.live.min_batches_if_uneven
         is_far = tuner.time.batches - self._checked_from >= tuner.policy.head_start * batches
-        must_wait = self._is_urgent and is_far and not tuner.is_idle
+        must_wait = is_far and not (tuner.given.num_workers or tuner.is_idle)
         if not (self._checks and (must_wait or self.has_verdict())):
             return False
         if self._checks.result().met_an_error and not self._is_second_try:

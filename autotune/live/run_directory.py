@@ -39,6 +39,7 @@ class RunOptions:
     space: SearchSpace | None = None
     searched_loader: frozenset[str] = frozenset()  # its identity on each rank, if it serves trials
     exact: bool = False
+    is_saved: bool = False  # its outcome, in a file
 
     def encoded(self) -> str:
         """For the program's environment, which unlike a temporary folder cannot vanish."""

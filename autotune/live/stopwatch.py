@@ -9,6 +9,7 @@ from autotune.live.program_time import Stretch
 from autotune.model.statistics import relative_error
 from autotune.schema.records import PooledResult, Settings, Timing, Trial
 
+LEAST_STEP = 1e-6  # seconds
 KEPT_EPOCHS = 16  # the latest, beside the first
 
 
@@ -17,6 +18,7 @@ class TimedEpoch(NamedTuple):
     samples: int | None  # None where the dataset makes the batches
     settings: Settings | None  # None where they changed, or the job's pace did
     tuning: int  # how often the tuning had started over
+    other_loaders: float = 0.0  # the seconds of its steps that went to waiting for those
 
     def speed(self, samples_per_batch: float) -> float:
         samples = self.samples or self.stretch.batches * samples_per_batch
@@ -83,8 +85,8 @@ def with_steps_of(epochs: Sequence[TimedEpoch], trial: Trial) -> Trial:
     timing = trial.timing
     if not (epochs and timing and timing.on_the_host) or timing.device:
         return trial
-    stretches = (epoch.stretch for epoch in epochs)
-    factor = median((s.seconds - s.waited) / s.batches for s in stretches) / timing.on_the_host
-    step, others = timing.step * factor, timing.other_loaders * factor
+    others = median(epoch.other_loaders / epoch.stretch.batches for epoch in epochs)
+    step = median((s.seconds - s.waited - own) / s.batches for s, *_, own in epochs)
+    step = max(step, LEAST_STEP)
     timing = replace(timing, step=step, step_cpu=min(step, timing.step_cpu), other_loaders=others)
     return replace(trial, timing=timing)

@@ -9,6 +9,7 @@ import weakref
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from autotune.live.run_directory import RunOptions
 from autotune.machine.clock import SYSTEM_CLOCK
 
 if TYPE_CHECKING:
@@ -29,7 +30,11 @@ def sharing_with(tuner: LiveTuner) -> list[LiveTuner]:
 @atexit.register
 def _finish_all() -> None:
     has_failed = hasattr(sys, "last_value")  # as with Ctrl-C
-    deadline = SYSTEM_CLOCK.now() + LAST_SECONDS * (not has_failed)
+    now = SYSTEM_CLOCK.now()
+    # Only a config that is to be saved, or the report of a brief try, is worth a wait.
+    since = min((tuner.began for tuner in _started), default=now)
+    deadline = (now if RunOptions.of_this_program().is_saved else since) + LAST_SECONDS
+    deadline = now if has_failed else deadline
     for tuner in list(_started):
         if tuner.pid == os.getpid():
             with suppress(Exception):  # the last report stands, and the program ends as it would

@@ -43,3 +43,9 @@ def test_whole_epochs_give_the_step_unless_a_device_works_beside_it():
     assert timing.step == timing.step_cpu == pytest.approx(0.03)
     on_a_device = replace(trial, timing=replace(TRIAL, device=0.08))
     assert with_steps_of(epochs, on_a_device) == on_a_device and with_steps_of([], trial) == trial
+
+
+def test_whole_epochs_tell_the_wait_for_another_loader_from_the_step():
+    epoch = TimedEpoch(Stretch(1.0, 0.1, 10), 100, TWO, 0, other_loaders=0.7)
+    timing = with_steps_of([epoch], Trial(TWO, "live", 1.0, "real", TRIAL)).timing
+    assert (timing.step, timing.other_loaders) == pytest.approx((0.02, 0.07))
