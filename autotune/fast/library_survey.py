@@ -13,7 +13,7 @@ from functools import partial
 from time import perf_counter, process_time
 from typing import NamedTuple
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from autotune.fast.calls import pillow
 from autotune.fast.calls.store_files import private_store
@@ -21,6 +21,7 @@ from autotune.fast.library_stage import LibraryStage
 from autotune.loaders import torch_internals
 from autotune.loaders.batches import size_of
 from autotune.platform.procfs import run_queue_clock
+from autotune.platform.signal_errors import suppress
 from autotune.schema.records import Shortcuts
 from autotune.schema.units import GIB
 
@@ -46,6 +47,7 @@ def samples_of(loader: DataLoader) -> Iterator[object]:
 def measure(loader: DataLoader, knobs: frozenset[str], on_read: Callable[[], None]) -> LibraryCosts:
     """Each way of reading gets samples of its own."""
     samples, sizes, queued = samples_of(loader), list[int](), run_queue_clock()
+    latest: list[object] = []
 
     def cost(stage: LibraryStage, most: int = MOST_SAMPLES) -> tuple[float, float, int]:
         """Of a sample, the CPU time and the time blocked; and how many were read."""
@@ -58,6 +60,7 @@ def measure(loader: DataLoader, knobs: frozenset[str], on_read: Callable[[], Non
             cpu, seconds = process_time() - cpu, perf_counter() - began - (queued() - without_core)
         count = max(1, count)
         sizes.append(size_of(sample).bytes)
+        latest[:] = [sample]
         on_read()
         return cpu / count, max(0.0, seconds - cpu) / count, count
 
@@ -79,6 +82,11 @@ def measure(loader: DataLoader, knobs: frozenset[str], on_read: Callable[[], Non
             slowest_stage="".join(slowest),
             kernel_cpu=min(cpu, kernel_cpu),
         )
+    if pipelines and loader.batch_sampler is not None and loader.collate_fn is not default_collate:
+        # The transforms may be in there, as where they depend on the batch.
+        with suppress(Exception), kernels.opened(loader):
+            loader.collate_fn(latest)
+        found = replace(found, kernels=tuple(pipelines.known))
     if "call_cache" in knobs:
         stage = LibraryStage(private_store(GIB), False)
         answers, stage.pipelines = stage.answers, pipelines

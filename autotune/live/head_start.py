@@ -90,7 +90,9 @@ class HeadStart:
     ) -> None:
         shortcuts, limits = tuner.shortcuts, tuner.limits
         full = self.trial.timing if self.trial and self.is_timed_when_full else None
-        is_urgent = not full or full.waiting > tuner.policy.worth_refilling
+        # Loaders that feed one step share the cores, so the wait for any of them counts.
+        waiting = full.waiting + full.other_loaders / full.period if full else 1.0
+        is_urgent = waiting > tuner.policy.worth_refilling
         self._checked_from = self._checked_from if self._is_second_try else tuner.time.batches
 
         def task(on_harmless: Callable[[], None]) -> Verdict:

@@ -24,7 +24,7 @@ from PIL import Image, ImageDraw, ImageFile
 from scipy import signal
 from torchvision.transforms import v2
 
-from autotune.fast.calls import answers
+from autotune.fast.calls import answers, pillow
 from autotune.fast.calls.store import CallStore, format_file
 from autotune.fast.calls.store_files import private_store
 from autotune.fast.kernels import build
@@ -36,6 +36,7 @@ NO_READS = SimpleNamespace(dataset=None, collate_fn=None)
 @pytest.fixture(autouse=True)
 def keeping_every_call(monkeypatch, tmp_path):
     monkeypatch.setattr(answers, "WORTH_A_HIT", (-1, 0))
+    monkeypatch.setattr(pillow, "LEAST_BYTES", dict.fromkeys(pillow.LEAST_BYTES, 0))
     monkeypatch.chdir(tmp_path)
 
 

@@ -13,7 +13,8 @@ from timm.data import create_transform
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, functional, v2
 
-from autotune.fast.calls import answers
+from autotune.fast import library_survey
+from autotune.fast.calls import answers, pillow
 from autotune.fast.calls.store_files import private_store
 from autotune.fast.kernels import affine, build, colours, geometry, pipelines, resizing
 from autotune.fast.library_stage import LibraryStage
@@ -27,6 +28,7 @@ def compiled_and_unchecked(monkeypatch):
     """The checks would hide a kernel that is wrong."""
     assert build.prepare(waits=True) == ""
     monkeypatch.setattr(pipelines, "FIRST_CHECKS", 0)
+    monkeypatch.setattr(pipelines, "LEAST_PIXELS", 0)
 
 
 def picture(draw, mode):
@@ -118,7 +120,8 @@ def test_a_stage_of_the_users_that_calls_the_functions(mode):
         image = functional.resize(cropped, random.randint(1, 40))
         is_converted = random.random() < 0.5
         has_kernel = kind.value.removesuffix("-exact") in resizing.FILTERS
-        with_kernels.extend(filter(None, [has_kernel, image is not cropped, is_converted]))
+        resizes = [has_kernel, image is not cropped] * (mode == "RGB")
+        with_kernels.extend(filter(None, [*resizes, is_converted]))
         return functional.to_tensor(image) if is_converted else image
 
     draw, with_kernels = random.Random(0), []
@@ -141,6 +144,7 @@ def test_a_hooked_stage_runs_as_written():
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 def test_any_pipeline_on_the_pixels_of_the_call_store(library, mode, monkeypatch):
     monkeypatch.setattr(answers, "WORTH_A_HIT", (-1, 0))
+    monkeypatch.setattr(pillow, "LEAST_BYTES", dict.fromkeys(pillow.LEAST_BYTES, 0))
     draw, stage = random.Random(mode), LibraryStage(store := private_store(2**26), True)
     for turn in range(200):
         if not turn % 10:
@@ -188,11 +192,10 @@ def test_the_hue_of_every_colour():
 
 @on_x86
 @pytest.mark.parametrize("name", resizing.FILTERS)
-@pytest.mark.parametrize("mode", ["RGB", "L"])
-def test_rotations_and_shears(name, mode):
+def test_rotations_and_shears(name):
     assert affine.is_proven(resizing.FILTERS[name])
     draw, method = random.Random(0), InterpolationMode(name)
-    images = [picture(draw, mode) for _ in range(40)]
+    images = [picture(draw, "RGB") for _ in range(40)]
     images += [image.resize((4, 3)).resize(image.size, Image.NEAREST) for image in images]  # flat
     timms = create_transform(48, True, auto_augment="rand-m9-n3-mstd0.5", interpolation=name)
     for stage in (
@@ -242,7 +245,7 @@ def test_colours_that_a_stage_of_the_users_adjusts(mode):
 
     draw = random.Random(0)
     fused = assert_as_written(stage, [picture(draw, mode) for _ in range(200)])
-    assert (fused > 500) == (mode != "RGBA")
+    assert (fused > 500, fused > 100) == (mode == "RGB", mode != "RGBA")
 
 
 def test_a_tensor_is_adjusted_by_the_library():
@@ -255,3 +258,24 @@ def test_a_tensor_is_adjusted_by_the_library():
 def test_a_function_that_the_user_has_replaced_runs_as_written(monkeypatch):
     monkeypatch.setattr(functional, "adjust_hue", lambda image, by: image.rotate(180))
     assert not assert_as_written(v1.ColorJitter(hue=0.2), [picture(random.Random(0), "RGB")])
+
+
+def test_small_and_grey_images_are_left_to_pillow(monkeypatch):
+    monkeypatch.undo()
+    images = [Image.new("RGB", (32, 32)), Image.new("L", (200, 200)), Image.new("RGB", (200, 200))]
+    counts = [assert_as_written(lambda one: one.resize((24, 24)), [image]) for image in images]
+    stage = LibraryStage(store := private_store(2**26), False)
+    images[0].save(file := io.BytesIO(), "PNG")
+    with stage.opened(NO_READS):
+        Image.open(file).convert("L")
+        assert not stage.answers.decoded
+    assert counts == [0, 0, 1] and not store.header().counts["entries"]
+
+
+def test_transforms_in_a_collate_fn_are_found():
+    def collate(images):
+        return [functional.to_tensor(image) for image in images]
+
+    loader = torch.utils.data.DataLoader([Image.new("RGB", (9, 9))] * 64, 8, collate_fn=collate)
+    costs = library_survey.measure(loader, frozenset({"fast_transforms"}), lambda: None)
+    assert costs.found.kernels == ("to_tensor",)

@@ -18,7 +18,8 @@ from autotune.fast.calls.decoded_image import RESIZE, DecodedImage
 from autotune.platform.bytecode import drops_the_result
 
 SHRUNK = 4  # times fewer pixels, from which a resize is worth the digest of its input
-_DECODED = ("JpegImageFile", "PngImageFile")
+# The bytes of pixels, below which decoding is quicker than a hit.
+LEAST_BYTES = {"JpegImageFile": 40_000, "PngImageFile": 10_000}
 
 
 def load(answers: Answers, usual: Callable[[Any], Any], image: Any) -> Any:
@@ -33,8 +34,10 @@ def load(answers: Answers, usual: Callable[[Any], Any], image: Any) -> Any:
 
 def _load_unread(answers: Answers, usual: Callable[[Any], Any], image: Any) -> None:
     kind = type(image)
-    is_known = kind.__name__ in _DECODED and kind.__module__.startswith("PIL.")
+    is_known = kind.__name__ in LEAST_BYTES and kind.__module__.startswith("PIL.")
     if not (is_known and image.mode in pixels.PIXEL_BYTES and pixels.work_here()):
+        return
+    if image.width * image.height * len(image.mode) < LEAST_BYTES[kind.__name__]:
         return
     if getattr(image, "is_animated", False) or image.palette or image.fp is None:
         return

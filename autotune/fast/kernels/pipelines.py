@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import copy
 import logging
+import math
 import random
 import sys
 from collections import Counter
@@ -43,6 +44,7 @@ _IMAGE_METHODS: dict[str, tuple[Callable[..., dict[str, Any]], geometry.Stage]] 
     "PIL.Image:Image.resize": (geometry.resize_arguments, geometry.resize_call),
     "PIL.Image:Image.transform": (affine.known_arguments, affine.transform_call),
 }
+LEAST_PIXELS = 80 * 80  # for a call on its own: Pillow is quicker with fewer, and with grey ones
 FIRST_CHECKS, CHECK_EVERY = 2, 256  # results of each run that are compared with the library's
 _MOVES = geometry.STAGES | colours.STAGES
 _RESIZE = _MOVES[geometry.V1, "Resize"]
@@ -179,6 +181,8 @@ class Pipelines:
         if len(given) != 2 or named or self._is_in_a_run or not (is_stock and on_the_main_thread()):
             return usual(*given, **named)
         image, factor = given
+        if getattr(image, "mode", None) != "RGB":
+            return usual(image, factor)
         return self._run(_Run([(partial(usual, **{keyword: factor}), move)], []), image)
 
     def _to_tensor(self, usual: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
@@ -191,12 +195,10 @@ class Pipelines:
     ) -> Any:
         """One of an image's own."""
         arguments_of, move = _IMAGE_METHODS[name]
-        if (
-            not self._is_in_a_run
-            and (asked := arguments_of(*given, **named))
-            and on_the_main_thread()
-        ):
-            return self._run(_Run([(partial(usual, **asked), move)], []), image)
+        if not self._is_in_a_run and (asked := arguments_of(*given, **named)):
+            largest = max(math.prod(image.size), math.prod(asked["size"]))
+            if image.mode == "RGB" and largest >= LEAST_PIXELS and on_the_main_thread():
+                return self._run(_Run([(partial(usual, **asked), move)], []), image)
         return usual(image, *given, **named)
 
     def _run(self, run: _Run, image: Any) -> Any:
