@@ -85,7 +85,7 @@ def measure(loader: DataLoader, knobs: frozenset[str], on_read: Callable[[], Non
     if pipelines and loader.batch_sampler is not None and loader.collate_fn is not default_collate:
         # The transforms may be in there, as where they depend on the batch.
         with suppress(Exception), kernels.opened(loader):
-            loader.collate_fn(latest)
+            loader.collate_fn(latest if isinstance(loader.dataset, IterableDataset) else latest[0])
         found = replace(found, kernels=tuple(pipelines.known))
     if "call_cache" in knobs:
         stage = LibraryStage(private_store(GIB), False)

@@ -8,6 +8,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from autotune.loaders.reachable import attributes_of
 
 # Functions that open the file which they are given, in C.
@@ -93,6 +95,12 @@ def is_service(kind: type) -> bool:
 def _frame(frame: Any) -> object:
     blocks = [(block.values, block.mgr_locs.as_array) for block in frame._mgr.blocks]
     return blocks, frame._mgr.axes, attributes_of(frame).get("_name")
+
+
+def object_columns_of(table: Any) -> list[np.ndarray]:
+    """Empty unless it is a data frame or a series."""
+    blocks = table._mgr.blocks if "pandas.NDFrame" in names_of(type(table)) else ()
+    return [one for b in blocks if b.dtype == object for one in np.atleast_2d(b.values)]
 
 
 def _column(array: Any) -> object:

@@ -33,10 +33,11 @@ def some_objects_in(table: Any) -> list[object]:
     """Of an array of objects, or of each such column of a data frame."""
     if issubclass(type(table), np.ndarray):
         return values.some_members(np.asarray(table)) if table.dtype == object else []
-    if "pandas.NDFrame" not in libraries.names_of(type(table)):
-        return []
-    blocks = (block.values for block in table._mgr.blocks if block.dtype == object)
-    return [m for block in blocks for one in np.atleast_2d(block) for m in some_objects_in(one)]
+    return [
+        member
+        for column in libraries.object_columns_of(table)
+        for member in some_objects_in(column)
+    ]
 
 
 def is_a_part(member: object) -> bool:

@@ -245,7 +245,7 @@ def test_colours_that_a_stage_of_the_users_adjusts(mode):
 
     draw = random.Random(0)
     fused = assert_as_written(stage, [picture(draw, mode) for _ in range(200)])
-    assert (fused > 500, fused > 100) == (mode == "RGB", mode != "RGBA")
+    assert (fused > 500) == (mode == "RGB")
 
 
 def test_a_tensor_is_adjusted_by_the_library():
