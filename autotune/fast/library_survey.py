@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from time import perf_counter, process_time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
@@ -47,7 +47,7 @@ def samples_of(loader: DataLoader) -> Iterator[object]:
 def measure(loader: DataLoader, knobs: frozenset[str], on_read: Callable[[], None]) -> LibraryCosts:
     """Each way of reading gets samples of its own."""
     samples, sizes, queued = samples_of(loader), list[int](), run_queue_clock()
-    latest: list[object] = []
+    latest: list[Any] = []
 
     def cost(stage: LibraryStage, most: int = MOST_SAMPLES) -> tuple[float, float, int]:
         """Of a sample, the CPU time and the time blocked; and how many were read."""
