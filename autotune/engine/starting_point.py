@@ -87,12 +87,23 @@ def _outlets() -> object:
     """Where a worker's words go, and what a signal does to it."""
     loggers = logging.root, *logging.root.manager.loggerDict.values()
     logs = [
-        (logger, logger.level, logger.disabled, logger.propagate, list(logger.handlers))
+        (logger, logger.level, logger.disabled, logger.propagate, list(logger.filters), own)
         for logger in loggers
-        if isinstance(logger, logging.Logger) and (logger.level or logger.handlers)
+        if isinstance(logger, logging.Logger)
+        if (own := _handlers_of(logger)) or logger.level or logger.filters
     ]
-    handlers = list(map(signal.getsignal, signal.valid_signals()))
+    # torch takes SIGCHLD as its first workers start.
+    numbers = signal.valid_signals() - {getattr(signal, "SIGCHLD", 0)}
+    handlers = list(map(signal.getsignal, sorted(numbers)))
     return logs, logging.root.manager.disable, handlers, _file_of(sys.stdout), _file_of(sys.stderr)
+
+
+def _handlers_of(logger: logging.Logger) -> list[object]:
+    return [
+        (one, one.level, one.formatter, list(one.filters), _file_of(getattr(one, "stream", None)))
+        for one in logger.handlers
+        if type(one) is not logging.NullHandler
+    ]
 
 
 def _file_of(stream: Any) -> object:

@@ -7,6 +7,7 @@ import os
 import random
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from statistics import median
 from time import perf_counter, process_time
 from typing import Any, NamedTuple, TypeVar
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from autotune.fast import codec
 from autotune.fast.cut import Cut, are_alike, read_one
 from autotune.fast.deferred import NeedsTheResult, WroteToAnArgument
+from autotune.fast.handover import overwritten_by
 from autotune.fast.helper_cache import HelperCache
 from autotune.fast.pipelines import helpers_of, standing_in
 from autotune.fast.randomness import Draws, entropy_from
@@ -145,9 +147,12 @@ class ReadComparison:
                 costs.append(self.timed(lambda: start(index))[1].cpu)  # noqa: B023
         if draws.happened or why_not:
             raise Unfit(why_not or f"the read is random before any transform. {SPLIT}")
-        if later and (written := later.changes()):
-            name = written[0].rpartition(".")[2]
-            raise Unfit(f"the read sets {name} for its transforms")
+        written = later.changes() if later else []
+        if later and not (written or depth):  # a later cut leaves out some of the same stages
+            with cut.opened():
+                written = overwritten_by(partial(cut.start, self.indices[0]), later.walk.probes)
+        if written:
+            raise Unfit(f"the read sets {written[0].rpartition('.')[2]} for its transforms")
         if depth is not None and not cut.first_deferred:
             raise Unfit(f"the read is random, and has no transform pipeline. {SPLIT}")
         try:
@@ -209,6 +214,8 @@ class ReadComparison:
             with self._tracer.opened(), self._tracer.tracing(inputs):
                 reasons.append(why_not_skippable(lambda: results.append(usual(*values, **named))))
             expected = exact_digest(results[0])
+            own = (probe for probe in state.walk.probes if probe.place.is_users)
+            reasons.extend(overwritten_by(partial(usual, *values, **named), own))
             repeats.append(lambda: exact_digest(usual(*values, **named)) == expected)
             return results[0]
 

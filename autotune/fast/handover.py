@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import pickle
+from collections.abc import Callable, Iterable
 from types import CodeType
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from autotune.fast.cut import Cut
+from autotune.fast.deferred import NeedsTheResult
 from autotune.fast.pipelines import helpers_of
 from autotune.fast.state import DatasetAlone
+from autotune.loaders.patches import patched, to
 from autotune.platform.bytecode import words_in
+from autotune.platform.signal_errors import suppress
+from autotune.state.probes import Probe
 from autotune.state.reading_code import CONSTRUCTORS
 from autotune.state.walk import ReadWalk
 
@@ -30,6 +35,7 @@ def set_by_a_helper(dataset: Any, whole: ReadWalk, name: str) -> list[str]:
     functions = [getattr(site.holder, name) for site in helpers_of(dataset) if site.name == name]
     skipped = ReadWalk(DatasetAlone(functions)).code.codes
     used = {name for code in whole.code.codes - skipped for name in words_in(code).names}
+    used |= {_name_in(probe.place.path) for probe in whole.probes if not probe.place.is_users}
     return sorted(_stored_by(skipped) & used & _watched_by(whole))
 
 
@@ -39,4 +45,30 @@ def _stored_by(codes: Iterable[CodeType]) -> set[str]:
 
 
 def _watched_by(walk: ReadWalk) -> set[str]:
-    return {p.place.path.rpartition(".")[2] for p in walk.probes if p.kind == "reference"}
+    return {_name_in(p.place.path) for p in walk.probes if p.kind == "reference"}
+
+
+def _name_in(path: str) -> str:
+    return path.rpartition(".")[2]
+
+
+class _Int(int):
+    """Python has only one of each small number."""
+
+
+def overwritten_by(read: Callable[[], object], probes: Iterable[Probe]) -> list[str]:
+    """Runs it, to find stores that no name shows, such as `setattr`. Each value has an equal twin
+    in its place meanwhile, since a read may store what was there."""
+    slots = [(p, twin) for p in probes if p.kind == "reference" and (twin := _twin_of(p.read()))]
+    with patched(to(probe.source, twin[0]) for probe, twin in slots):
+        twins = [(probe, probe.read()) for probe, _ in slots]  # two probes may share a place
+        with suppress(Exception, NeedsTheResult):
+            read()
+        return [probe.place.path for probe, twin in twins if probe.read() is not twin]
+
+
+def _twin_of(value: Any) -> list[object]:
+    """Empty for what has none."""
+    if type(value) is int:
+        return [_Int(value)]
+    return [pickle.loads(pickle.dumps(value))] if type(value) in (float, str) else []

@@ -270,9 +270,10 @@ class Reader:
     def _start(
         self, indices: list[int], draws: Draws, is_mixed: bool
     ) -> Sequence[bytes | None] | None:
-        """The record of each read that is repeatable. None if threads have made a mess. In a batch
-        that `is_mixed` with hits, it stops after a read that outdates them."""
+        """The record of each read that is repeatable. None if the batch must be read again. In
+        one that `is_mixed` with hits, it stops after a read that outdates them."""
         first: list[bytes | None] = []
+        undo_all = self._state.undoing() if self._cut.defers else None
         self._traced, self._is_clean = {}, True
         if not self._has_read:  # a first read opens handles, so it has no company
             with self._opened(draws):
@@ -300,6 +301,10 @@ class Reader:
             draws.undo()
             undo_writes()  # the stock reads will make them again
             self._threads = 0
+            return None
+        if undo_all and self._state.was_outdated:  # the transforms would all see the last write
+            draws.undo()
+            undo_all()
             return None
         if draws.happened:
             draws.undo()

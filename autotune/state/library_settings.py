@@ -141,9 +141,10 @@ class _Reading:
 
 
 def is_a_setting(value: Any) -> bool:
-    if type(value) in (list, tuple):
-        return 0 < len(value) <= FEW and all(map(is_plain, value))
-    return is_plain(value) or rng.is_generator(value)
+    """A dict may be a cache, so only its named keys count."""
+    if type(value) in (list, tuple, set):
+        return len(value) <= FEW and all(map(is_plain, value))
+    return is_plain(value) or rng.is_generator(value) or libraries.is_stateless(type(value))
 
 
 def settings_in(

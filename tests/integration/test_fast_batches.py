@@ -510,6 +510,39 @@ def test_a_hit_never_skips_setting_what_the_rest_uses(make, cut):
     assert as_stock(make, shuffle=False).found.cut == cut
 
 
+class SetsByName(Data):
+    def __getitem__(self, index):
+        setattr(self.transform.transforms[-1], "factor", 2 if index < 44 else 3)  # noqa: B010
+        return super().__getitem__(index)
+
+
+class NotesAnItem(Data):
+    def __init__(self):
+        super().__init__()
+        self.notes = {}
+
+    def load(self, index):
+        self.notes["rate"] = 2 if index < 44 else 3
+        return decode(index)
+
+    def __getitem__(self, index):
+        return self.load(index) * self.notes["rate"] + random.random()
+
+
+class SetsRarely(Data):
+    def __getitem__(self, index):
+        if index == 44:
+            vars(self.transform.transforms[-1]).update(factor=3)
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: SetsByName(noise, Scale(2)), NotesAnItem, lambda: SetsRarely(noise, Scale(2))]
+)
+def test_nor_does_it_where_no_name_shows_the_store(make):
+    as_stock(make, shuffle=False)
+
+
 class LooksAgain(Data):
     def __getitem__(self, index):
         sample = self.read(index)

@@ -68,12 +68,13 @@ def test_when_the_verdict_comes_changes_no_number(tmp_path, workers, space, fail
     assert train(1) == train(40) == train(55)
 
 
-def test_a_loop_that_waits_for_data_leaves_half_an_epoch_to_be_tuned_on(tmp_path):
-    plain = DataLoader(Gated(gate := tmp_path / "gate"), 4, num_workers=1)
+@pytest.mark.parametrize(("workers", "unchecked"), [(0, 20), (1, 40)])
+def test_only_a_loop_with_no_workers_waits_for_its_checks(tmp_path, workers, unchecked):
+    plain = DataLoader(Gated(gate := tmp_path / "gate"), 4, num_workers=workers)
     loader = adaptive(plain, _policy=replace(QUICK_LIVE, head_start=0.5))
     for number, _ in enumerate(loader, 1):
-        assert (loader._autotune_tuner.checks.probe is None) == (number <= 20)
-        if number == 20:
+        assert (loader._autotune_tuner.checks.probe is None) == (number <= unchecked)
+        if number == unchecked:
             gate.touch()
 
 

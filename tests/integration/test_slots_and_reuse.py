@@ -347,3 +347,19 @@ def test_a_new_signal_handler_reaches_the_workers():
         assert [before, *loader] == [False, True]
     finally:
         signal.signal(signal.SIGUSR1, usual)
+
+
+def test_neither_torchs_signal_handler_nor_a_librarys_logger_costs_the_workers(tmp_path):
+    script = """
+        import logging, os, autotune
+        from torch.utils.data import DataLoader
+        plain = DataLoader(range(1), collate_fn=lambda _: os.getpid(), num_workers=1)
+        loader, pids = autotune.LoaderConfig(reuse_workers=True).apply(plain), set()
+        logging.root.addHandler(handler := logging.StreamHandler())
+        for name in "abc":
+            pids.update(loader)
+            logging.getLogger(name).addHandler(logging.NullHandler())
+        handler.setLevel(logging.ERROR)
+        print(len(pids), len(pids.union(loader)))
+    """
+    assert python(write(tmp_path / "train.py", script)).stdout.split() == ["1", "2"]

@@ -301,9 +301,10 @@ def test_what_the_script_has_put_among_the_builtins(program, monkeypatch):
 KIT = """
 import random, types
 cfg, calls = types.SimpleNamespace(data={"size": 1}, step=0), 0
+skipped = []
 def size():
     global calls
-    calls += 1
+    calls += 1 + len(skipped)
     return cfg.data["size"] * config.SIZE
 class Crop:
     margin = 1
@@ -317,6 +318,7 @@ class Crop:
     [
         ("cfg.data['size'] = 2", "kit.cfg.data.size"),
         ("config.SIZE = 2", "kit.config.SIZE"),
+        ("skipped.append(1)", "kit.skipped"),
         ("Crop.margin = 2", "Crop.margin"),
         ("crop.args.scale = 2", "dataset[0].args.scale"),
         ("cfg.step = crop.args.epoch = 2; crop()", None),
