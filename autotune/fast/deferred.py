@@ -18,11 +18,13 @@ import torch
 
 from autotune.fast import pixels
 from autotune.loaders.batches import leaves
+from autotune.loaders.torch_internals import is_plain_tensor
 from autotune.state.libraries import names_of
 from autotune.state.values import digest, is_plain
 
 _OPERATORS = ("getitem", "setitem", "add", "sub", "mul", "truediv")
 _IN_PLACE = ("iadd", "isub", "imul", "itruediv")
+LABEL_BYTES = 2**18  # at most
 LEVELS = 4  # of containers, within which a write to an argument is noticed
 _REFUSED = "bool len contains index int float eq ne lt le gt ge hash repr str format setattr"
 
@@ -161,15 +163,20 @@ def stamp_of(value: Any, with_images: bool = True, levels: int = LEVELS) -> obje
     return id(value)
 
 
+def _may_be_a_label(leaf: Any) -> bool:
+    is_array = type(leaf) is np.ndarray or is_plain_tensor(leaf)
+    return type(leaf) is list or (is_array and leaf.nbytes <= LABEL_BYTES)
+
+
 def _carry_out(step: int | str, arguments: tuple[Any, ...]) -> object:
     if loading.rests is None:
         return [step, *arguments]
     if isinstance(step, str):
         return _OPERATIONS[step](*arguments)
     given = [*arguments[0], *arguments[1].values()]
-    if loading.is_in_place and dict not in map(type, given[:1]):
-        given = given[1:]
     watched = [leaf for _, leaf in leaves(given)] + [one for one in given if type(one) is list]
+    if loading.is_in_place:
+        watched = [one for one in watched if one is not next(iter(given)) and _may_be_a_label(one)]
     stamps = partial(stamp_of, watched, loading.may_draw_on_images)
     before = stamps()
     result = loading.rests[step](*arguments[0], **arguments[1])
