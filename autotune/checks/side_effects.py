@@ -122,6 +122,7 @@ class SideEffectCheck:
         """Of a second read: whether it was much faster, and whether it gave the same."""
         judge, found = self.judge, SideEffects()
         lasting = [*judge.lasting(is_a_cache), *judge.used_by_the_script(in_training)]
+        lasting += judge.filled_for_the_script()
         shared = self._shared.paths()
         if not repeats:  # the samples may depend on the order of reads
             lasting += [*shared, *judge.history]

@@ -114,7 +114,9 @@ class ReadComparison:
 
     def try_cut(self, depth: int | None) -> Option:
         try:
-            return self._try_cut(Cut(self.dataset, depth), depth)
+            with suppress(WroteToAnArgument):
+                return self._try_cut(Cut(self.dataset, depth), depth)
+            return self._try_cut(Cut(self.dataset, depth, is_in_place=True), depth)
         except NeedsTheResult:
             raise Unfit(
                 f"the read goes on with the result of its random transforms. {SPLIT}"
@@ -155,11 +157,7 @@ class ReadComparison:
             raise Unfit(f"the read sets {written[0].rpartition('.')[2]} for its transforms")
         if depth is not None and not cut.first_deferred:
             raise Unfit(f"the read is random, and has no transform pipeline. {SPLIT}")
-        try:
-            hit = self._compare(lambda: list(map(cut.finish, records)))
-        except WroteToAnArgument:
-            cut.is_in_place = True
-            hit = self._compare(lambda: list(map(cut.finish, records)))
+        hit = self._compare(lambda: list(map(cut.finish, records)))
         if reasons := [why for inputs in traced if (why := _why_not_stored(inputs))][1:]:
             if len(reasons) == len(traced) - 1:
                 raise Unfit(reasons[0])

@@ -12,6 +12,7 @@ import torch
 
 from autotune.fast import codec
 from autotune.fast.deferred import Deferred, NeedsTheResult, Notes, loading
+from autotune.fast.later_uses import may_be_used_again
 from autotune.fast.pipelines import Site, part_of, pipelines_of, stages_of, standing_in
 from autotune.fast.store import Pieces
 from autotune.loaders.batches import exact_digest
@@ -41,7 +42,7 @@ class Cut:
     """After `depth` stages of each pipeline. With None, the whole read repeats."""
 
     def __init__(self, dataset: object, depth: int | None, is_in_place: bool = False) -> None:
-        """`is_in_place`: the rest was seen to write to its input, with no effect on the read."""
+        """`is_in_place`: the rest writes to its input, which the read must then leave alone."""
         self.is_in_place = is_in_place
         self._dataset, self._depth, self._reading = dataset, depth or 0, _Reading()
         every = [] if depth is None else pipelines_of(dataset)
@@ -111,6 +112,8 @@ class Cut:
         if not self.first_deferred:
             rest = self.rests[site]
             self.first_deferred = name_of(next(iter(stages_of(rest)), rest))
+        if self.is_in_place and may_be_used_again([*values, *named.values()], read_one.__code__):
+            notes.needs_the_result = True
         notes.note_arguments((values, named))
         return notes.defer(site, values, named, parts=len(values))
 

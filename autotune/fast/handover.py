@@ -16,27 +16,47 @@ from autotune.fast.state import DatasetAlone
 from autotune.loaders.patches import patched, to
 from autotune.platform.bytecode import words_in
 from autotune.platform.signal_errors import suppress
-from autotune.state.probes import Probe
+from autotune.state.probes import Probe, holder_of, name_in
 from autotune.state.reading_code import CONSTRUCTORS
 from autotune.state.walk import ReadWalk
+from autotune.state.writes import WriteJudge
 
 
-def set_for_the_stages(loader: DataLoader, whole: ReadWalk, depth: int | None) -> list[str]:
+def set_for_the_stages(loader: DataLoader, judge: WriteJudge, depth: int | None) -> list[str]:
     """As in `self.norm.mean = mean`. The samples that are tried may all set the same value, so
-    this goes by the code. `whole` is of the dataset."""
-    if not _stored_by(whole.code.codes):
+    this goes by the code. `judge` has seen the dataset's reads."""
+    whole, filled = judge.last.walk, _filled(judge)
+    if not (filled or _stored_by(whole.code.codes)):
         return []
     later = ReadWalk(DatasetAlone(Cut(loader.dataset, depth).rests, loader.collate_fn))
-    return sorted(_stored_by(whole.code.codes - later.code.codes) & _watched_by(later))
+    skipped, shared = whole.code.codes - later.code.codes, set(map(id, _tables_of(later).values()))
+    passed = {name_in(path) for path, table in filled.items() if id(table) in shared}
+    return sorted((_stored_by(skipped) & _watched_by(later)) | (passed & _named_by(skipped)))
 
 
-def set_by_a_helper(dataset: Any, whole: ReadWalk, name: str) -> list[str]:
-    """As in `self.rate = rate`."""
+def set_by_a_helper(dataset: Any, judge: WriteJudge, name: str) -> list[str]:
+    """As in `self.rate = rate`, or `self.rates[path] = rate`."""
+    whole = judge.last.walk
     functions = [getattr(site.holder, name) for site in helpers_of(dataset) if site.name == name]
     skipped = ReadWalk(DatasetAlone(functions)).code.codes
-    used = {name for code in whole.code.codes - skipped for name in words_in(code).names}
+    used = _named_by(whole.code.codes - skipped)
     used |= {_name_in(probe.place.path) for probe in whole.probes if not probe.place.is_users}
-    return sorted(_stored_by(skipped) & used & _watched_by(whole))
+    written = _stored_by(skipped) | (set(map(name_in, _filled(judge))) & _named_by(skipped))
+    return sorted(written & used & _watched_by(whole))
+
+
+def _tables_of(walk: ReadWalk) -> dict[str, object]:
+    return {**walk.containers, **walk.buffers}
+
+
+def _filled(judge: WriteJudge) -> dict[str, object]:
+    """The containers and arrays that reads were seen to write to, by path."""
+    tables = _tables_of(judge.last.walk)
+    return {path: tables[path] for path in map(holder_of, judge.paths) if path in tables}
+
+
+def _named_by(codes: Iterable[CodeType]) -> set[str]:
+    return {name for code in codes for name in (*words_in(code).names, *code.co_freevars)}
 
 
 def _stored_by(codes: Iterable[CodeType]) -> set[str]:
@@ -71,4 +91,6 @@ def _twin_of(value: Any) -> list[object]:
     """Empty for what has none."""
     if type(value) is int:
         return [_Int(value)]
+    if type(value) is tuple and value:
+        return [(*value,)]
     return [pickle.loads(pickle.dumps(value))] if type(value) in (float, str) else []

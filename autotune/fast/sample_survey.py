@@ -202,7 +202,7 @@ class _Survey:
                 break
         least = HELPER_SHARE * (found.read_cpu + found.read_blocked)
         for name in self.reads.slowest_helpers(least)[:3] if system.FORKS and not options else ():
-            if names := handover.set_by_a_helper(self.reads.dataset, self.judge.last.walk, name):
+            if names := handover.set_by_a_helper(self.reads.dataset, self.judge, name):
                 reasons.append(f"{name} sets {names[0]} for the rest of the read. Return it")
                 continue
             with suppress(Exception):
@@ -211,7 +211,7 @@ class _Survey:
 
     def _try_cut(self, depth: int | None) -> Option:
         option = self.reads.try_cut(depth)
-        if names := handover.set_for_the_stages(self.loader, self.judge.last.walk, depth):
+        if names := handover.set_for_the_stages(self.loader, self.judge, depth):
             raise Unfit(f"the read sets {names[0]} for its transforms or its collate_fn")
         return option
 

@@ -22,6 +22,7 @@ from autotune.loaders.patches import patched
 from autotune.platform import procfs
 from autotune.process.open_files import OpenFile, positions_in
 from autotune.state.file_events import lock_patches
+from autotune.state.own_caches import CachedSamples
 from autotune.state.probes import is_within
 from autotune.state.snapshot import Snapshot, portable_digests
 from autotune.state.trace import UNSEEN, Inputs, Manifest, Stopped, Tracer
@@ -158,7 +159,7 @@ class Added(_Answering):
     def end_pass(self) -> None:
         if self._is_open:
             self._is_open = False
-            del self._state, self._tracer, self._judge
+            del self._state, self._tracer, self._judge, self._cached
 
     @property
     def signature(self) -> object:
@@ -182,6 +183,7 @@ class Added(_Answering):
             Snapshot(walk, self._known_writes),
             Tracer(walk, self.static_data),
         )
+        self._cached = CachedSamples(walk, self._known_writes)
         self._seeds = BatchSeeds(generators_of(walk.generators), keys)
         self._judge = WriteJudge(reads, is_at_the_start=False)
         read_files = itertools.islice((f for f in self.files if f.is_read), WATCHED_FILES)
@@ -196,7 +198,7 @@ class Added(_Answering):
         self._seed(request)
         batch, seeded, inputs = None, self._seeds.raw_states(), Inputs(stops="writes", waits=True)
         with (
-            patched(lock_patches()),
+            patched([*lock_patches(), *self._cached.patches]),
             holding_output() as output,
             self._tracer.opened(),
             _until_stopped(inputs),
@@ -221,6 +223,7 @@ class Added(_Answering):
         lasting = [
             path for path in inputs.written_tables() if not is_within(path, self._known_writes)
         ]
+        lasting += self._cached.edited()
         stock = reads.fetch  # type: ignore[attr-defined]  # a cache would hide that a write repeats
         lasting += self._lasting_writes(reads, partial(self._read, request, stock))
         files, rows = self._tracer.manifest_of(inputs)
@@ -243,6 +246,7 @@ class Added(_Answering):
             lasting += self._judge.used_by_the_script(
                 also_set_once=True, ignored=self._known_writes
             )
+            lasting += self._judge.filled_for_the_script(self._known_writes)
             if self._has_read and self._judge.made_a_generator:
                 lasting.append("a new generator")
             self._known_writes += self._judge.paths.difference(self._known_writes)

@@ -19,6 +19,7 @@ _NAMED_LOADS = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
 _PUSHES = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CONST", "LOAD_SMALL_INT", "PUSH_NULL")
 _PUSHES += ("LOAD_COMMON_CONSTANT",)  # type: ignore[assignment]
 _SHUFFLES = ("COPY", "SWAP", "DUP_", "ROT_", "JUMP", "POP_JUMP", "FOR_ITER", "RETURN", "YIELD")
+_ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE", "RERAISE", "JUMP_FOR", "JUMP_BACK", "JUMP_ABS")
 _RECORDING = ("append", "add", "extend", "update")
 _OUTLINED = tuple(dis.opmap[op] for op in ("STORE_ATTR", "STORE_GLOBAL", "IMPORT_NAME"))
 _IMPORT_FLAGS = 2 if sys.version_info >= (3, 15) else 0  # bits of its argument
@@ -45,6 +46,8 @@ class Words:
     # By name, the fewest subscripts that follow it: 2 for `self.tables[key][row]`.
     subscripts: dict[str, int] = field(default_factory=dict)
     own_subscripts: dict[str, int] = field(default_factory=dict)  # the same for those of `self`
+    # Names that are used in other ways than to get, set or test for an item.
+    passed_on: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)  # without the dots of a relative one
     # Names whose own values are used, as in `self(batch)` or `Crop()`, and not only an attribute.
     bare: set[str] = field(default_factory=set)
@@ -70,9 +73,7 @@ def _steps(code: CodeType) -> list[_Step]:
         if op in _SKIPPED:
             pending = effect
         elif op.count("_FAST") == 2:  # from 3.13, two in one
-            first = "STORE_FAST" if op.startswith("STORE") else "LOAD_FAST"
-            second = "STORE_FAST" if op.endswith("STORE_FAST") else "LOAD_FAST"
-            for part, name in zip((first, second), one.argval, strict=True):
+            for part, name in _uses_of_locals(one):
                 steps.append(_Step(part, name, 1 if part == "LOAD_FAST" else -1))
         elif op == "BINARY_OP":
             kinds = {"[]": "BINARY_SUBSCR", "+=": "INPLACE_ADD"}
@@ -80,6 +81,14 @@ def _steps(code: CodeType) -> list[_Step]:
         else:
             steps.append(_Step("LOAD_FAST" if "LOAD_FAST" in op else op, one.argval, effect))
     return steps
+
+
+def _uses_of_locals(one: dis.Instruction) -> list[tuple[str, object]]:
+    """In their order. Deleting counts as storing."""
+    kinds = re.findall("(LOAD|STORE|DELETE)_FAST", one.opname)
+    names = one.argval if len(kinds) == 2 else [one.argval] * len(kinds)
+    ops = ["LOAD_FAST" if kind == "LOAD" else "STORE_FAST" for kind in kinds]
+    return list(zip(ops, names, strict=True))
 
 
 def fields_in(template: str) -> list[str]:
@@ -162,6 +171,8 @@ def _note(words: Words, steps: Sequence[_Step], place: int) -> None:
         is_own = step.op == "LOAD_ATTR" and before.name == "self" and before.op != "LOAD_ATTR"
         known = words.own_subscripts if is_own else words.subscripts
         known[name] = min(depth, known.get(name, depth))
+        is_for_items = depth or _is_stored_into(steps, place) or after[0].name == "setdefault"
+        words.passed_on.update([] if is_for_items or _is_tested_for_none(after) else [name])
     is_handler = step.op == "PUSH_EXC_INFO" and after[0].op != "WITH_EXCEPT_START"
     words.catches |= is_handler or step.op == "SETUP_FINALLY"
     words.keeps_count |= step.op == "INPLACE_ADD" and after[1].op == "STORE_ATTR"
@@ -220,6 +231,23 @@ def _subscripts_after(steps: Sequence[_Step], place: int) -> int:
     return 0
 
 
+def _is_stored_into(steps: Sequence[_Step], place: int) -> bool:
+    """As the `rows` of `rows[key] = value`."""
+    above = 0
+    for step in steps[place + 1 :]:
+        if step.op == "STORE_SUBSCR":
+            return above == 1
+        above += step.effect
+        if above <= 0 or step.op.startswith(_SHUFFLES):
+            break
+    return False
+
+
+def _is_tested_for_none(after: Sequence[_Step]) -> bool:
+    is_compared = after[0][:2] == ("LOAD_CONST", None) and after[1].op == "IS_OP"
+    return is_compared or after[0].op.endswith("_NONE")
+
+
 def _is_argument_of_len(steps: Sequence[_Step], place: int) -> bool:
     call = steps[place + 1]
     if call.op not in ("CALL", "CALL_FUNCTION") or call.name != 1:
@@ -235,6 +263,47 @@ def attributes_of_others(code: CodeType) -> Iterator[str]:
     for before, step in itertools.pairwise(steps):
         if step.op == "LOAD_ATTR" and before.name != "self":
             yield str(step.name)
+
+
+def variables_loaded_by(code: CodeType) -> set[str]:
+    """By this code itself, other than to make a closure."""
+    return {
+        str(step.name)
+        for step in _steps(code)
+        if step.op in ("LOAD_GLOBAL", "LOAD_DEREF")
+        or (step.op == "LOAD_FAST" and step.name not in (*code.co_cellvars, *code.co_freevars))
+    }
+
+
+def locals_used_later(frame: FrameType) -> frozenset[str]:
+    """Those whose present value it may load, once the call that it is making returns."""
+    return _live_after(frame.f_code, frame.f_lasti)
+
+
+@functools.lru_cache(maxsize=256)
+def _live_after(code: CodeType, offset: int) -> frozenset[str]:
+    if {"locals", "vars"} & set(code.co_names):
+        return frozenset((*code.co_varnames, *code.co_cellvars, *code.co_freevars))
+    instructions = list(dis.get_instructions(code))
+    places = {one.offset: place for place, one in enumerate(instructions)}
+    start = sum(one.offset <= offset for one in instructions)
+
+    def is_loaded(name: str) -> bool:
+        todo, seen = [start], set()
+        while todo:
+            if (place := todo.pop()) in seen or place == len(instructions):
+                continue
+            seen.add(place)
+            one = instructions[place]
+            if use := next((op for op, own in _uses_of_locals(one) if own == name), None):
+                if use == "LOAD_FAST":
+                    return True
+                continue
+            todo += [places[one.argval]] if one.opcode in (*dis.hasjrel, *dis.hasjabs) else []
+            todo += [] if one.opname.startswith(_ENDS) else [place + 1]
+        return False
+
+    return frozenset((*filter(is_loaded, code.co_varnames), *code.co_cellvars, *code.co_freevars))
 
 
 def drops_the_result(frame: FrameType) -> bool:

@@ -37,8 +37,11 @@ DRAWS = tuple(f"cv2:{name}" for name in ("randu", "randn", "randShuffle", "kmean
 # A process may call them only once.
 ONCE = frozenset({"set_num_interop_threads", "set_start_method"})
 # Settings that change what a library's functions give.
-SWITCHES = ("PIL.ImageFile:LOAD_TRUNCATED_IMAGES", "PIL.Image:MAX_IMAGE_PIXELS")
-SWITCHES += ("torchvision:_image_backend",)  # type: ignore[assignment]
+SWITCHES = (
+    *("PIL.ImageFile:LOAD_TRUNCATED_IMAGES", "PIL.Image:MAX_IMAGE_PIXELS"),
+    "torchvision:_image_backend",
+    "torchvision.tv_tensors._torch_function_helpers:_TORCHFUNCTION_SUBCLASS",
+)
 SWITCH_GETTERS = ("cv2:useOptimized",)
 SHOWS_A_WARNING = ("warnings:_showwarnmsg",)
 

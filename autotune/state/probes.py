@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, Literal, NamedTuple
 
@@ -38,3 +39,13 @@ def outermost(paths: Iterable[str]) -> list[str]:
     for path in sorted(set(paths)):
         kept += [] if is_within(path, kept[-4:]) else [path]
     return kept
+
+
+def holder_of(path: str) -> str:
+    """Without the subscripts at its end."""
+    return re.sub(r"(\[[^]]*\])+$", "", path)
+
+
+def name_in(path: str) -> str:
+    """The last one."""
+    return holder_of(path).rpartition(".")[2]

@@ -15,7 +15,7 @@ _IMPLIED = ("__getattr__", "__len__", "__contains__", "__str__", "__fspath__", "
 _IMPLIED += ("__missing__", "__enter__", *FORWARD_HOOKS)  # type: ignore[assignment]
 CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 # No sample depends on what these name.
-_CEREMONIAL = frozenset(
+CEREMONIAL = frozenset(
     "__init_subclass__ __del__ __repr__ __dir__ __getstate__ __setstate__ __reduce__ __reduce_ex__"  # noqa: SIM905
     " __copy__ __deepcopy__ __replace__ __setattr__ __delattr__ __setitem__ __delitem__ __eq__"
     " __hash__ __annotate_func__".split()
@@ -39,6 +39,7 @@ class ReadingCode:
         self.users_names: set[str] = set()  # in the user's part of it
         self.stored: set[str] = set()
         self.carried: set[str] = set()  # see `Words`
+        self.passed_on: set[str] = set()  # too
         self._subscripts: dict[tuple[type, str], int] = {}  # by the class of `self`, else `object`
         self._run = run
         self._unnamed: dict[str, list[Callable[[], None]]] = defaultdict(list)
@@ -51,6 +52,7 @@ class ReadingCode:
         self.codes.add(code)
         self.catching.update(codes_in(code) if words.catches else ())
         self.stored |= words.stored
+        self.passed_on |= words.passed_on | words.strings
         for kind, found in ((object, words.subscripts), (owner, words.own_subscripts)):
             for name, depth in found.items():
                 self._subscripts[kind, name] = min(depth, self._subscripts.get((kind, name), depth))
@@ -88,7 +90,7 @@ class ReadingCode:
 
     def once_a_method_can_run(self, name: str, is_users: bool, read: Callable[[], None]) -> None:
         is_special = name.startswith("__") and name.endswith("__")
-        if is_users and is_special and name not in _CEREMONIAL:
+        if is_users and is_special and name not in CEREMONIAL:
             return self._run(read)
         for word in (name, *[ANY_METHOD] * (is_users and not is_special)):
             self.once_named(word, read, False)

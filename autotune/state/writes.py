@@ -7,18 +7,16 @@ on first use, a cache, or a transform's last parameters. Counters and records ar
 import itertools
 import math
 import os
-import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from types import CodeType, FrameType
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from autotune.loaders.reachable import container_base, is_users
-from autotune.platform.bytecode import attributes_of_others
-from autotune.state.probes import is_within, outermost
+from autotune.state.other_code import attributes_in_the_script, named_elsewhere
+from autotune.state.probes import holder_of, is_within, outermost
 from autotune.state.snapshot import Snapshot
 from autotune.state.trace import Inputs, Tracer
 from autotune.state.values import FEW, is_plain, some_members
@@ -119,8 +117,19 @@ class WriteJudge:
             if (groups > 1 or also_set_once) and not is_within(path, ignored)
             if is_plain(value := self._values.get(path, _ABSENT)) and value != os.getpid()
         }
-        named = set(_attributes_in_the_script(self.last.walk.code.codes)) if plain else set()
+        named = attributes_in_the_script(self.last.walk.code.codes) if plain else set()
         return [path for path, name in plain.items() if name in named and "." in path]
+
+    def filled_for_the_script(self, ignored: Sequence[str] = ()) -> list[str]:
+        """Containers and arrays that reads write to, and that other code of the user's names."""
+        old, new = ({**one.walk.containers, **one.walk.buffers} for one in (self.first, self.last))
+        filled = {
+            path: new[path]
+            for written, groups in self._written.items()
+            if (path := holder_of(written)) in new and not is_within(path, ignored)
+            if (groups > 1 or new[path] is old.get(path)) and _holds_data(new[path])
+        }
+        return named_elsewhere(filled, self.last.walk.code.codes) if filled else []
 
 
 def _lengths(state: Snapshot) -> dict[str, int]:
@@ -167,19 +176,13 @@ def _is_record(path: str, container: Any) -> bool:
     return all(is_plain(member) and type(member) is not bytes for member in members)
 
 
-def _attributes_in_the_script(reading: set[CodeType]) -> Iterator[str]:
-    """Those that the user's running code loads from any object but `self`."""
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        module = frame.f_globals.get("__name__", "")
-        if is_users(module):
-            yield from _loaded_by(frame.f_code, reading)
-        frame = frame.f_back
-
-
-def _loaded_by(code: CodeType, reading: set[CodeType]) -> Iterator[str]:
-    if code not in reading:
-        yield from attributes_of_others(code)
-        for inner in code.co_consts:
-            if isinstance(inner, CodeType):
-                yield from _loaded_by(inner, reading)
+def _holds_data(value: object) -> bool:
+    """Handles are of no use to the rest of the program, which only closes them."""
+    members = some_members(value) if container_base(value) else [value]
+    return all(
+        is_plain(member)
+        or container_base(member)
+        or issubclass(type(member), np.ndarray | torch.Tensor | os.PathLike)
+        or is_users(type(member).__module__)
+        for member in members
+    )

@@ -5,7 +5,10 @@ import pytest
 import torch
 from fast_kit import HALF, Data, as_stock, decode
 from PIL import Image
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
+
+from autotune.state.snapshot import Snapshot
+from autotune.state.walk import ReadWalk
 
 
 @pytest.fixture(scope="module")
@@ -113,3 +116,11 @@ def test_monai(files):
         make, collate_fn=lambda rows: torch.stack([r["image"].as_tensor() for r in rows])
     )
     assert reads.found.cut == "as it is before RandFlipd" and reads.hit_share > 0.6
+
+
+def test_the_return_type_of_tv_tensors_is_state():
+    from torchvision import tv_tensors
+
+    state = Snapshot(ReadWalk(DataLoader(range(4))))
+    with tv_tensors.set_return_type("TVTensor"):
+        assert state.changes()

@@ -510,6 +510,35 @@ def test_a_hit_never_skips_setting_what_the_rest_uses(make, cut):
     assert as_stock(make, shuffle=False).found.cut == cut
 
 
+class NotesEachRate(Data):
+    def __init__(self):
+        super().__init__()
+        self.rates = {}
+
+    def load(self, index):
+        self.rates[index] = {"rate": 2 + index % 3}
+        return decode(index)
+
+    def __getitem__(self, index):
+        return self.load(index) * self.rates.get(index, {"rate": 1})["rate"] + random.random()
+
+
+class SharesItsNotes(Data):
+    def __init__(self):
+        self.notes = notes = {}
+        super().__init__(lambda sample: noise(sample) * notes["doubled"])
+
+    def __getitem__(self, index):
+        self.notes["doubled"] = index > 44
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("make", [NotesEachRate, SharesItsNotes])
+@WORKERS
+def test_nor_does_it_skip_filling_a_dict_for_the_rest(make, num_workers):
+    as_stock(make, shuffle=False, num_workers=num_workers)
+
+
 class SetsByName(Data):
     def __getitem__(self, index):
         setattr(self.transform.transforms[-1], "factor", 2 if index < 44 else 3)  # noqa: B010
@@ -563,6 +592,20 @@ def erase_the_last(sample):
 @pytest.mark.parametrize("kind", [LooksAgain, WritesAfterwards])
 def test_a_rare_write_in_place_keeps_its_turn(kind):
     assert as_stock(lambda: kind(erase_the_last), shuffle=False).found.depth == 0
+
+
+class LooksAgainRarely(Data):
+    def __getitem__(self, index):
+        sample = self.read(index)
+        start = sample[:2]
+        result = self.transform(sample)
+        return result, start.sum() if index > 44 else torch.zeros((), dtype=start.dtype)
+
+
+@pytest.mark.parametrize(("kind", "is_cut"), [(LooksAgainRarely, False), (Data, True)])
+def test_what_a_transform_always_writes_to_is_not_looked_at_again(kind, is_cut):
+    reads = as_stock(lambda: kind(lambda sample: sample.add_(torch.rand(()))), shuffle=False)
+    assert reads.found.is_in_place == is_cut and reads.hit_share > 0.4
 
 
 def test_a_collate_fn_gets_the_datasets_own_lists():

@@ -134,6 +134,56 @@ def test_what_one_rare_read_notes_is_kept(note, tmp_path):
     assert data.bad or data.errors or data.failed or (data.log and data.log.tell())
 
 
+class Measures(Rows):
+    def __init__(self, first):
+        super().__init__(200)
+        self.first, self.sizes_by_id = first, {}
+
+    def __getitem__(self, index):
+        if index >= self.first:
+            self.sizes_by_id[index] = {"size": np.array([index, 2])}
+        return slow(index)
+
+    def evaluate(self):
+        return sorted(self.sizes_by_id)
+
+
+@pytest.mark.parametrize("first", [0, 170], ids=["by all", "by a few"])
+def test_what_reads_note_for_another_method_is_kept(first):
+    train(adaptive(DataLoader(data := Measures(first), 4)))
+    assert data.evaluate() == list(range(first, 200))
+
+
+def test_what_reads_note_in_an_array_of_the_scripts_is_kept():
+    class Filling(Rows):
+        def __getitem__(self, index):
+            self.into[index] = index
+            return slow(index)
+
+    data, features = Filling(200), torch.zeros(200, 40)
+    data.into = features
+    train(adaptive(DataLoader(data, 4)))
+    assert features[:, 0].tolist() == list(range(200))
+
+
+def test_a_rare_write_to_the_datasets_own_cache_lasts():
+    class Caching(Rows):
+        def __getitem__(self, index):
+            if index not in self.in_memory:
+                self.in_memory[index] = torch.tensor([index])
+            sample = self.in_memory[index]
+            if index == 170:
+                sample += 1000
+            return slow(sample.item())
+
+    def run(wrap):
+        (data := Caching(200)).in_memory = {}
+        loader = wrap(DataLoader(data, 4))
+        return [train(loader) for _ in range(2)]
+
+    assert run(adaptive) == run(lambda loader: loader)
+
+
 def test_what_reads_print_comes_out_in_its_place(capsys):
     data = Rows(240, lambda index: print(index) or workers())
     assert train(adaptive(DataLoader(data, 4)), lambda number: print("step"))[-1] > 0

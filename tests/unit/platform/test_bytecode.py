@@ -1,6 +1,7 @@
 """These also run on the oldest and the newest Python."""
 
 import sys
+from types import FunctionType
 
 import pytest
 
@@ -87,3 +88,43 @@ def test_an_outline_agrees_with_the_words():
     outline, words = outline_of(code), words_in(code)
     assert outline[1:] == (words.stored, {"last"}, {"os.path"})
     assert outline.names >= words.names | {"d"}
+
+
+@pytest.mark.parametrize(
+    ("body", "is_used"),
+    [
+        ("return self(other)", False),
+        ("other = self(other)\n    return other", False),
+        ("index, other = self(other), 1\n    return index, other", False),
+        ("if index: return self(other)\n    return other", False),
+        ("for _ in range(1): other = self(other)\n    return other", False),
+        ("return self(other), other", True),
+        ("result = self(other)\n    return other if index < 0 else result", True),
+        ("for _ in range(1): self(other)", True),
+        ("look = lambda: other\n    return self(other), look()", True),
+        ("return self(other), locals()", True),
+    ],
+)
+def test_which_locals_are_used_after_a_call(body, is_used):
+    found = set()
+    read = FunctionType(code_of(body), {})
+    read(lambda _: found.update(bytecode.locals_used_later(sys._getframe(1))), 1, 2)
+    assert ("other" in found) == is_used
+
+
+@pytest.mark.parametrize(
+    ("body", "is_passed_on"),
+    [
+        ("self.rows[index + 1] = other(index)", False),
+        ("index = self.rows[index] = other", False),
+        ("return self.rows.setdefault(index, other)", False),
+        ("return self.rows is not None and index in self.rows", False),
+        ("if self.rows is None: return self.rows[index]", False),
+        ("other[index] = self.rows", True),
+        ("other[self.rows] = index", True),
+        ("return other(self.rows)", True),
+        ("del self.rows[index]", True),
+    ],
+)
+def test_whether_a_name_is_used_for_more_than_its_items(body, is_passed_on):
+    assert ("rows" in words_in(code_of(body)).passed_on) == is_passed_on
