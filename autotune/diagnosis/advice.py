@@ -120,7 +120,7 @@ def on_start_up(run: Run, epoch_hook: str | None, is_rebuilt: bool) -> Iterator[
     # The one start that was timed may have been slower than the rest.
     start = min(timing.startup_seconds, run.recommended.waiting * epoch or epoch)
     if start > 2 * NOTABLE * epoch and "reuse_workers" not in run.also_on:
-        remedy = "persistent_workers=True would pay that once."
+        remedy = "persistent_workers=True would pay that once, with other random draws."
         if run.step == "live" and run.workload.stream:  # which is then no longer tuned
             remedy += f" Set num_workers={settings.num_workers} along with it."
         if is_rebuilt:
@@ -129,7 +129,7 @@ def on_start_up(run: Run, epoch_hook: str | None, is_rebuilt: bool) -> Iterator[
             remedy = f"Persistent workers would miss {epoch_hook}, so make their start cheaper."
         yield Finding(
             "worker-startup",
-            f"Starting workers takes {format_seconds(start)} of every"
+            f"Starting workers takes up to {format_seconds(start)} of every"
             f" {format_seconds(epoch)} epoch. {remedy}",
         )
 

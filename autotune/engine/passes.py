@@ -47,10 +47,10 @@ class Passes:
         settings: Settings,
         stages: Sequence[Stage],
         make: MakeIterator,
-        drops_files: bool = False,
+        were_tried: bool = False,
     ) -> Iterator[Any]:
         """`make` gives torch's own iterator, for `loader` or for a stock copy of it.
-        `StartingPoint.go_back` explains `drops_files`."""
+        `StartingPoint.go_back` explains `were_tried`."""
         if not loader.num_workers:
             iterator = make(loader)
             return (
@@ -62,7 +62,7 @@ class Passes:
         with patched([to(item_slot(vars(loader), "worker_init_fn"), init)]):
             if settings.reuse_workers and _can_be_reused(loader):
                 return self._kept.open(
-                    loader, init.stages, lambda own: self._start(own, settings, make), drops_files
+                    loader, init.stages, lambda own: self._start(own, settings, make), were_tried
                 )
             return self._start(loader, settings, make)
 

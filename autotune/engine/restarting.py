@@ -39,9 +39,9 @@ class Restarting(Stage):
     layer = Layer.RESTARTS
 
     def __init__(
-        self, shared: Any, rewinds: Any, reads: Any, init: object, drops_files: bool
+        self, shared: Any, rewinds: Any, reads: Any, init: object, were_tried: bool
     ) -> None:
-        self._rewinds, self._rewound, self._drops_files = rewinds, 0, drops_files
+        self._rewinds, self._rewound, self._were_tried = rewinds, 0, were_tried
         self._shared, self._reads, self._init, self._resumes = shared, reads, init, 0
         self._first_files: dict[str, Signature] | None = None
 
@@ -83,7 +83,7 @@ class Restarting(Stage):
                 with suppress(Exception):
                     stream.flush()
             with suppress(OSError):  # its folder is gone
-                is_back = self._first.go_back(self._drops_files)
+                is_back = self._first.go_back(self._were_tried)
                 self._shared[answer] = is_back and self._may_start_again
         elif turn is Turn.LOOK_AT_FILES:
             files = (self._first_files or {}).items()

@@ -53,7 +53,7 @@ class KeptWorkers:
         loader: DataLoader,
         stages: Sequence[Stage],
         start: Start,
-        drops_files: bool,
+        were_tried: bool,
     ) -> Iterator[Any]:
         """`loader` has `stages` in its `worker_init_fn`. `start` starts new workers for a copy."""
         with self._lock:
@@ -73,7 +73,7 @@ class KeptWorkers:
         ):
             self.has_given_up = True
             return start(loader)
-        return ReusedPass(_Crew(loader, stages, point, start, drops_files), self._put_back)
+        return ReusedPass(_Crew(loader, stages, point, start, were_tried), self._put_back)
 
     def _put_back(self, crew: _Crew) -> None:
         if not crew.is_running():
@@ -137,14 +137,14 @@ class _Crew:
         stages: Sequence[Stage],
         point: StartingPoint,
         start: Start,
-        drops_files: bool,
+        were_tried: bool,
     ) -> None:
         self._point, self._pid = point, os.getpid()
         self._settings = _settings_of(loader, stages)
         self._shared = multiprocessing.RawArray("q", 1 + loader.num_workers)
         self._rewinds = multiprocessing.RawValue("q", 0)
         restarting = Restarting(
-            self._shared, self._rewinds, _Reads(loader), _users_init(loader), drops_files
+            self._shared, self._rewinds, _Reads(loader), _users_init(loader), were_tried
         )
         self.loader = twin = stock_copy(loader)
         init = with_stages(loader.worker_init_fn, restarting)

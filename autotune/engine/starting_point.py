@@ -25,6 +25,7 @@ from autotune.platform.signal_errors import suppress
 from autotune.state import libraries
 from autotune.state.probes import Place
 from autotune.state.snapshot import Snapshot, objection
+from autotune.state.values import FEW, is_plain
 from autotune.state.walk import Reads, ReadWalk
 
 SAVED_SECONDS = 0.3  # by not starting workers, of which a look at the dataset may take its share
@@ -40,7 +41,7 @@ class StartingPoint:
         self._modules = set(sys.modules)
         self.memory = None if is_blind or runs_once else Snapshot(walk)
         self._folder, self._environment = os.getcwd(), dict(os.environ)
-        self._first_surroundings = self._surroundings()
+        self._first_surroundings, self._first_outlets = self._surroundings(), _outlets()
 
     def _surroundings(self) -> object:
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
@@ -57,10 +58,10 @@ class StartingPoint:
             or self._first_surroundings != self._surroundings()
         )
 
-    def go_back(self, drops_files: bool) -> bool:
+    def go_back(self, were_tried: bool) -> bool:
         """In a worker: drops what libraries' objects have noted. False if reads have left anything
-        else. The code that opens a file anew may also do what a process can do only once, so
-        `drops_files` is for reads that were tried in that way."""
+        else. The user's code that finds a file or a flag gone may do what a process can do only
+        once, so those are put back only for reads that were tried in that way."""
         if not self.memory or any(map(is_users, sys.modules.keys() - self._modules)):
             return False  # nobody has watched the state of such a module
         files: set[str] = set()
@@ -70,7 +71,9 @@ class StartingPoint:
             if not place.is_users:
                 return "." in place.path  # a global may guard what is done once
             is_pid = type(new) is int and new == os.getpid()
-            return drops_files and (is_pid or (old is None and bool(held)))
+            is_a_note = "." in place.path and _is_numbers(old) and _is_numbers(new)
+            is_a_note = is_a_note and _outlets() == self._first_outlets
+            return were_tried and (is_pid or is_a_note or (old is None and bool(held)))
 
         self.memory.undo(may_undo)
         if os.getcwd() != self._folder:
@@ -81,6 +84,12 @@ class StartingPoint:
         if files and files & _open_paths():
             gc.collect()
         return not ((files and files & _open_paths()) or self.memory.changes())
+
+
+def _is_numbers(value: Any) -> bool:
+    """As a transform's last parameters are."""
+    is_short = type(value) in (tuple, list) and len(value) <= FEW
+    return all(map(is_plain, value)) if is_short else is_plain(value)
 
 
 def _outlets() -> object:

@@ -92,7 +92,7 @@ def _survey(
 def _can_start_again(start: StartingPoint, loader: DataLoader) -> bool:
     """As a worker that is reused would."""
     with suppress(Exception, Stopped):
-        if start.go_back(drops_files=True):
+        if start.go_back(were_tried=True):
             _pose_as_a_worker(loader)
             next(library_survey.samples_of(loader))
             return True

@@ -27,7 +27,7 @@ def launch(command: Sequence[str], options: RunOptions, meanwhile: Callable[[], 
         meanwhile()
         code = _stop_once_settled(program) if options.is_disposable else program.process.wait()
         reports = program.directory.reports()
-        runs = _named(reports, program.seconds)
+        runs = _named(reports, 0.0 if options.is_disposable else program.seconds)
         first = next((report.loader for report in reports if not report.own.rank), None)
         training = [report for report in reports if report.loader == first]
         return Outcome(code, runs, bool(reports) and not runs, training, program.signals)
@@ -60,6 +60,7 @@ def loader_names(roles: Sequence[Role]) -> list[str]:
 
 
 def _named(reports: list[LoaderReport], seconds: float) -> dict[str, Run]:
+    """`seconds` are the whole program's, or 0 for one that was cut short."""
     runs, leading = {}, [report for report in reports if not report.own.rank]
     for name, report in zip(loader_names([one.role for one in leading]), leading, strict=True):
         program = report.run.program and replace(report.run.program, seconds=seconds)

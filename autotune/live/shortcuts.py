@@ -28,7 +28,7 @@ from autotune.search.grid import lay_out
 from search_spaces import SearchSpace
 from search_spaces.knobs import READ_KNOBS, SAMPLE_KNOBS
 
-KEEPS_UP = "with the call cache, the loop waits too little for another to pay"
+KEEPS_UP = "once a pass was under way, the loop waited too little for that to pay"
 UNSURVEYED = 1 / 4  # of the memory, for a call cache whose worth and neighbours are not yet known
 FILLED = 0.5  # of the samples that the cache can hold: from here on an epoch is a later one
 

@@ -171,9 +171,9 @@ class LiveTuner:
             self.end_head_start()
 
     def _waits_for_checks(self) -> bool:
-        """Its settings are known already, or its workers could not be changed in mid-epoch."""
+        """Its settings are known already, or its workers could never be changed."""
         is_known = bool(self.trials) or self.is_configured
-        keeps_workers = self.is_exact and self.given.num_workers > 0
+        keeps_workers = self.is_exact and self.given.persistent_workers
         return is_known or keeps_workers or self.is_disposable or not self.policy.head_start
 
     def _begin_head_start(self, head: HeadStart) -> None:
@@ -527,4 +527,13 @@ class LiveTuner:
 
     @property
     def is_final(self) -> bool:
-        return self.settled and self._rounds.challenger is None
+        return self.settled and self._rounds.challenger is None and not self._awaits_a_full_cache
+
+    @property
+    def _awaits_a_full_cache(self) -> bool:
+        """A disposable run goes on to the epochs that show the gain, unless one takes long."""
+        found, timing = self.workload.shortcuts, self.trials[-1].timing if self.trials else None
+        if not (self.is_disposable and timing and self.shortcuts.is_filling(found)):
+            return False
+        epoch = (self.workload.batches or math.inf) * timing.period
+        return self.passes.count <= 2 and epoch < self.policy.short_epoch

@@ -16,7 +16,8 @@ ANY_DEPTH = 99  # of subscripts, for a use that sees no member at all, such as `
 ITEM = "[]"  # among the names that are stored to
 _SKIPPED = ("EXTENDED_ARG", "NOP", "CACHE", "PRECALL", "KW_NAMES", "NOT_TAKEN", "RESUME")
 _NAMED_LOADS = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
-_PUSHES = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CONST", "LOAD_SMALL_INT", "PUSH_NULL")
+_VARIABLES = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF")
+_PUSHES = (*_VARIABLES, "LOAD_CONST", "LOAD_SMALL_INT", "PUSH_NULL")
 _PUSHES += ("LOAD_COMMON_CONSTANT",)  # type: ignore[assignment]
 _SHUFFLES = ("COPY", "SWAP", "DUP_", "ROT_", "JUMP", "POP_JUMP", "FOR_ITER", "RETURN", "YIELD")
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE", "RERAISE", "JUMP_FOR", "JUMP_BACK", "JUMP_ABS")
@@ -46,8 +47,11 @@ class Words:
     # By name, the fewest subscripts that follow it: 2 for `self.tables[key][row]`.
     subscripts: dict[str, int] = field(default_factory=dict)
     own_subscripts: dict[str, int] = field(default_factory=dict)  # the same for those of `self`
+    # In place of those, for another object's attribute: ("data", "copy_") of `weight.data.copy_`.
+    members: set[tuple[str, str]] = field(default_factory=set)
     # Names that are used in other ways than to get, set or test for an item.
     passed_on: set[str] = field(default_factory=set)
+    looked_into: set[str] = field(default_factory=set)  # and not only added to or counted
     imports: set[str] = field(default_factory=set)  # without the dots of a relative one
     # Names whose own values are used, as in `self(batch)` or `Crop()`, and not only an attribute.
     bare: set[str] = field(default_factory=set)
@@ -170,9 +174,14 @@ def _note(words: Words, steps: Sequence[_Step], place: int) -> None:
         depth = _subscripts_after(steps, place)
         is_own = step.op == "LOAD_ATTR" and before.name == "self" and before.op != "LOAD_ATTR"
         known = words.own_subscripts if is_own else words.subscripts
-        known[name] = min(depth, known.get(name, depth))
-        is_for_items = depth or _is_stored_into(steps, place) or after[0].name == "setdefault"
-        words.passed_on.update([] if is_for_items or _is_tested_for_none(after) else [name])
+        if step.op == after[0].op == "LOAD_ATTR" and not (is_own or depth):
+            words.members.add((name, str(after[0].name)))
+        else:
+            known[name] = min(depth, known.get(name, depth))
+        if not (_is_stored_into(steps, place) or _is_tested_for_none(after)):
+            words.passed_on.update([] if depth or after[0].name == "setdefault" else [name])
+            is_counted = after[0].op == "CONTAINS_OP" or _is_argument_of_len(steps, place)
+            words.looked_into.update([] if is_counted or after[0].name == "update" else [name])
     is_handler = step.op == "PUSH_EXC_INFO" and after[0].op != "WITH_EXCEPT_START"
     words.catches |= is_handler or step.op == "SETUP_FINALLY"
     words.keeps_count |= step.op == "INPLACE_ADD" and after[1].op == "STORE_ATTR"
@@ -263,6 +272,16 @@ def attributes_of_others(code: CodeType) -> Iterator[str]:
     for before, step in itertools.pairwise(steps):
         if step.op == "LOAD_ATTR" and before.name != "self":
             yield str(step.name)
+
+
+def loads_of(name: str, code: CodeType) -> Iterator[tuple[str, str]]:
+    """For each load of that attribute by this code itself: the variable that it is taken from, and
+    the attribute that is taken from it in turn. Either may be empty."""
+    steps = _steps(code)
+    for before, step, after in zip(steps, steps[1:], steps[2:], strict=False):
+        if step[:2] == ("LOAD_ATTR", name):
+            variable = before.name if before.op in _VARIABLES else ""
+            yield str(variable), str(after.name) if after.op == "LOAD_ATTR" else ""
 
 
 def variables_loaded_by(code: CodeType) -> set[str]:

@@ -5,6 +5,7 @@ import math
 from autotune.schema.records import Comparison, Run
 from autotune.schema.units import format_rate, format_seconds, plural
 
+OTHERS = 0.1  # of a loop's time, from which its wait for other loaders matters
 VAGUE = 0.15  # the standard error beyond which an unconfirmed ratio is not worth giving
 
 
@@ -96,9 +97,13 @@ def about_the_comparison(run: Run) -> str:
         return f"Other settings measured {_times(ratio)}x the speed of yours, unconfirmed."
     ratio = best.samples_per_second / yours.samples_per_second
     if run.basis["speedup"] != "measured":
+        if (timing := run.timing(best.settings)) and timing.other_loaders > OTHERS * timing.period:
+            return "That estimate leaves out what the other loaders in this loop have gained."
         is_crowded = run.verdict and run.verdict.bound == "cores" and best.settings.num_workers
         if run.step == "live" and is_crowded and not yours.settings.num_workers:
             return "The workers share the cores with the step, so the estimate of yours is rough."
+        if run.step == "live" and abs(math.log(ratio)) < math.hypot(best.error, yours.error):
+            return "That estimate is too rough to tell these settings from yours."
         if run.step == "live" and ratio < 1:
             return "By that estimate yours are faster. Time both before you rely on these."
         return f"By that estimate, these settings are {_times(ratio)}x as fast as yours."

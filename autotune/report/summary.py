@@ -159,6 +159,11 @@ def _other_shortcuts(run: Run) -> str:
         sentences += ["Buffers are used again."] * settings.shared_slots
         if settings.reuse_workers and (not found or found.can_reuse):
             sentences.append("Workers are kept for as long as the dataset is unchanged.")
+        elif found and "reuse_workers" in run.tuned and not settings.persistent_workers:
+            sentences.append(
+                "Workers start anew for each pass, since reads or the loop change what they hold,"
+                " or that cannot be checked."
+            )
     return " ".join(sentences)
 
 

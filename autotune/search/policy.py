@@ -62,6 +62,7 @@ class SearchPolicy:
     live_preflight_seconds: float = 180.0  # scales the waits for a slow first read
     head_start: float = 0.25  # of an epoch, that a loop which waits for data may have unchecked
     checks_put_off: float = 30.0  # seconds, at most, while the call cache fills on busy cores
+    short_epoch: float = 120.0  # seconds, that a disposable run spends on filling a cache
     worth_refilling: float = 0.35  # the wait at which a full call cache may give way to another
     first_workers: int = 6  # at most, until some have been timed
     first_workers_gain: float = 0.15  # that they must promise before they are tried

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
@@ -9,21 +11,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from autotune.loaders.batches import leaves
 from autotune.loaders.patches import Patch, Replacement
 from autotune.platform.signal_errors import suppress
 from autotune.state.libraries import names_of
 from autotune.state.probes import holder_of, name_in
-from autotune.state.values import FEW, digest
+from autotune.state.values import digest
 from autotune.state.walk import ReadWalk
 
 MOST_VALUES = 2**22  # in an array that is watched
+MOST_MEMBERS, MOST_PARTS, LEVELS = 4096, 32, 4
 
 
 class CachedSamples:
     """`written` are the paths that reads are known to write."""
 
     def __init__(self, walk: ReadWalk, written: Collection[str]) -> None:
-        self._seen: dict[int, tuple[str, object, int]] = {}
+        self._seen: dict[int, tuple[str, object, dict[str, int]]] = {}
         caches = {holder_of(path) for path in written}
         self.patches: list[Patch] = [
             (probe.source, partial(self._recorder, path))
@@ -36,24 +40,35 @@ class CachedSamples:
         return _Recorder(held, partial(self._note, path)) if type(held) in (dict, list) else held
 
     def _note(self, path: str, sample: object) -> None:
-        members = sample.values() if type(sample) is dict else sample
-        is_short = type(sample) in (dict, list, tuple) and len(members) <= FEW  # type: ignore[arg-type]
-        for part in members if is_short else [sample]:  # type: ignore[attr-defined]
-            if id(part) not in self._seen and _is_watched(part):
-                with suppress(Exception):
-                    self._seen[id(part)] = path, part, digest(part)
+        if id(sample) not in self._seen:
+            self._seen[id(sample)] = path, sample, _digests_of(sample)
 
     def edited(self) -> list[str]:
-        """The paths of the caches, since the last call."""
+        """The paths of the caches, since the last call. A part that is added is no edit."""
         seen, self._seen = self._seen.values(), {}
-        return sorted({path for path, part, then in seen if digest(part) != then})
+        return sorted({path for path, sample, then in seen if _has_changed(sample, then)})
+
+
+def _has_changed(sample: object, then: dict[str, int]) -> bool:
+    now = _digests_of(sample, 2 * MOST_PARTS)
+    return not then.items() <= now.items()
+
+
+def _digests_of(sample: object, most: int = MOST_PARTS) -> dict[str, int]:
+    found: dict[str, int] = {}
+    for path, part in itertools.islice(leaves(sample, LEVELS), most):
+        with suppress(Exception):
+            found |= {path: digest(part)} if _is_watched(part) else {}
+    return found
 
 
 def _is_watched(part: Any) -> bool:
     if issubclass(type(part), np.ndarray | torch.Tensor):
-        return type(part) is not np.memmap and np.prod(part.shape) <= MOST_VALUES
-    is_image = "PIL.Image" in names_of(type(part))
-    return is_image and not vars(part).get("tile") and part.width * part.height <= MOST_VALUES
+        return type(part) is not np.memmap and math.prod(part.shape) <= MOST_VALUES
+    if "PIL.Image" in names_of(type(part)):
+        return not vars(part).get("tile") and part.width * part.height <= MOST_VALUES
+    is_short = type(part) in (list, str, bytes) and len(part) <= MOST_MEMBERS
+    return is_short or type(part) in (int, float, bool)
 
 
 class _Recorder(Replacement):

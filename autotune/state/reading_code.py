@@ -15,7 +15,7 @@ _IMPLIED = ("__getattr__", "__len__", "__contains__", "__str__", "__fspath__", "
 _IMPLIED += ("__missing__", "__enter__", *FORWARD_HOOKS)  # type: ignore[assignment]
 CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 # No sample depends on what these name.
-CEREMONIAL = frozenset(
+_CEREMONIAL = frozenset(
     "__init_subclass__ __del__ __repr__ __dir__ __getstate__ __setstate__ __reduce__ __reduce_ex__"  # noqa: SIM905
     " __copy__ __deepcopy__ __replace__ __setattr__ __delattr__ __setitem__ __delitem__ __eq__"
     " __hash__ __annotate_func__".split()
@@ -40,7 +40,9 @@ class ReadingCode:
         self.stored: set[str] = set()
         self.carried: set[str] = set()  # see `Words`
         self.passed_on: set[str] = set()  # too
+        self.looked_into: set[str] = set()  # too
         self._subscripts: dict[tuple[type, str], int] = {}  # by the class of `self`, else `object`
+        self._members: dict[str, set[str]] = defaultdict(set)
         self._run = run
         self._unnamed: dict[str, list[Callable[[], None]]] = defaultdict(list)
         self._unnamed_data: list[str] = []
@@ -52,10 +54,13 @@ class ReadingCode:
         self.codes.add(code)
         self.catching.update(codes_in(code) if words.catches else ())
         self.stored |= words.stored
+        self.looked_into |= words.looked_into | words.strings
         self.passed_on |= words.passed_on | words.strings
         for kind, found in ((object, words.subscripts), (owner, words.own_subscripts)):
             for name, depth in found.items():
                 self._subscripts[kind, name] = min(depth, self._subscripts.get((kind, name), depth))
+        for name, member in words.members:
+            self._members[name].add(member)
         self._add_names(words.attributes)
         if is_users:
             self.users_names |= words.names
@@ -90,7 +95,7 @@ class ReadingCode:
 
     def once_a_method_can_run(self, name: str, is_users: bool, read: Callable[[], None]) -> None:
         is_special = name.startswith("__") and name.endswith("__")
-        if is_users and is_special and name not in CEREMONIAL:
+        if is_users and is_special and name not in _CEREMONIAL:
             return self._run(read)
         for word in (name, *[ANY_METHOD] * (is_users and not is_special)):
             self.once_named(word, read, False)
@@ -104,10 +109,13 @@ class ReadingCode:
         self._unnamed.clear()
         del self._run  # a cycle would keep the dataset alive
 
-    def subscripts_of(self, name: str, holder: type | None) -> int:
-        """How often every use of this name indexes it, before anything else can see it."""
-        kinds = holder.__mro__ if holder else {kind for kind, _ in self._subscripts}
-        uses = (self._subscripts.get((kind, name)) for kind in kinds)
+    def subscripts_of(self, name: str, holder: type | None, kind: type | None) -> int:
+        """How often every use of this name indexes it, before anything else can see it. A use
+        that asks for a member which `kind` lacks is of another object."""
+        if any(not kind or hasattr(kind, member) for member in self._members.get(name, ())):
+            return 0
+        owners = holder.__mro__ if holder else {owner for owner, _ in self._subscripts}
+        uses = (self._subscripts.get((owner, name)) for owner in owners)
         return min((depth for depth in uses if depth is not None), default=0)
 
     @property

@@ -379,7 +379,7 @@ class ReadWalk:
             self.probes.append(Probe(place, value.data_ptr, "addresses"))
         uses = self._uses[id(value)]
         is_large = seconds > TABLE_SECONDS
-        if can_be_table(value) and all(map(self._only_indexes, uses)):
+        if can_be_table(value) and all(self._only_indexes(use, value) for use in uses):
             self.only_indexed.add(place.path)
         if is_large and not whole and place.path in self.only_indexed:
             self.tables.append(Table(value, place.path, [use.slot for use in uses if use.slot]))
@@ -393,10 +393,11 @@ class ReadWalk:
                 Probe(place, Content(value, self._in_a_fork), "content", is_shared, seconds, value)
             )
 
-    def _only_indexes(self, use: Use) -> bool:
+    def _only_indexes(self, use: Use, table: object) -> bool:
         if use.slot and not use.name:
             return not use.depth or "tensors" not in self.code.users_names
-        return bool(use.slot) and self.code.subscripts_of(use.name, use.holder) > use.depth
+        kind = None if use.depth else type(table)
+        return bool(use.slot) and self.code.subscripts_of(use.name, use.holder, kind) > use.depth
 
 
 def _mapped_file(value: Any) -> str | None:

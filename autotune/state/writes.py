@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from autotune.loaders.reachable import container_base, is_users
+from autotune.loaders.reachable import container_base
+from autotune.state.libraries import names_of
 from autotune.state.other_code import attributes_in_the_script, named_elsewhere
-from autotune.state.probes import holder_of, is_within, outermost
+from autotune.state.probes import holder_of, is_within, name_in, outermost
 from autotune.state.snapshot import Snapshot
 from autotune.state.trace import Inputs, Tracer
 from autotune.state.values import FEW, is_plain, some_members
@@ -121,15 +122,20 @@ class WriteJudge:
         return [path for path, name in plain.items() if name in named and "." in path]
 
     def filled_for_the_script(self, ignored: Sequence[str] = ()) -> list[str]:
-        """Containers and arrays that reads write to, and that other code of the user's names."""
+        """Containers and arrays that reads write to: those that they never look into, and caches
+        that other code of the user's names."""
         old, new = ({**one.walk.containers, **one.walk.buffers} for one in (self.first, self.last))
         filled = {
             path: new[path]
             for written, groups in self._written.items()
             if (path := holder_of(written)) in new and not is_within(path, ignored)
-            if (groups > 1 or new[path] is old.get(path)) and _holds_data(new[path])
+            if groups > 1 or new[path] is old.get(path)
         }
-        return named_elsewhere(filled, self.last.walk.code.codes) if filled else []
+        code = self.last.walk.code
+        only_written = code.users_names - code.looked_into
+        records = [path for path in filled if name_in(path) in only_written]
+        caches = {path: one for path, one in filled.items() if not _holds_handles(one)}
+        return records or (named_elsewhere(caches, code.codes) if caches else [])
 
 
 def _lengths(state: Snapshot) -> dict[str, int]:
@@ -176,13 +182,8 @@ def _is_record(path: str, container: Any) -> bool:
     return all(is_plain(member) and type(member) is not bytes for member in members)
 
 
-def _holds_data(value: object) -> bool:
-    """Handles are of no use to the rest of the program, which only closes them."""
-    members = some_members(value) if container_base(value) else [value]
-    return all(
-        is_plain(member)
-        or container_base(member)
-        or issubclass(type(member), np.ndarray | torch.Tensor | os.PathLike)
-        or is_users(type(member).__module__)
-        for member in members
-    )
+def _holds_handles(value: object) -> bool:
+    """They are of no use to the rest of the program, which only closes them."""
+    kinds = set(map(type, some_members(value) if container_base(value) else [value]))
+    closed = (kind for kind in kinds if "PIL.Image" not in names_of(kind))
+    return np.memmap in kinds or any(hasattr(kind, "close") for kind in closed)

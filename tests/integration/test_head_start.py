@@ -7,6 +7,7 @@ import random
 import socket
 import time
 from dataclasses import replace
+from functools import partial
 from multiprocessing import Value
 from pathlib import Path
 
@@ -66,6 +67,24 @@ def test_when_the_verdict_comes_changes_no_number(tmp_path, workers, space, fail
         return seen, random.random()
 
     assert train(1) == train(40) == train(55)
+
+
+@pytest.mark.parametrize("draws", [False, True])
+@pytest.mark.parametrize("verdict_at", [1, 40, 55])
+def test_an_exact_loader_with_workers_begins_at_once(tmp_path, verdict_at, draws):
+    def train(wrap):
+        torch.manual_seed(0)
+        data = Gated(gate := tmp_path / "gate", draws=draws)
+        loader, seen = wrap(DataLoader(data, 4, shuffle=True, num_workers=1)), []
+        for _ in range(3):
+            for batch in loader:
+                seen.append([column.tolist() for column in batch])
+                if len(seen) == verdict_at and type(loader) is not DataLoader:
+                    let_the_checks_end(loader, gate)
+        return seen, torch.rand(())
+
+    exact = partial(adaptive, space="fast", exact=True, _policy=NEVER_WAITS)
+    assert train(exact) == train(lambda loader: loader)
 
 
 @pytest.mark.parametrize(("workers", "unchecked"), [(0, 20), (1, 40)])

@@ -71,6 +71,26 @@ def test_tune_only_stops_the_program(tmp_path):
     assert not done.stdout and autotune.load(tmp_path / "loader.json").num_workers > 0
 
 
+def test_tune_only_lets_a_cache_fill_and_says_nothing_of_the_whole_program(tmp_path):
+    script = """
+        import time, torch
+        class Slow(torch.utils.data.Dataset):
+            def __len__(self):
+                return 640
+            def __getitem__(self, index):
+                time.sleep(0.005)
+                return torch.full((8,), index)
+        loader = torch.utils.data.DataLoader(Slow(), 4, shuffle=True, num_workers=1)
+        while True:
+            for batch in loader:
+                time.sleep(0.01)
+    """
+    write(tmp_path / "train.py", script)
+    flags = "--tune-only", "--space", "fast", "--set", "num_workers=1,2", "--set", "read_threads=0"
+    said = " ".join(cli("run", *flags, "train.py", cwd=tmp_path).stderr.split())
+    assert "later epochs run at" in said and "whole program" not in said
+
+
 def test_arguments_streams_code_and_sitecustomize_pass_through(tmp_path):
     write(tmp_path / "sitecustomize.py", "print('chained')")
     write(

@@ -166,15 +166,18 @@ def test_what_reads_note_in_an_array_of_the_scripts_is_kept():
     assert features[:, 0].tolist() == list(range(200))
 
 
-def test_a_rare_write_to_the_datasets_own_cache_lasts():
+@pytest.mark.parametrize("is_in_place", [True, False])
+def test_a_rare_write_to_the_datasets_own_cache_lasts(is_in_place):
     class Caching(Rows):
         def __getitem__(self, index):
             if index not in self.in_memory:
-                self.in_memory[index] = torch.tensor([index])
-            sample = self.in_memory[index]
+                self.in_memory[index] = None, {"boxes": torch.tensor([index])}
+            _, target = self.in_memory[index]
             if index == 170:
-                sample += 1000
-            return slow(sample.item())
+                target["boxes"] = (target["boxes"].add_ if is_in_place else target["boxes"].add)(
+                    1000
+                )
+            return slow(target["boxes"].item())
 
     def run(wrap):
         (data := Caching(200)).in_memory = {}

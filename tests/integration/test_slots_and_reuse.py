@@ -114,6 +114,28 @@ def test_what_reads_wrote_is_gone_by_the_next_epoch():
     assert [batch[0].tolist() for _ in range(4) for batch in loader] == [[1, 2, 3, 4]] * 4
 
 
+class Turning(Rows):
+    def __getitem__(self, index):
+        before, self.last = getattr(self, "last", (0, 0)), (index, random.random())
+        if self.logs and not hasattr(self, "is_set_up"):
+            self.is_set_up = True
+            logging.getLogger("reads").addHandler(logging.StreamHandler())
+        return *before, os.getpid()
+
+
+@pytest.mark.parametrize("logs", [False, True])
+def test_the_last_parameters_of_reads_are_put_back(logs):
+    def train(wrap):
+        torch.manual_seed(0)
+        (data := Turning(4)).logs = logs
+        loader = wrap(DataLoader(data, 4, num_workers=1))
+        return [plainly(batch) for _ in range(3) for batch in loader]
+
+    ours = train(LoaderConfig(reuse_workers=True, batched_reads=True).apply)
+    assert [batch[:2] for batch in ours] == [batch[:2] for batch in train(lambda loader: loader)]
+    assert (ours[0][2] != ours[1][2]) == logs
+
+
 class Opening(Rows):
     """Reads on from where its file stands, and has a library's object take notes."""
 

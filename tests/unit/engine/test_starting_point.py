@@ -31,7 +31,7 @@ def test_handles_and_a_librarys_notes_are_dropped(tmp_path):
     point = point_of(data := Data())
     data.file, data.pid, data.library.last = path.open("rb"), os.getpid(), [1]
     with pytest.warns(ResourceWarning):
-        assert point.go_back(drops_files=True)
+        assert point.go_back(were_tried=True)
     assert data.file is data.pid is None and not hasattr(data.library, "last")
 
 
@@ -46,7 +46,7 @@ def test_handles_and_a_librarys_notes_are_dropped(tmp_path):
 def test_any_other_write_lasts(write):
     point = point_of(data := Data())
     write(data)
-    assert not point.go_back(drops_files=True)
+    assert not point.go_back(were_tried=True)
 
 
 def test_the_training_process_has_moved_once_its_environment_has(monkeypatch):
@@ -70,4 +70,4 @@ def test_a_module_of_the_users_that_a_read_imports_lasts(monkeypatch):
     point, module = point_of(Data()), ModuleType("labels")
     module.__file__ = "/home/labels.py"
     monkeypatch.setitem(sys.modules, "labels", module)
-    assert not point.go_back(drops_files=True)
+    assert not point.go_back(were_tried=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from autotune.report import html, text
-from autotune.report.headline import headline
+from autotune.report.headline import about_the_comparison, headline
 from autotune.result import load_run, run_as_json
 from autotune.schema.records import Comparison, Finding, Program
 from kit import FIXTURES
@@ -63,6 +63,13 @@ def test_knobs_that_no_trial_names_are_not_offered_as_arguments(left):
 )
 def test_the_headline(run, claim):
     assert claim in headline(run)
+
+
+@pytest.mark.parametrize(
+    ("ratio", "words"), [(0.99, "too rough"), (1.05, "too rough"), (0.6, "yours are faster")]
+)
+def test_an_estimate_ranks_the_two_only_beyond_its_error(ratio, words):
+    assert words in about_the_comparison(with_yours(ratio, 0.15))
 
 
 def test_a_gain_in_a_small_part_of_a_program_is_called_small():

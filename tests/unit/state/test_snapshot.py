@@ -241,6 +241,18 @@ def test_a_table_that_is_only_indexed_is_checked_by_the_rows_that_were_read(tabl
     assert dataset.datasets[1].dataset.held is table
 
 
+class Blurring(Indexing):
+    def __getitem__(self, index):
+        torch.zeros(1).data.copy_(torch.ones(1))
+        return self.data[index]
+
+
+@pytest.mark.parametrize(("zeros", "is_a_table"), [(np.zeros, True), (torch.zeros, False)])
+def test_a_member_that_a_table_lacks_shows_a_namesake(zeros, is_a_table):
+    (dataset := Blurring(range(4))).data = zeros((5000, 100))
+    assert bool(ReadWalk(DataLoader(dataset)).tables) == is_a_table
+
+
 @pytest.mark.parametrize(
     ("held", "read", "lasts"),
     [
