@@ -45,7 +45,7 @@ class KeptWorkers:
         # The collector would close their queues first, and then wait for workers that hear nothing.
         weakref.finalize(self, _stop_all, self._idle).atexit = False
         self._lock, self._strikes = threading.RLock(), 0
-        self.has_given_up = False  # for the last pass
+        self.has_given_up = self._were_tried = False  # for the last pass
         _keepers.add(self)
 
     def open(
@@ -58,7 +58,9 @@ class KeptWorkers:
         """`loader` has `stages` in its `worker_init_fn`. `start` starts new workers for a copy."""
         with self._lock:
             crew = self._idle.pop() if self._idle else None
-        self.has_given_up = False
+        if were_tried and not self._were_tried:  # its workers may now put back more
+            self._strikes = 0
+        self.has_given_up, self._were_tried = False, were_tried
         if crew and crew.can_serve(loader, stages):
             self._strikes = 0
             crew.restart(loader)

@@ -121,7 +121,11 @@ def _yours(tuner: LiveTuner, predictor: Predictor, best: PooledResult) -> Pooled
         return best if best.settings == given else _timed(tuner, predictor, predictor.pooled(given))
     timing, memory = predictor.timings[best.settings][-1], predictor.forecast.host_bytes(given)
     if given.num_workers and any(best.settings.read_knobs):
-        speed = predictor.likely_speed(given)
+        # An earlier trial may have shared its cores with the checks, or have filled a cache.
+        latest = [trial for trial in predictor.trials if trial.timing is timing]
+        speed = max(
+            one.likely_speed(given) for one in (predictor, choices.ranking(tuner, latest).predictor)
+        )
         waiting = max(0.0, 1 - timing.step_pace * speed / timing.samples_per_batch)
         return PooledResult(given, speed, SUMMED_ERROR, waiting, memory, 1, replayed=True)
     if given.num_workers or not inline:
