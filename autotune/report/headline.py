@@ -73,7 +73,7 @@ def _work(run: Run) -> str:
     works = {
         "none": " in loading alone",
         "step_time": " with a wait of step_time for the step",
-        "live": " in the training loop",
+        "live": " in its loop",
     }
     found, is_cached = run.workload.shortcuts, run.recommended.settings.caches
     later = " from the second epoch on" if is_cached and found and not found.is_filling else ""

@@ -47,10 +47,10 @@ def test_knobs_that_no_trial_names_are_not_offered_as_arguments(left):
         (replace(TUNED, comparison=Comparison(6, 2, 18, 3)), "At least 2.0x faster"),
         (replace(TUNED, comparison=Comparison(1, 0.9, 1.1, 3)), "No difference in speed"),
         (TUNED, "no gain is stated: the comparison was not confirmed"),
-        (ESTIMATED, "About 2.8x as fast as your loader in the training loop (estimated)"),
+        (ESTIMATED, "About 2.8x as fast as your loader in its loop (estimated)"),
         (
             replace(with_yours(3, 0.01), comparison=Comparison(2.6, 1.1, 6.8, 3)),
-            "About 3.0x as fast as your loader in the training loop (95% interval 1.1 to 6.8)",
+            "About 3.0x as fast as your loader in its loop (95% interval 1.1 to 6.8)",
         ),
         (with_yours(1.3, 0.01), "no gain is stated: the comparison rests on an estimate"),
         (with_yours(1.6, 0.5), "no gain is stated: the comparison rests on an estimate"),
@@ -76,7 +76,7 @@ def test_a_gain_in_a_small_part_of_a_program_is_called_small():
     samples = 2 * TWICE.recommended.samples_per_second
     run = replace(TWICE, step="live", program=Program(25.0, 2.0, samples, 0.5))
     report = " ".join(text.plain_text(run).split())
-    assert "in the training loop" in report and "about 1.06x for the whole program" in report
+    assert "in its loop" in report and "about 1.06x for the whole program" in report
     assert "was 8% of it" in report and "cost about 500 ms" in report
 
 
