@@ -60,7 +60,7 @@ class StartingPoint:
 
     def go_back(self, were_tried: bool) -> bool:
         """In a worker: drops what libraries' objects have noted. False if reads have left anything
-        else. The user's code that finds a file or a flag gone may do what a process can do only
+        else. The user's code that finds a file or a number gone may do what a process can do only
         once, so those are put back only for reads that were tried in that way."""
         if not self.memory or any(map(is_users, sys.modules.keys() - self._modules)):
             return False  # nobody has watched the state of such a module
@@ -72,7 +72,8 @@ class StartingPoint:
                 return "." in place.path  # a global may guard what is done once
             is_pid = type(new) is int and new == os.getpid()
             is_a_note = "." in place.path and _is_numbers(old) and _is_numbers(new)
-            is_a_note = is_a_note and _outlets() == self._first_outlets
+            # A flag guards what is done once, such as starting a thread, which would pile up.
+            is_a_note = is_a_note and type(new) is not bool and _outlets() == self._first_outlets
             return were_tried and (is_pid or is_a_note or (old is None and bool(held)))
 
         self.memory.undo(may_undo)

@@ -18,14 +18,18 @@ _SKIPPED = ("EXTENDED_ARG", "NOP", "CACHE", "PRECALL", "KW_NAMES", "NOT_TAKEN", 
 _NAMED_LOADS = ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
 _VARIABLES = ("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF")
 _PUSHES = (*_VARIABLES, "LOAD_CONST", "LOAD_SMALL_INT", "PUSH_NULL")
-_PUSHES += ("LOAD_COMMON_CONSTANT",)  # type: ignore[assignment]
 _SHUFFLES = ("COPY", "SWAP", "DUP_", "ROT_", "JUMP", "POP_JUMP", "FOR_ITER", "RETURN", "YIELD")
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE", "RERAISE", "JUMP_FOR", "JUMP_BACK", "JUMP_ABS")
 _RECORDING = ("append", "add", "extend", "update")
 _OUTLINED = tuple(dis.opmap[op] for op in ("STORE_ATTR", "STORE_GLOBAL", "IMPORT_NAME"))
 _IMPORT_FLAGS = 2 if sys.version_info >= (3, 15) else 0  # bits of its argument
 _FIELD = re.compile(r"\.(\w+)(?=[^{}]*})")  # as in "{0.root}/{0.name}"
-_SAME_AS = {"LOAD_METHOD": "LOAD_ATTR", "LOAD_NAME": "LOAD_GLOBAL", "BINARY_SLICE": "BINARY_SUBSCR"}
+_SAME_AS = {
+    "LOAD_COMMON_CONSTANT": "LOAD_CONST",
+    "LOAD_METHOD": "LOAD_ATTR",
+    "LOAD_NAME": "LOAD_GLOBAL",
+    "BINARY_SLICE": "BINARY_SUBSCR",
+}
 
 
 class _Step(NamedTuple):
@@ -254,7 +258,7 @@ def _is_stored_into(steps: Sequence[_Step], place: int) -> bool:
 
 def _is_tested_for_none(after: Sequence[_Step]) -> bool:
     is_compared = after[0][:2] == ("LOAD_CONST", None) and after[1].op == "IS_OP"
-    return is_compared or after[0].op.endswith("_NONE")
+    return is_compared or after[0].op.endswith(("IF_NONE", "IF_NOT_NONE"))
 
 
 def _is_argument_of_len(steps: Sequence[_Step], place: int) -> bool:

@@ -117,8 +117,8 @@ def test_what_reads_wrote_is_gone_by_the_next_epoch():
 class Turning(Rows):
     def __getitem__(self, index):
         before, self.last = getattr(self, "last", (0, 0)), (index, random.random())
-        if self.logs and not hasattr(self, "is_set_up"):
-            self.is_set_up = True
+        if self.logs and not hasattr(self, "set_ups"):
+            self.set_ups = 1
             logging.getLogger("reads").addHandler(logging.StreamHandler())
         return *before, os.getpid()
 

@@ -35,11 +35,19 @@ def test_handles_and_a_librarys_notes_are_dropped(tmp_path):
     assert data.file is data.pid is None and not hasattr(data.library, "last")
 
 
+@pytest.mark.parametrize("were_tried", [False, True])
+def test_a_number_is_put_back_only_where_that_was_tried(were_tried):
+    point = point_of(data := Data())
+    data.count = -1
+    assert point.go_back(were_tried) == were_tried
+    assert data.count == (0 if were_tried else -1)
+
+
 @pytest.mark.parametrize(
     "write",
     [
         lambda data: setattr(data, "is_set_up", True),
-        lambda data: setattr(data, "count", -1),
+        lambda data: setattr(data, "count", [[1]]),
         lambda data: data.table.fill(1),
     ],
 )
