@@ -32,9 +32,8 @@ def tune_and_search(
     if not first.runs:
         return first
     note("autotune: starting the program again for the search. Its output is not shown.")
-    (name, run), *_ = first.runs.items()
     try:
-        found = search_program(command, options, space, budget, run, first.training_reports)
+        found = search_program(command, options, space, budget, first)
     except Interrupted as interrupt:
         return Outcome(-interrupt.number, {})
-    return Outcome(0, {**first.runs, name: found})
+    return Outcome(0, {**first.runs, next(iter(first.runs)): found})

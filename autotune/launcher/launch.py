@@ -19,6 +19,7 @@ class Outcome(NamedTuple):
     is_reported_elsewhere: bool = False  # ranks were measured, and rank 0 was not among them
     training_reports: Sequence[LoaderReport] = ()  # of each rank on this node
     signals: Sequence[int] = ()  # that were sent to the job
+    seconds: float = 0.0  # until it ended or was stopped
 
 
 def launch(command: Sequence[str], options: RunOptions, meanwhile: Callable[[], None]) -> Outcome:
@@ -26,11 +27,11 @@ def launch(command: Sequence[str], options: RunOptions, meanwhile: Callable[[], 
     with started(command, options, "hook") as program:
         meanwhile()
         code = _stop_once_settled(program) if options.is_disposable else program.process.wait()
-        reports = program.directory.reports()
-        runs = _named(reports, 0.0 if options.is_disposable else program.seconds)
+        reports, seconds = program.directory.reports(), program.seconds
+        runs = _named(reports, 0.0 if options.is_disposable else seconds)
         first = next((report.loader for report in reports if not report.own.rank), None)
         training = [report for report in reports if report.loader == first]
-        return Outcome(code, runs, bool(reports) and not runs, training, program.signals)
+        return Outcome(code, runs, bool(reports) and not runs, training, program.signals, seconds)
 
 
 def _is_settled(reports: list[LoaderReport]) -> bool:

@@ -11,8 +11,9 @@ from dataclasses import replace
 from autotune.diagnosis.conclusion import conclude
 from autotune.diagnosis.findings import Evidence
 from autotune.errors import TuneError
+from autotune.launcher.launch import Outcome
 from autotune.launcher.program_runner import ProgramRunner
-from autotune.live.run_directory import Checked, LoaderReport, RunOptions
+from autotune.live.run_directory import Checked, RunOptions
 from autotune.measure.read_profile import ReadProfile
 from autotune.report.progress import show_progress
 from autotune.schema.records import Run, Settings
@@ -32,10 +33,10 @@ def search_program(
     options: RunOptions,
     space: SearchSpace,
     budget: float,
-    first: Run,
-    reports: Sequence[LoaderReport],
+    tuned: Outcome,
 ) -> Run:
-    """`first` is the training loader's ordinary tuning, and `reports` are its ranks' reports."""
+    """`tuned` is the program's ordinary tuning."""
+    first, reports = next(iter(tuned.runs.values())), tuned.training_reports
     checked = next(report.checked for report in reports if not report.own.rank)
     _refuse_if_impossible(first, checked, len(reports))
     given, workload = checked.given, replace(first.workload, shortcuts=None)
@@ -52,7 +53,7 @@ def search_program(
 
     identities = frozenset(report.checked.identity for report in reports)
     options, began = replace(options, searched_loader=identities), time.monotonic()
-    patience = START_SECONDS + 2 * (first.program.seconds if first.program else 0.0)
+    patience = START_SECONDS + 2 * tuned.seconds
     with show_progress(True, lambda: budget - runner.remaining(), budget) as bar:
         runner = ProgramRunner(
             command, options, workload, permits, budget, patience, checked.leaves_a_trace, bar.add

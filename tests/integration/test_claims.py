@@ -145,14 +145,21 @@ SCRIPT = """
 
 
 @pytest.mark.programs
-def test_run_confirms_in_rounds_and_accounts_for_the_program(tmp_path):
+def test_a_disposable_run_confirms_in_rounds_and_claims_nothing_of_the_whole_program(tmp_path):
     write(tmp_path / "job.py", SCRIPT.format(epochs=999, loader="kit.slow_loader()"))
     cli("run", "--tune-only", "--record", "run.json", "job.py", cwd=tmp_path)
     run = load_run(tmp_path / "run.json")
     assert run.recommended.confirmed and run.comparison.rounds >= 3 and run.comparison.low > 1
-    assert run.program.seconds > run.program.loop_seconds > 0 < run.program.tuning_seconds
-    assert run.program_speedup
+    assert run.program.loop_seconds > 0 < run.program.tuning_seconds
+    assert run.program.seconds == 0 and run.program_speedup is None
     assert json.loads((tmp_path / "run.json").read_text())["basis"]["speedup"] == "measured"
+
+
+@pytest.mark.programs
+def test_a_run_to_the_end_accounts_for_the_whole_program(tmp_path):
+    run, done = recorded(tmp_path, SCRIPT.format(epochs=2, loader="kit.slow_loader()"))
+    assert run.program.seconds > run.program.loop_seconds > 0 < run.program.tuning_seconds
+    assert "The program ran for" in " ".join(done.stderr.split())
 
 
 @pytest.mark.programs

@@ -1,12 +1,17 @@
 """`autotune run --tune-only`, with knobs that would change a running training."""
 
 import sys
+from unittest.mock import Mock
 
 import pytest
 
 import autotune
+from autotune.cli.search import tune_and_search
+from autotune.launcher import program_search
+from autotune.live.run_directory import RunOptions
 from autotune.result import load_run
 from kit import cli, torchrun, write
+from search_spaces import SearchSpace
 
 pytestmark = pytest.mark.programs
 
@@ -46,6 +51,20 @@ def test_it_survives_running_out_of_memory_and_of_steps(tmp_path):
     assert {"out-of-memory", "learning-rate"} <= {finding.code for finding in run.findings}
     assert {trial.state for trial in run.trials} == {"ok", "out-of-memory"}
     assert (tmp_path / "starts").read_text().count("started") > 2
+
+
+def test_a_program_that_starts_slowly_is_waited_for_as_long_again(tmp_path, monkeypatch):
+    script = SCRIPT.format(step="pass", epochs=1, steps=10**9)
+    write(tmp_path / "job.py", "\n    import time; time.sleep(2)" + script)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        program_search, "ProgramRunner", runner := Mock(side_effect=InterruptedError)
+    )
+    options = RunOptions(None, None, is_disposable=True, space=SearchSpace(batch_size="auto"))
+    with pytest.raises(InterruptedError):
+        tune_and_search(["job.py"], options, 60, lambda: None)
+    patience = runner.call_args.args[5]
+    assert patience > program_search.START_SECONDS + 2 * 2
 
 
 def test_pinned_threads_and_persistence_reach_every_rank(tmp_path):
