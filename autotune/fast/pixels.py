@@ -29,6 +29,8 @@ class Unread:
     """Stands for an image's core. Pillow loads an image before it hands the core to C, and that
     look puts the real one in its place."""
 
+    readonly = 0  # Pillow asks this of every new image's core, which is no look at its pixels
+
     def __init__(self, image: Any, pixels: Pixels) -> None:
         self.pixels, self.mode, self.size = pixels, image.mode, image.size
         self._image, self._core = weakref.ref(image), None

@@ -130,7 +130,7 @@ def _stage(stage: Any) -> object:
 def _image(image: Any) -> object:
     if getattr(image, "tile", None):  # looking at its pixels would load them
         return image.mode, image.size, image.filename, image.tell()
-    return image.mode, image.size, image.getpalette(), image.tobytes(), image.info
+    return image.mode, image.size, image.getpalette(None), image.tobytes(), image.info
 
 
 def _hdf5(member: Any) -> object:

@@ -260,6 +260,15 @@ def test_threads_may_be_the_first_to_look(kept_small):
             assert set(pool.map(Image.Image.tobytes, copies)) == {before}
 
 
+def test_images_that_nothing_has_looked_at_compare_by_their_pixels(kept_small):
+    name, stage, _ = kept_small
+    with stage.opened(NO_READS):
+        one, same, other = (loaded(name).convert("RGB") for _ in range(3))
+        assert one == same
+        other.putpixel((0, 0), tuple(255 - value for value in one.getpixel((0, 0))))
+        assert loaded(name).convert("RGB") != other
+
+
 def test_the_loop_gets_real_images(kept_small):
     name, stage, before = kept_small
     [image] = stage.fetch(NO_READS, name, lambda name: [loaded(name)])

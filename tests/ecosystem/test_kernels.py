@@ -130,7 +130,7 @@ def test_a_stage_of_the_users_that_calls_the_functions(mode):
 
 
 def test_the_blends_are_proven_against_this_pillow():
-    assert colours.are_proven()
+    assert colours.proven_bias() is not None
 
 
 def test_a_hooked_stage_runs_as_written():

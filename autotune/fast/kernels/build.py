@@ -91,7 +91,7 @@ def _load(path: Path) -> ctypes.CDLL:
     library.widen.argtypes = [*source, _ADDRESS]
     library.look_up.argtypes = [*source, _INT, _ADDRESS, _INT, _ADDRESS, _INT]
     library.sum_of_grays.argtypes, library.sum_of_grays.restype = [_ADDRESS, _LONG], _LONG
-    library.blend.argtypes = [_ADDRESS, _ADDRESS, _LONG, _INT, ctypes.c_float]
+    library.blend.argtypes = [_ADDRESS, _ADDRESS, _LONG, _INT, ctypes.c_float, ctypes.c_float]
     library.turn_hue.argtypes = [_ADDRESS, _ADDRESS, _LONG, _INT]
     if system.has_avx2():
         library.affine.argtypes = [

@@ -18,27 +18,32 @@ BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)  # torchvision's numbers
 MAX_FACTOR = 1000  # far larger ones would overflow the kernel's integers
 _FACTORS = ("brightness_factor", "contrast_factor", "saturation_factor", "hue_factor")
 _PROOFS = (0.0, 0.1, 0.3, 0.6180339, 0.999, 1.0, 1.1, 1.3737, 2.5)
+_BIASES = (0.5, 0.0)  # Pillow rounds a blend from 13.1 on, and cuts it off before
 
 
-def _enhanced(array: np.ndarray, kind: int, factor: float) -> np.ndarray:
+def _enhanced(array: np.ndarray, kind: int, factor: float, bias: float | None) -> np.ndarray:
     array, library = np.ascontiguousarray(array), kernels()
     assert library
     result, count, level = np.empty_like(array), array.size // 4, -(kind == SATURATION)
     if kind == CONTRAST:
         level = int(library.sum_of_grays(array.ctypes.data, count) / count + 0.5)
-    library.blend(array.ctypes.data, result.ctypes.data, count, level, factor)
+    library.blend(array.ctypes.data, result.ctypes.data, count, level, factor, bias)
     return result
 
 
 @functools.cache
-def are_proven() -> bool:
+def proven_bias() -> float | None:
+    return next((bias for bias in _BIASES if _blends_as_pillow(bias)), None)
+
+
+def _blends_as_pillow(bias: float) -> bool:
     library = importlib.import_module("PIL.ImageEnhance")
     image = sys.modules["PIL.Image"].frombytes(
         "RGB", (67, 61), np.random.default_rng(0).bytes(2**14)
     )
     array, enhancers = pixels.array_of(image), (library.Brightness, library.Contrast, library.Color)
     return all(
-        _enhanced(array, kind, factor)[..., :3].tobytes() == one.enhance(factor).tobytes()
+        _enhanced(array, kind, factor, bias)[..., :3].tobytes() == one.enhance(factor).tobytes()
         for kind, one in enumerate(enhancer(image) for enhancer in enhancers)
         for factor in _PROOFS
     )
@@ -71,7 +76,7 @@ def _by_library(image: Any, factor: float) -> Any:
 
 def _is_usual(picture: Picture) -> bool:
     source = picture.source
-    return source.mode == "RGB" and "transparency" not in source.info and are_proven()
+    return source.mode == "RGB" and "transparency" not in source.info and proven_bias() is not None
 
 
 def _adjust(picture: Picture, kind: int, factor: float) -> None:
@@ -80,7 +85,7 @@ def _adjust(picture: Picture, kind: int, factor: float) -> None:
     elif kind == HUE:
         picture.become(_by_library(picture.image(), factor))
     else:
-        picture.array = _enhanced(picture.rows(), kind, factor)
+        picture.array = _enhanced(picture.rows(), kind, factor, proven_bias())
         picture.has_info &= kind == SATURATION  # the others blend with a new image
 
 

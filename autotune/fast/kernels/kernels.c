@@ -224,18 +224,19 @@ int64_t sum_of_grays(const uint32_t *pixels, int64_t count) {
     return sum;
 }
 
-static inline uint32_t blended(int32_t base, int32_t value, float factor) {
-    int32_t whole = (int32_t)((float)base + factor * (float)(value - base));
+static inline uint32_t blended(int32_t base, int32_t value, float factor, float bias) {
+    int32_t whole = (int32_t)((float)base + factor * (float)(value - base) + bias);
     return whole < 0 ? 0 : whole > 255 ? 255 : whole;
 }
 
 // Moves each colour away from `level` by that factor, or from its own gray if `level` is negative.
-void blend(const uint32_t *restrict from, uint32_t *restrict to, int64_t count, int level, float factor) {
+void blend(const uint32_t *restrict from, uint32_t *restrict to, int64_t count, int level, float factor,
+           float bias) {
     for (int64_t at = 0; at < count; at++) {
         uint32_t pixel = from[at];
         int32_t gray = gray_of(pixel), base = level < 0 ? gray : level;
-        to[at] = blended(base, pixel & 255, factor) | blended(base, pixel >> 8 & 255, factor) << 8 |
-                 blended(base, pixel >> 16 & 255, factor) << 16 | 0xff000000u;
+        to[at] = blended(base, pixel & 255, factor, bias) | blended(base, pixel >> 8 & 255, factor, bias) << 8 |
+                 blended(base, pixel >> 16 & 255, factor, bias) << 16 | 0xff000000u;
     }
 }
 
