@@ -84,3 +84,13 @@ def test_an_image_stays_undecoded_where_that_can_matter(kind, is_in_use):
     assert image.tile
     image.load()
     assert decode(b"".join(encode(image, is_in_use))).size == (64, 64)
+
+
+@pytest.mark.parametrize("transparency", [7, bytes(range(200))])
+def test_a_palette_keeps_its_transparency(transparency):
+    image = Image.frombytes("P", (16, 16), bytes(range(256)))
+    image.putpalette(bytes(range(256)) * 3)
+    image.save(file := io.BytesIO(), "PNG", transparency=transparency)
+    back = decode(b"".join(encode(Image.open(io.BytesIO(file.getvalue())), False)))
+    first, second = (one.convert("RGBA") for one in (back, Image.open(file)))
+    assert first.tobytes() == second.tobytes() and first.info == second.info
