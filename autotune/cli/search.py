@@ -33,7 +33,6 @@ def tune_and_search(
         return first
     note("autotune: starting the program again for the search. Its output is not shown.")
     try:
-        found = search_program(command, options, space, budget, first)
+        return Outcome(0, search_program(command, options, space, budget, first))
     except Interrupted as interrupt:
         return Outcome(-interrupt.number, {})
-    return Outcome(0, {**first.runs, next(iter(first.runs)): found})

@@ -34,9 +34,10 @@ def search_program(
     space: SearchSpace,
     budget: float,
     tuned: Outcome,
-) -> Run:
-    """`tuned` is the program's ordinary tuning."""
-    first, reports = next(iter(tuned.runs.values())), tuned.training_reports
+) -> dict[str, Run]:
+    """The runs of the ordinary tuning, with the search's in place of the training loader's."""
+    name, first = next(iter(tuned.runs.items()))
+    reports = tuned.training_reports
     checked = next(report.checked for report in reports if not report.own.rank)
     _refuse_if_impossible(first, checked, len(reports))
     given, workload = checked.given, replace(first.workload, shortcuts=None)
@@ -69,7 +70,7 @@ def search_program(
         epoch_hook=checked.epoch_hook,
         used_attributes=checked.used_attributes,
     )
-    return conclude(run, search.ranking, seen)
+    return {**tuned.runs, name: conclude(run, search.ranking, seen)}
 
 
 def _refuse_if_impossible(first: Run, checked: Checked, ranks_here: int) -> None:
