@@ -146,9 +146,8 @@ SCRIPT = """
 
 @pytest.mark.programs
 def test_a_disposable_run_confirms_in_rounds_and_claims_nothing_of_the_whole_program(tmp_path):
-    write(tmp_path / "job.py", SCRIPT.format(epochs=999, loader="kit.slow_loader()"))
-    cli("run", "--tune-only", "--record", "run.json", "job.py", cwd=tmp_path)
-    run = load_run(tmp_path / "run.json")
+    script = SCRIPT.format(epochs=999, loader="kit.slow_loader()")
+    run, _ = recorded(tmp_path, script, "--tune-only")
     assert run.recommended.confirmed and run.comparison.rounds >= 3 and run.comparison.low > 1
     assert run.program.loop_seconds > 0 < run.program.tuning_seconds
     assert run.program.seconds == 0 and run.program_speedup is None
@@ -159,6 +158,7 @@ def test_a_disposable_run_confirms_in_rounds_and_claims_nothing_of_the_whole_pro
 def test_a_run_to_the_end_accounts_for_the_whole_program(tmp_path):
     run, done = recorded(tmp_path, SCRIPT.format(epochs=2, loader="kit.slow_loader()"))
     assert run.program.seconds > run.program.loop_seconds > 0 < run.program.tuning_seconds
+    assert run.program_speedup
     assert "The program ran for" in " ".join(done.stderr.split())
 
 
