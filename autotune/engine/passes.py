@@ -39,7 +39,7 @@ class Passes:
     @property
     def restarts_workers(self) -> bool:
         """Although they were to be reused."""
-        return self._kept.has_given_up
+        return self._kept.are_of_no_use
 
     def open(
         self,

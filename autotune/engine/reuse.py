@@ -45,8 +45,14 @@ class KeptWorkers:
         # The collector would close their queues first, and then wait for workers that hear nothing.
         weakref.finalize(self, _stop_all, self._idle).atexit = False
         self._lock, self._strikes = threading.RLock(), 0
-        self.has_given_up = self._were_tried = False  # for the last pass
+        self._has_given_up = self._were_tried = False  # for the last pass
+        self._has_reused = self._has_refused = False  # in any pass
         _keepers.add(self)
+
+    @property
+    def are_of_no_use(self) -> bool:
+        """By what the passes have shown: a later verdict renews the tries, but not the facts."""
+        return self._has_given_up or (self._has_refused and not self._has_reused)
 
     def open(
         self,
@@ -60,28 +66,32 @@ class KeptWorkers:
             crew = self._idle.pop() if self._idle else None
         if were_tried and not self._were_tried:  # its workers may now put back more
             self._strikes = 0
-        self.has_given_up, self._were_tried = False, were_tried
+        self._has_given_up, self._were_tried = False, were_tried
         if crew and crew.can_serve(loader, stages):
-            self._strikes = 0
+            self._strikes, self._has_reused = 0, True
             crew.restart(loader)
             return ReusedPass(crew, self._put_back)
         if crew:
-            self._strikes += crew.has_same_settings(loader, stages)
+            if crew.has_same_settings(loader, stages):
+                self._strike()
             crew.stop()
         if (
             self._strikes >= STRIKES
             or not system.can_spare(DESCRIPTORS * loader.num_workers)
             or not (point := StartingPoint(loader, _users_init(loader))).memory
         ):
-            self.has_given_up = True
+            self._has_given_up = True
             return start(loader)
         return ReusedPass(_Crew(loader, stages, point, start, were_tried), self._put_back)
+
+    def _strike(self) -> None:
+        self._strikes, self._has_refused = self._strikes + 1, True
 
     def _put_back(self, crew: _Crew) -> None:
         if not crew.is_running():
             return
         if not crew.all_say_yes():  # to whether they have gone back to their start
-            self._strikes += 1
+            self._strike()
             return crew.stop()
         crew.hide()
         _stop_the_idle_as_it_ends(os.getpid())

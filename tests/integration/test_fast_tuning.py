@@ -145,8 +145,8 @@ def test_a_profiler_may_wrap_torchs_worker_loop(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("changes", [False, True])
-def test_the_report_says_that_workers_are_kept_only_where_they_are(changes, tmp_path):
+@pytest.mark.parametrize(("changes", "passes"), [(False, 6), (True, 2), (True, 6)])
+def test_the_report_says_that_workers_are_kept_only_where_they_are(changes, passes, tmp_path):
     script = f"""
         import time, torch
         class Data:
@@ -154,7 +154,7 @@ def test_the_report_says_that_workers_are_kept_only_where_they_are(changes, tmp_
             def __len__(self): return 40
             def __getitem__(self, index): return time.sleep(0.005) or index * self.scale
         loader = torch.utils.data.DataLoader(Data(), 2, num_workers=2)
-        for epoch in range(6):
+        for epoch in range({passes}):
             loader.dataset.scale += {changes}
             for batch in loader: time.sleep(0.002)
     """
