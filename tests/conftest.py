@@ -8,9 +8,11 @@ import pytest
 import quiet_machine
 import torch
 
+from autotune.live import head_start
 from autotune.measure import estimate
 
-quiet_machine.install(estimate)
+quiet_machine.quiet_trials(estimate)
+quiet_machine.move_the_checks(head_start)
 
 # Many tests define their datasets in place. test_start_methods.py covers the other methods.
 multiprocessing.set_start_method("fork", force=True)

@@ -23,6 +23,11 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not system.FORKS, reason="it 
 NEVER_WAITS = replace(QUICK_LIVE, head_start=math.inf)
 
 
+@pytest.fixture(autouse=True)
+def checks_end_when_the_test_says(monkeypatch):
+    monkeypatch.delenv("CHECKS", raising=False)
+
+
 class Gated(Dataset):
     """In the workers of a check, which have a session of their own, reads wait for the gate."""
 

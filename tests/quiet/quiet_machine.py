@@ -5,14 +5,20 @@ what its reads and its step took by themselves, as in a pipeline that loses no t
 wins then depends on the test's own sleeps. `@pytest.mark.measured` keeps the real timings, for a
 test whose outcome a busy machine cannot turn. A test that depends on a device's queued work needs
 it, since the step here is the host's alone.
+
+No test may depend on how soon the background checks end. `CHECKS=first` or `CHECKS=last` in the
+environment shows those that do.
 """
 
 import os
+import time
 from dataclasses import replace
 from statistics import median
 
+LATE_SECONDS = 4.0
 
-def install(module):
+
+def quiet_trials(module):
     real = module.estimate
 
     def estimate(seen):
@@ -20,6 +26,30 @@ def install(module):
         return timing if os.environ.get("TIMINGS") == "measured" else quiet(timing, seen)
 
     module.estimate = estimate
+
+
+def wait_for_the_last_checks(module):
+    module.LAST_SECONDS = 120.0
+
+
+def move_the_checks(module):
+    real = module.HeadStart.has_verdict
+
+    def has_verdict(self, seconds=0.0):
+        when = os.environ.get("CHECKS")
+        left = vars(self).setdefault("due", time.monotonic() + LATE_SECONDS) - time.monotonic()
+        if when == "last" and seconds < left:
+            return False
+        return real(self, max(seconds, left) if when == "first" else seconds)
+
+    module.HeadStart.has_verdict = has_verdict
+
+
+CHANGES = {
+    "autotune.measure.estimate": quiet_trials,
+    "autotune.live.tuners": wait_for_the_last_checks,
+    "autotune.live.head_start": move_the_checks,
+}
 
 
 def quiet(timing, seen):

@@ -4,19 +4,19 @@ import importlib.machinery
 import os
 import sys
 
+import quiet_machine
+
 
 class AfterImport:
     def find_spec(self, name, path, target=None):
-        if name != "autotune.measure.estimate" or os.environ.get("TIMINGS") == "measured":
+        if name not in quiet_machine.CHANGES or os.environ.get("TIMINGS") == "measured":
             return None
         spec = importlib.machinery.PathFinder.find_spec(name, path)
         execute = spec.loader.exec_module
 
         def execute_and_wrap(module):
             execute(module)
-            import quiet_machine
-
-            quiet_machine.install(module)
+            quiet_machine.CHANGES[name](module)
 
         spec.loader.exec_module = execute_and_wrap
         return spec
