@@ -81,6 +81,12 @@ class LiveChecks:
         per_sample = per_sample or sum(part.seconds for part in self.profile.reads.parts)
         return per_sample * timing.samples_per_batch if timing else 0.0
 
+    @property
+    def new_workers_cpu(self) -> float:
+        """Of an early batch in the probe's stock worker. 0 if unknown."""
+        timing = self.probe.timing if self.probe else None
+        return min((cpu for cpu, _ in timing.reads), default=0.0) if timing else 0.0
+
     def without_lock_waits(self, trial: Trial, cores: float) -> Trial:
         """Where the job fills its cores, a worker that sleeps for longer than the probe's did waits
         for a lock whose holder has no core. More workers would not hide that."""

@@ -123,9 +123,8 @@ def _yours(tuner: LiveTuner, predictor: Predictor, best: PooledResult) -> Pooled
     if given.num_workers and any(best.settings.read_knobs):
         # An earlier trial may have shared its cores with the checks, or have filled a cache.
         latest = [trial for trial in predictor.trials if trial.timing is timing]
-        speed = max(
-            one.likely_speed(given) for one in (predictor, choices.ranking(tuner, latest).predictor)
-        )
+        models = predictor, choices.ranking(tuner, latest).predictor
+        speed = max(one.likely_speed(given, tuner.checks.new_workers_cpu) for one in models)
         waiting = max(0.0, 1 - timing.step_pace * speed / timing.samples_per_batch)
         return PooledResult(given, speed, SUMMED_ERROR, waiting, memory, 1, replayed=True)
     if given.num_workers or not inline:

@@ -17,6 +17,8 @@ _CAPPED = 0.1  # a fall that suggests a cap on the speed, such as the storage's
 _CAP_EASING = 0.3  # the power of the worker count by which such a cap is hoped to ease
 _LATE = 2.5  # the power by which a loss between two trials is hoped to set in late
 _SET_UP_SECONDS = 0.1  # of any trial
+_NEW_BATCHES = 2  # of a worker, which touch memory for the first time
+_NEW_EXTRA = 1.0  # times a usual read, at most: a timed batch may also have been a rare one
 _EPOCHS = 10  # that a training is taken to have
 _LIMIT_STATES = ("memory", "shared-memory", "open-files")
 
@@ -75,18 +77,21 @@ class Predictor:
         per_batch = timing.samples_per_batch * settings.size / known.size
         return self.workload.samples or batches * per_batch
 
-    def likely_speed(self, settings: Settings) -> float:
-        """For a report. The model only hopes that workers start quickly, so that they get tried."""
-        (speed,), workload = self.modelled([settings]), self.workload
-        if settings.keeps_workers or not settings.num_workers:
+    def likely_speed(self, settings: Settings, new_cpu: float = 0.0) -> float:
+        """For a report. The model only hopes that workers start quickly, so that they get tried.
+        `new_cpu` is what a batch took a worker that had just started."""
+        (speed,), workload, cores = self.modelled([settings]), self.workload, self.limits.cores
+        if settings.keeps_workers or not (workers := settings.num_workers):
             return speed
+        costs, samples = self.costs(settings), self._epoch_samples(settings)
         # To end a process costs about what its fork did.
-        each = (
-            workload.fork_cpu + (workload.worker_start_cpu + workload.fork_cpu) / self.limits.cores
-        )
-        hoped = startup_at(self.costs(settings), settings.num_workers)
-        samples = self._epoch_samples(settings)
-        return samples / (samples / speed + max(0.0, settings.num_workers * each - hoped))
+        each = workload.fork_cpu + (workload.worker_start_cpu + workload.fork_cpu) / cores
+        seconds = samples / speed + max(0.0, workers * each - startup_at(costs, workers))
+        batches = workload.epoch_batches(settings.batch_size) or NOMINAL_BATCHES
+        usual = fmean(cpu for cpu, _ in costs.reads)
+        extra = min(max(0.0, new_cpu - usual), _NEW_EXTRA * usual)
+        reading = batches * usual + min(batches, _NEW_BATCHES * workers) * extra
+        return samples / max(seconds, reading / min(workers, cores) + workers * each)
 
     def after_filling(self, settings: Settings) -> float:
         """What is left of a later epoch's speed over a whole training, whose first is slower."""

@@ -60,3 +60,16 @@ def test_the_estimate_of_many_workers_pays_for_their_forks_in_each_epoch():
     assert 80 / predictor.likely_speed(many) == pytest.approx(16 * 0.035, abs=0.05)
     kept = many.change(persistent_workers=True)
     assert [predictor.likely_speed(kept)] == predictor.modelled([kept])
+
+
+@pytest.mark.parametrize(
+    ("batches", "new_cpu", "extra"),
+    [(40, 0.12, 32 * 0.04), (40, 9.0, 32 * 0.08), (20, 0.12, 20 * 0.04), (40, 0.01, 0.0)],
+)
+def test_the_estimate_of_new_workers_pays_for_their_first_batches(batches, new_cpu, extra):
+    many, limits = GIVEN.change(num_workers=16), replace(LIVE.limits, cores=2)
+    workload = Workload(8 * batches, batches)
+    predictor = Predictor([trial(GIVEN, 100)], [GIVEN], many, workload, limits)
+    usual, seconds = (8 * batches / predictor.likely_speed(many, cpu) for cpu in (0.0, new_cpu))
+    assert seconds == pytest.approx(max(usual, (batches * 0.08 + extra) / 2))
+    assert (seconds > usual) == (extra > 0)
