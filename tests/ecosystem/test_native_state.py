@@ -13,6 +13,7 @@ import sentencepiece
 import soundfile
 import torch
 from fast_kit import HALF, Data, as_stock, decode
+from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.data import DataLoader, get_worker_info
 
@@ -56,6 +57,17 @@ def test_a_file_that_is_read_through_c_changes(ending, tmp_path):
 
     make = lambda: Data(read=lambda index: decode(float(load(paths[index]))))  # noqa: E731
     assert as_stock(make, between, count=4, shuffle=False).hit_share > 0.7
+
+
+def test_a_palette_whose_alpha_alone_changes():
+    image = Image.new("P", (2, 2))
+
+    def between(epoch, dataset):
+        image.putpalette([9, 9, 9, epoch // 2], "RGBA")
+
+    make = lambda: Data(read=lambda index: decode(index + image.getpalette(None)[3]))  # noqa: E731
+    between(0, None)
+    assert as_stock(make, between, count=4).hit_share == HALF
 
 
 def test_a_tokenizer_that_is_told_a_new_length():
