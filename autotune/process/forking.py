@@ -2,11 +2,13 @@
 
 import gc
 import os
+import re
 import signal
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import cast
 
 from autotune.platform import procfs, system
 from autotune.process.isolation import handled_signals
@@ -14,6 +16,7 @@ from autotune.process.isolation import handled_signals
 # Unless this is set, Hugging Face's tokenizers warn in every fork that they lose their threads.
 TOKENIZERS = "TOKENIZERS_PARALLELISM"
 SILENCED = "AUTOTUNE_SET_TOKENIZERS_PARALLELISM"
+_NO_WORD_OF_THREADS = ("ignore", re.compile(r".*\bfork", re.IGNORECASE), Warning, None, 0)
 
 
 @contextmanager
@@ -23,14 +26,17 @@ def quiet_fork() -> Iterator[set[int]]:
     parent, collects = os.getpid(), gc.isenabled()
     silences = "tokenizers" in sys.modules and TOKENIZERS not in os.environ
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, handled_signals())
+    # Through the module's functions, a change of filters shows each once-only warning again.
+    filters = cast(list[object], warnings.filters)
+    filters.insert(0, _NO_WORD_OF_THREADS)
     try:
         gc.disable()
         if silences:
             os.environ.update({TOKENIZERS: "false", SILENCED: "1"})
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r".*\bfork")  # with threads
-            yield set(mask)
+        yield set(mask)
     finally:
+        with suppress(ValueError):  # another thread has reset them
+            filters.remove(_NO_WORD_OF_THREADS)
         if os.getpid() == parent:
             if silences:
                 del os.environ[TOKENIZERS], os.environ[SILENCED]

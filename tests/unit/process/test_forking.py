@@ -1,0 +1,15 @@
+import warnings
+
+from autotune.process.forking import quiet_fork
+
+
+def test_a_fork_neither_warns_of_threads_nor_repeats_the_programs_warnings():
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter("default")
+        filters = list(warnings.filters)
+        for _ in range(3):
+            warnings.warn("once only", stacklevel=1)
+            with quiet_fork():
+                warnings.warn("use of fork() may lead to deadlocks", DeprecationWarning, 1)
+        assert warnings.filters == filters
+    assert [str(warning.message) for warning in shown] == ["once only"]
