@@ -19,6 +19,7 @@ _USES = {"connection": "a connection", "pipe": "a pipe", "log": "a pipe"}
 
 
 def listed(paths: Sequence[str]) -> str:
+    paths = list(dict.fromkeys(paths))
     return ", ".join(paths[:4]) + (f" and {len(paths) - 4} more" if len(paths) > 4 else "")
 
 

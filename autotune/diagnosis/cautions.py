@@ -192,7 +192,8 @@ def about_certainty(run: Run) -> Iterator[Finding]:
         if run.step == "live":
             remedy = "Let the program run for longer, or use `autotune run --tune-only`,"
             doubt = "of your own settings could confirm the gain"
-            if run.workload.shortcuts and run.workload.shortcuts.is_filling:
+            found = run.workload.shortcuts
+            if found and found.is_filling and best.settings.caches:
                 remedy = "Let the program run past the epoch that fills the cache,"
         if best.settings == run.given:
             doubt = "could show whether other settings are faster"

@@ -45,6 +45,7 @@ def conclude(run: Run, ranking: Ranking, evidence: Evidence) -> Run:
     timing = predictor.timings[chosen][-1]
     # The profile is of stock reads, and does not divide these.
     is_profiled = not (chosen.caches or chosen.batched_reads or chosen.fast_transforms)
+    is_profiled &= "call_cache" not in run.also_on
     profile = evidence.reads.parts if is_profiled else ()
     is_watched = timing.reads or run.step != "live"  # else nobody has timed the loader's workers
     parts = account(predictor.timings[chosen], profile, evidence.copy_seconds) if is_watched else []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch.utils.data import DataLoader, IterDataPipe
@@ -15,6 +16,7 @@ from autotune.loaders import torch_internals
 from autotune.loaders.patches import item_slot, patched, to
 from autotune.machine.limits import read_limits
 from autotune.platform import procfs, system
+from autotune.platform.per_process import PerProcess
 from autotune.platform.signal_errors import suppress
 from autotune.schema.records import Settings
 
@@ -26,12 +28,17 @@ def can_share_slots() -> bool:
     return procfs.is_open_to_this_user() and not system.limits_addresses()
 
 
+@dataclass
+class _Lasting:
+    workers: KeptWorkers = field(default_factory=KeptWorkers)
+    pool: SlotPool | None = None
+
+
 class Passes:
     """What outlives a pass over one loader: its slots, and its idle workers."""
 
     def __init__(self, most_bytes: int | None = None) -> None:
-        self._most_bytes, self._kept = most_bytes, KeptWorkers()
-        self._pool: SlotPool | None = None
+        self._most_bytes, self._lasting = most_bytes, PerProcess(_Lasting)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Passes, (self._most_bytes,)
@@ -39,7 +46,7 @@ class Passes:
     @property
     def restarts_workers(self) -> bool:
         """Although they were to be reused."""
-        return self._kept.are_of_no_use
+        return self._lasting.here().workers.are_of_no_use
 
     def open(
         self,
@@ -61,23 +68,24 @@ class Passes:
         init = with_stages(loader.worker_init_fn, *stages)
         with patched([to(item_slot(vars(loader), "worker_init_fn"), init)]):
             if settings.reuse_workers and _can_be_reused(loader):
-                return self._kept.open(
+                return self._lasting.here().workers.open(
                     loader, init.stages, lambda own: self._start(own, settings, make), were_tried
                 )
             return self._start(loader, settings, make)
 
     def _start(self, loader: DataLoader, settings: Settings, make: MakeIterator) -> Iterator[Any]:
         sending: Stage = PipeSending()
+        lasting = self._lasting.here()
         if settings.shared_slots and can_share_slots():
             with suppress(OSError):
                 most = self._most_bytes or int(POOL_SHARE * read_limits().memory)
-                self._most_bytes, self._pool = most, self._pool or SlotPool(most)
-                sending = self._pool.stage(loader.num_workers, loader.prefetch_factor or 2)
+                self._most_bytes, lasting.pool = most, lasting.pool or SlotPool(most)
+                sending = lasting.pool.stage(loader.num_workers, loader.prefetch_factor or 2)
         init: WorkerStart = with_stages(loader.worker_init_fn, sending)
         with patched([to(item_slot(vars(loader), "worker_init_fn"), init)]):
             iterator = make(loader)
-        if self._pool and isinstance(sending, SlotSending):
-            self._pool.lend(sending, iterator)
+        if lasting.pool and isinstance(sending, SlotSending):
+            lasting.pool.lend(sending, iterator)
         return iterator
 
 

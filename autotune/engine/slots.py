@@ -110,9 +110,10 @@ class SlotPool:
         weakref.finalize(whole, _release, self.name, slot, token).atexit = False
         # A loop that keeps a part of each batch would hold ever more whole ones.
         keeps_parts = len(self._retired) > SPARE * len(self._loans) + len(self._files)
+        copies = keeps_parts or os.getpid() != self._pid  # the owner cannot see what a fork holds
 
         def storage_at(start: int, length: int) -> torch.UntypedStorage:
-            make = storage_from if keeps_parts or length <= SMALL_PART else storage_over
+            make = storage_from if copies or length <= SMALL_PART else storage_over
             return make(whole[start : start + length])
 
         return unpack(memory[skeleton[0] : sum(skeleton)], storage_at)

@@ -20,6 +20,7 @@ from autotune.live.tuner import LiveTuner
 from autotune.loaders.describe import is_shuffled, length_of
 from autotune.loaders.rebuild import PLAIN_CLASS, settings_of
 from autotune.loaders.torch_internals import hook_all_iterators, is_intercepted
+from autotune.platform.per_process import PerProcess
 from autotune.process.failures import failure_of
 from autotune.report.log import log_to_stderr
 from autotune.search.policy import SearchPolicy
@@ -28,9 +29,16 @@ log = logging.getLogger(__name__)
 
 MOST_ALIKE = 8  # loaders from one line that run side by side, each with a tuner of its own
 import_seconds = 0.0  # set by sitecustomize: part of what tuning costs the program
-_tuners: dict[str, LiveTuner] = {}
-_first_loaders: dict[str, object] = {}  # what each was made of
-_by_place: dict[object, list[LiveTuner]] = defaultdict(list)
+
+
+class _Known:
+    def __init__(self) -> None:
+        self.tuners: dict[str, LiveTuner] = {}
+        self.first_loaders: dict[str, object] = {}  # what each was made of
+        self.by_place: dict[object, list[LiveTuner]] = defaultdict(list)
+
+
+_known = PerProcess(_Known)
 
 
 @functools.cache
@@ -76,33 +84,32 @@ def _tuner_if_any(loader: DataLoader) -> LiveTuner | None:
 
 def _tuner_for(loader: DataLoader) -> LiveTuner:
     """A loader that is built anew each epoch keeps its tuner."""
-    identity = identity_of(loader)
+    identity, known = identity_of(loader), _known.here()
+    tuners = known.tuners
     keys = [f"{identity}{number}" for number in range(MOST_ALIKE)]
-    keys.sort(key=lambda k: not (k in _tuners and _tuners[k].rebuilds.is_the_last(loader)))
-    is_free = (
-        k for k in keys if k not in _tuners or not _tuners[k].rebuilds.is_busy_without(loader)
-    )
+    keys.sort(key=lambda k: not (k in tuners and tuners[k].rebuilds.is_the_last(loader)))
+    is_free = (k for k in keys if k not in tuners or not tuners[k].rebuilds.is_busy_without(loader))
     key = next(is_free, keys[0])
-    if key not in _tuners and (twin := _tuner_of_a_twin(loader)):
-        _tuners[key] = twin
-    if key not in _tuners:
+    if key not in tuners and (twin := _tuner_of_a_twin(loader)):
+        tuners[key] = twin
+    if key not in tuners:
         log.debug(
             "found a loader of %s, built at %s", type(loader.dataset).__name__, site_of(loader)
         )
         policy = SearchPolicy(confirm_cost=math.inf) if _options().is_disposable else SearchPolicy()
-        _tuners[key] = configured.tuner_for(loader) or LiveTuner(
+        tuners[key] = configured.tuner_for(loader) or LiveTuner(
             None, _options().memory_limit, policy, space=_options().space, exact=_options().exact
         )
-        _tuners[key].time.own_seconds = import_seconds if len(_tuners) == 1 else 0.0
-        _first_loaders[key] = _makings(loader)
+        tuners[key].time.own_seconds = import_seconds if len(tuners) == 1 else 0.0
+        known.first_loaders[key] = _makings(loader)
         _release_earlier(place := place_of(loader))
-        _by_place[place].append(_tuners[key])
-    return _tuners[key]
+        known.by_place[place].append(tuners[key])
+    return tuners[key]
 
 
 def _release_earlier(place: object) -> None:
     """As in a sweep over batch sizes, each of which gets a tuner."""
-    for tuner in _by_place[place]:
+    for tuner in _known.here().by_place[place]:
         if tuner.rebuilds.is_dropped:
             tuner.release()
 
@@ -116,8 +123,8 @@ def _tuner_of_a_twin(loader: DataLoader) -> LiveTuner | None:
     """Another line may build the same loader again, as for a last evaluation."""
     if _options().configs or is_shuffled(loader):
         return None
-    own = _makings(loader)
-    twins = (_tuners[key] for key, other in _first_loaders.items() if other == own)
+    own, known = _makings(loader), _known.here()
+    twins = (known.tuners[key] for key, other in known.first_loaders.items() if other == own)
     return next((twin for twin in twins if not twin.rebuilds.is_busy_without(loader)), None)
 
 

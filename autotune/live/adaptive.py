@@ -7,12 +7,14 @@ from typing import TypeVar
 from torch.utils.data import DataLoader
 
 from autotune.cache import entry_in
+from autotune.engine.passes import MakeIterator
 from autotune.live.dispatch import iterate
 from autotune.live.space import live_space
 from autotune.live.tuner import LiveTuner
 from autotune.loaders.accelerate import PASS_ON, pass_knobs_through_accelerate
 from autotune.loaders.rebuild import inner_loader, rebuild, settings_of
 from autotune.loaders.torch_internals import attributes_without_iterator, subclass_with_iterators
+from autotune.platform.per_process import PerProcess
 from autotune.schema.arguments import parse_memory_limit, parse_space, parse_switch
 from autotune.schema.files import PathLike
 from autotune.search.policy import DEFAULT_POLICY, SearchPolicy
@@ -67,17 +69,22 @@ def _make_adaptive(
 ) -> DataLoader:
     return _give_tuner(
         loader,
-        LiveTuner(cache, memory_limit, policy, space=space, exact=exact),
+        PerProcess(partial(LiveTuner, cache, memory_limit, policy, space=space, exact=exact)),
         (cache, memory_limit, space, exact),
     )
 
 
-def _give_tuner(loader: DataLoader, tuner: LiveTuner, options: tuple[object, ...]) -> DataLoader:
+def _give_tuner(
+    loader: DataLoader, tuner: PerProcess[LiveTuner], options: tuple[object, ...]
+) -> DataLoader:
     """The tuner lives on a class of its own, so that a framework's rebuilt loader keeps it."""
     base = getattr(type(loader), "_autotune_base", type(loader))
 
     def __iter__(self: DataLoader) -> Iterator[object]:
-        return iterate(self, tuner, base.__iter__, base.__iter__ is not DataLoader.__iter__)
+        return iterate(self, tuner.here(), base.__iter__, base.__iter__ is not DataLoader.__iter__)
+
+    def open_untuned(self: DataLoader, make: MakeIterator) -> Iterator[object]:
+        return tuner.here().open_untuned(self, make)
 
     def __reduce_ex__(self: DataLoader, protocol: int) -> tuple[object, ...]:
         return (
@@ -90,7 +97,7 @@ def _give_tuner(loader: DataLoader, tuner: LiveTuner, options: tuple[object, ...
     members[PASS_ON] = partial(_give_tuner, tuner=tuner, options=options)
     pass_knobs_through_accelerate()
     loader.__class__ = subclass_with_iterators(
-        base, tuner.open_untuned, {**members, "_autotune_tuner": tuner}
+        base, open_untuned, {**members, "_autotune_tuner": tuner}
     )
     return loader
 

@@ -42,8 +42,10 @@ def iterate(
     if torch_internals.is_intercepted(loader) or get_worker_info():
         return plain(loader)
     if isinstance(kept := torch_internals.persistent_iterator(loader), Epochs):
-        kept.restart(loader)
-        return kept
+        if not kept.is_inherited:
+            kept.restart(loader)
+            return kept
+        torch_internals.set_persistent_iterator(loader, None)  # its workers serve the parent
     try:
         why_untuned = why_untunable(loader, is_custom)
         if why_untuned == UNTIL_AN_EPOCH_ENDS:

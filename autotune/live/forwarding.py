@@ -20,8 +20,12 @@ class Forwarding(Iterator[object]):
     def __init__(self, tuner: LiveTuner) -> None:
         self._tuner, self._pid = tuner, os.getpid()
 
+    @property
+    def is_inherited(self) -> bool:
+        return self._pid != os.getpid()
+
     def __next__(self) -> object:
-        if self._pid != os.getpid():
+        if self.is_inherited:
             return self._next_in_a_fork()
         tuner = self._tuner
         began = tuner.clock.now()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import median
+from statistics import fmean, median
 from typing import NamedTuple
 
 from autotune.live.program_time import Stretch
@@ -89,4 +89,8 @@ def with_steps_of(epochs: Sequence[TimedEpoch], trial: Trial) -> Trial:
     step = median((s.seconds - s.waited - own) / s.batches for s, *_, own in epochs)
     step = max(step, LEAST_STEP)
     timing = replace(timing, step=step, step_cpu=min(step, timing.step_cpu), other_loaders=others)
+    if timing.reads and not trial.settings.num_workers:  # the trial may have filled a cache
+        wait = median(epoch.stretch.waited / epoch.stretch.batches for epoch in epochs)
+        scale = wait / max(LEAST_STEP, fmean(map(sum, timing.reads)))
+        timing = replace(timing, reads=tuple((c * scale, b * scale) for c, b in timing.reads))
     return replace(trial, timing=timing)

@@ -266,10 +266,11 @@ def hide_workers(iterator: Any) -> Callable[[], None]:
     workers, were_watched, key = workers_of(iterator), iterator._worker_pids_set, id(iterator)
     own = weakref.ref(iterator)
     ignore_worker_deaths(iterator)
-    vars(process)["_children"].difference_update(workers)
+    listed = vars(process)["_children"].intersection(workers)  # which added workers never are
+    vars(process)["_children"].difference_update(listed)
 
     def show() -> None:
-        vars(process)["_children"].update(workers)
+        vars(process)["_children"].update(listed)
         if were_watched:
             signal_handling._set_worker_pids(key, tuple(one.pid or 0 for one in workers))
             vars(own())["_worker_pids_set"] = True

@@ -49,3 +49,11 @@ def test_whole_epochs_tell_the_wait_for_another_loader_from_the_step():
     epoch = TimedEpoch(Stretch(1.0, 0.1, 10), 100, TWO, 0, other_loaders=0.7)
     timing = with_steps_of([epoch], Trial(TWO, "live", 1.0, "real", TRIAL)).timing
     assert (timing.step, timing.other_loaders) == pytest.approx((0.02, 0.07))
+
+
+@pytest.mark.parametrize(("settings", "seconds"), [(Settings(), 0.01), (TWO, 0.05)])
+def test_with_no_workers_whole_epochs_say_what_loading_takes(settings, seconds):
+    epoch = TimedEpoch(Stretch(1.0, 0.1, 10), 100, settings, 0)
+    trial = Trial(settings, "live", 1.0, "real", replace(TRIAL, reads=((0.04, 0.01),)))
+    [read] = with_steps_of([epoch], trial).timing.reads
+    assert read == pytest.approx((0.8 * seconds, 0.2 * seconds))
