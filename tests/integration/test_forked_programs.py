@@ -44,7 +44,6 @@ SCRIPT = """
     evaluate(meanwhile=read_all)
 """
 ADAPTIVE = "import autotune; loader = autotune.adaptive(loader, space='fast')"
-APPLIED = "import autotune; loader = autotune.LoaderConfig(shared_slots=True).apply(loader)"
 
 
 @pytest.mark.parametrize(
@@ -55,9 +54,8 @@ APPLIED = "import autotune; loader = autotune.LoaderConfig(shared_slots=True).ap
         ("", "num_workers=0", "fork_and_exit"),
         (ADAPTIVE, "num_workers=0", "evaluate"),
         (ADAPTIVE, "num_workers=2, persistent_workers=True", "evaluate"),
-        (APPLIED, "num_workers=2", "evaluate"),
     ],
-    ids=["run", "run with workers", "exit", "adaptive", "persistent", "applied"],
+    ids=["run", "run with workers", "exit", "adaptive", "persistent"],
 )
 def test_both_sides_of_a_fork_get_every_sample(tmp_path, wrap, options, midway):
     script = write(tmp_path / "train.py", SCRIPT.format(wrap=wrap, options=options, midway=midway))

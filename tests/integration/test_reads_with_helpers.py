@@ -56,4 +56,5 @@ def test_slots_and_idle_workers_leave_the_program_its_descriptors(unused, holds_
     loader, passes = DataLoader(Rows(64, int), 2, num_workers=4), Passes(2**28)
     batches = list(passes.open(loader, Settings(shared_slots=True, reuse_workers=True), [], iter))
     assert torch.cat(batches).tolist() == list(range(64))
-    assert bool(passes._kept._idle) == bool(passes._pool._files) == holds_some
+    lasting = passes._lasting.here()
+    assert bool(lasting.workers._idle) == bool(lasting.pool._files) == holds_some

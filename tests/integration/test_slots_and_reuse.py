@@ -331,6 +331,25 @@ def test_a_pass_outlives_its_loader(config):
     assert len(list(batches)) == 2
 
 
+def test_a_forks_batch_outlasts_a_pass_of_its_parent():
+    def hold_a_batch():
+        torch.set_num_threads(1)
+        batch = next(iter(loader))
+        turn.wait(60), turn.wait(60)
+        assert batch[0][:, 0].tolist() == [0, 1]
+
+    fork = multiprocessing.get_context("fork")
+    loader = LoaderConfig(shared_slots=True).apply(DataLoader(Rows(16, large), 2, num_workers=1))
+    turn = fork.Barrier(2)
+    assert sum(1 for _ in loader) == 8
+    (child := fork.Process(target=hold_a_batch)).start()
+    turn.wait(60)
+    assert sum(1 for _ in loader) == 8
+    turn.wait(60)
+    child.join()
+    assert child.exitcode == 0
+
+
 def test_idle_workers_end_with_a_forked_rank():
     def train():
         torch.set_num_threads(1)
