@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +16,7 @@ from autotune.engine.slots import SlotPool, SlotSending
 from autotune.engine.stages import Stage, WorkerStart, staged_here, with_stages
 from autotune.loaders import torch_internals
 from autotune.loaders.patches import item_slot, patched, to
+from autotune.loaders.rebuild import stock_copy
 from autotune.machine.limits import read_limits
 from autotune.platform import procfs, system
 from autotune.platform.per_process import PerProcess
@@ -21,7 +24,10 @@ from autotune.platform.signal_errors import suppress
 from autotune.schema.records import Settings
 
 POOL_SHARE = 0.5  # of the memory, where no forecast has held the queue to a limit
+TURN_SECONDS = 2.0  # at most: the start that is under way may have a sampler that waits for ours
 MakeIterator = Callable[[DataLoader], Iterator[Any]]
+
+_turn = PerProcess(threading.RLock)
 
 
 def can_share_slots() -> bool:
@@ -32,6 +38,7 @@ def can_share_slots() -> bool:
 class _Lasting:
     workers: KeptWorkers = field(default_factory=KeptWorkers)
     pool: SlotPool | None = None
+    opening: threading.RLock = field(default_factory=threading.RLock)  # or two get the same slots
 
 
 class Passes:
@@ -65,11 +72,16 @@ class Passes:
                 if stages and torch_internals.is_torchs(iterator)
                 else iterator
             )
-        init = with_stages(loader.worker_init_fn, *stages)
-        with patched([to(item_slot(vars(loader), "worker_init_fn"), init)]):
+        if torch_internals.has_stock_iterator(loader):
+            loader = stock_copy(loader)  # another thread must not find these stages in the user's
+        lasting, slot = self._lasting.here(), item_slot(vars(loader), "worker_init_fn")
+        with lasting.opening, patched([to(slot, with_stages(slot.get(), *stages))]):
             if settings.reuse_workers and _can_be_reused(loader):
-                return self._lasting.here().workers.open(
-                    loader, init.stages, lambda own: self._start(own, settings, make), were_tried
+                return lasting.workers.open(
+                    loader,
+                    slot.get().stages,
+                    lambda own: self._start(own, settings, make),
+                    were_tried,
                 )
             return self._start(loader, settings, make)
 
@@ -82,11 +94,23 @@ class Passes:
                 self._most_bytes, lasting.pool = most, lasting.pool or SlotPool(most)
                 sending = lasting.pool.stage(loader.num_workers, loader.prefetch_factor or 2)
         init: WorkerStart = with_stages(loader.worker_init_fn, sending)
-        with patched([to(item_slot(vars(loader), "worker_init_fn"), init)]):
+        with _in_turn(), patched([to(item_slot(vars(loader), "worker_init_fn"), init)]):
             iterator = make(loader)
         if lasting.pool and isinstance(sending, SlotSending):
             lasting.pool.lend(sending, iterator)
         return iterator
+
+
+@contextmanager
+def _in_turn() -> Iterator[None]:
+    """Workers that two threads fork at once hold each other's pipes, which delays their ends."""
+    turn = _turn.here()
+    is_held = turn.acquire(timeout=TURN_SECONDS)
+    try:
+        yield
+    finally:
+        if is_held:
+            turn.release()
 
 
 def _can_be_reused(loader: DataLoader) -> bool:

@@ -20,9 +20,11 @@ from autotune.engine.restarting import Restarting
 from autotune.engine.stages import Stage, WorkerStart, with_stages
 from autotune.engine.starting_point import SAVED_SECONDS, StartingPoint
 from autotune.loaders import torch_internals
+from autotune.loaders.patches import attribute_slot, wrap_for_good
 from autotune.loaders.rebuild import stock_copy
 from autotune.platform import system
 from autotune.platform.signal_errors import suppress
+from autotune.process.workers import worker_pids
 from autotune.state.snapshot import CHECK_SHARE
 from autotune.state.values import are_equal
 
@@ -117,8 +119,14 @@ def _stop_the_idle() -> None:
 
 @functools.cache
 def _stop_the_idle_as_it_ends(pid: int) -> None:
-    """A process that multiprocessing has forked runs no `atexit` function."""
+    """A process that multiprocessing has forked runs no `atexit` function, nor does `exec`."""
     multiprocessing.util.Finalize(None, _stop_the_idle, exitpriority=100)
+    wrap_for_good([attribute_slot(os, name) for name in ("execv", "execve")], _exec)
+
+
+def _exec(usual: Callable[..., object], *arguments: object, **named: object) -> object:
+    _stop_the_idle()
+    return usual(*arguments, **named)
 
 
 def _end_if_idle(reference: weakref.ref[KeptWorkers], crew: int) -> None:
@@ -182,9 +190,9 @@ class _Crew:
         return all(a is b or are_equal(a, b, CHECK_SHARE * SAVED_SECONDS) for a, b in pairs)
 
     def is_running(self) -> bool:
-        return os.getpid() == self._pid and torch_internals.has_workers(
-            self.iterator, all_alive=True
-        )
+        """A worker's own `is_alive` stays true once the program has reaped it."""
+        is_open = os.getpid() == self._pid and torch_internals.has_workers(self.iterator)
+        return is_open and all(map(system.is_running, worker_pids(self.iterator)))
 
     def hide(self) -> None:
         self._show = torch_internals.hide_workers(self.iterator)

@@ -12,7 +12,7 @@ import os
 import secrets
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +32,7 @@ from autotune.loaders import torch_internals
 from autotune.loaders.patches import calls_to, item_slot, patched
 from autotune.platform import allocator, files, layouts, system
 from autotune.platform.signal_errors import raise_if_from_a_handler, suppress
+from autotune.process.workers import worker_pids
 from autotune.schema.units import GIB
 from autotune.state.walk import Reads
 
@@ -63,6 +64,19 @@ def _held_by(pid: int, descriptor: int) -> _File:
     return _File(files.open_held_by(pid, descriptor))
 
 
+class _Loan(NamedTuple):
+    iterator: weakref.ref[Any]
+    pids: list[int]
+    stage: SlotSending
+
+    @property
+    def is_open(self) -> bool:
+        """Workers that another thread is ending may still be filling a slot."""
+        return torch_internals.has_workers(self.iterator()) or any(
+            map(system.is_running, self.pids)
+        )
+
+
 class SlotPool:
     """In the training process. All its slots together take at most `most_bytes`."""
 
@@ -72,14 +86,14 @@ class SlotPool:
         self._files: dict[int, _File] = {}
         self._held: dict[int, object] = {}  # by slot, a token for the batch that the program has
         self._retired: set[object] = set()  # the tokens of batches whose slots have other files
-        self._loans: list[tuple[weakref.ref[Any], SlotSending]] = []
+        self._loans: list[_Loan] = []
         _pools[self.name] = self
 
     def stage(self, workers: int, prefetch: int) -> SlotSending:
         """Call `lend` with the iterator whose workers get it. Raises OSError where descriptors
         are scarce."""
-        self._loans = [loan for loan in self._loans if torch_internals.has_workers(loan[0]())]
-        lent = {slot for _, stage in self._loans for lane in stage.lanes for slot in lane}
+        self._loans = [loan for loan in self._loans if loan.is_open]
+        lent = {slot for loan in self._loans for lane in loan.stage.lanes for slot in lane}
         count = workers * (prefetch + SPARE)
         slots = [slot for slot in range(min(MAX_SLOTS, count + len(lent))) if slot not in lent][
             :count
@@ -99,7 +113,7 @@ class SlotPool:
     def lend(self, stage: SlotSending, iterator: object) -> None:
         stage.own = {}  # the workers have them now
         vars(iterator)["slot_pool"] = self  # the program may drop the loader in mid-pass
-        self._loans.append((weakref.ref(iterator), stage))
+        self._loans.append(_Loan(weakref.ref(iterator), worker_pids(iterator), stage))
 
     def receive(self, slot: int, source: tuple[int, int, int], skeleton: Part) -> object:
         pid, descriptor, inode = source

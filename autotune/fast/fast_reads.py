@@ -253,6 +253,8 @@ class FastReads:
         found, store = self.found, self.store if settings.sample_cache else None
         if not found or not (store or found.threads or found.can_batch):
             return None
+        if loader.dataset is not self._dataset and not self.is_frozen:
+            return None  # they are another loader's, which has begun a pass since
         stage = SampleStage(settings, found, store, self.fast_options.static_data)
         if not loader.num_workers:
             stage.state = self._state or self._look(loader.dataset, found)

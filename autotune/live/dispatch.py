@@ -41,6 +41,17 @@ def iterate(
     # A trial's loader, or one inside a dataset.
     if torch_internals.is_intercepted(loader) or get_worker_info():
         return plain(loader)
+    if not tuner.opening.acquire(blocking=False):  # waiting for the other thread could deadlock
+        return plain(loader)
+    try:
+        return _open(loader, tuner, plain, is_custom)
+    finally:
+        tuner.opening.release()
+
+
+def _open(
+    loader: DataLoader, tuner: LiveTuner, plain: PlainIter, is_custom: bool
+) -> Iterator[object]:
     if isinstance(kept := torch_internals.persistent_iterator(loader), Epochs):
         if not kept.is_inherited:
             kept.restart(loader)

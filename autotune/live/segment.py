@@ -258,6 +258,8 @@ class HangWatch:
             self._deadlock.reset()
         self._waited = waited
         check_channels(self._quarantine)
+        if not all(map(system.is_running, pids)):
+            raise Diverged("a worker was killed", is_stuck=True)
         if self._deadlock.is_stuck(pids):
             clearance = crossing.judge_failure(DEADLOCK, (), Settings())
             raise Diverged(f"in a worker, {DEADLOCK.reason}", clearance, is_stuck=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -75,6 +76,7 @@ class LiveTuner:
         self.space, self.is_exact = space or SearchSpace(), exact
         self._cache, self.memory_limit = cache, memory_limit
         self.policy, self.clock, self.pid = policy, clock, os.getpid()
+        self.opening = threading.RLock()  # held by the thread that opens a pass
         self.trials: list[Trial] = []
         self.has_started = self.settled = self.is_held_for_safety = False
         self.is_seeded = True  # batch by batch; False where the loader is never given other workers

@@ -361,10 +361,9 @@ def _torchs(iterator: object) -> Any:
     return iterator.inner if isinstance(iterator, AroundIterator) else iterator
 
 
-def has_workers(iterator: object, all_alive: bool = False) -> bool:
+def has_workers(iterator: object) -> bool:
     """Whether it has some that were not told to end."""
-    is_open = bool(workers_of(iterator)) and not getattr(iterator, "_shutdown", True)
-    return is_open and not (all_alive and any(w.exitcode is not None for w in workers_of(iterator)))
+    return bool(workers_of(iterator)) and not getattr(iterator, "_shutdown", True)
 
 
 def is_plain_tensor(value: Any) -> bool:

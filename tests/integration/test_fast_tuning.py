@@ -109,8 +109,9 @@ def test_run_tunes_saves_and_applies(tmp_path):
         loader = DataLoader(Slow(800), 8, shuffle=True)
         for epoch in range(3):
             print(sum(time.sleep(0.005) or rows.sum().item() for rows, _ in loader))
-        from autotune.launcher.hook import _tuners
-        print(*(round(tuner.shortcuts.reads.hit_share, 2) for tuner in _tuners.values()))
+        from autotune.launcher.hook import _known
+        tuners = _known.here().tuners.values()
+        print(*(round(tuner.shortcuts.reads.hit_share, 2) for tuner in tuners))
     """
     write(tmp_path / "train.py", script)
     tuned = cli("run", "--space", "fast", "-o", "a.json", "train.py", cwd=tmp_path)

@@ -523,3 +523,14 @@ def test_an_iterator_that_a_worker_inherits_goes_on_as_torchs(taken):
 def test_reads_that_take_from_another_loader_stay_in_this_process():
     inner = iter(adaptive(DataLoader(range(120), None)))
     assert train(adaptive(DataLoader(Rows(120, lambda _: slow(next(inner))), 4))) == [*range(120)]
+
+
+def test_added_workers_that_the_program_kills_and_reaps_lose_no_batch():
+    seen, killed = [], set()
+    for indices, pids in adaptive(DataLoader(Rows(800, lambda i: (slow(i), os.getpid())), 4)):
+        seen += indices.tolist()
+        if not killed and (pid := int(pids[0])) != os.getpid():
+            killed.add(pid)
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+    assert killed and seen == list(range(800))

@@ -1,6 +1,7 @@
 """A program cannot tell that its buffers and its workers are used again."""
 
 import atexit
+import copy
 import gc
 import linecache
 import logging
@@ -10,8 +11,10 @@ import random
 import signal
 import sys
 import tempfile
+import threading
 import weakref
-from contextlib import redirect_stdout
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout, suppress
 from functools import partial
 
 import numpy as np
@@ -23,7 +26,8 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 from autotune import LoaderConfig
 from autotune.engine import slots
 from autotune.loaders import torch_internals
-from kit import Rows, Stream, python, write
+from autotune.schema.records import Settings
+from kit import Rows, Stream, python, slow, write
 
 BOTH = LoaderConfig(shared_slots=True, reuse_workers=True)
 
@@ -329,6 +333,60 @@ def test_a_pass_outlives_its_loader(config):
     batches = iter(config.apply(DataLoader(Rows(8, drawn), 4, num_workers=1)))
     gc.collect()
     assert len(list(batches)) == 2
+
+
+def test_threads_that_begin_passes_at_once_get_slots_of_their_own():
+    class Meeting(list):
+        def __iter__(self):
+            inits.append(loader.worker_init_fn)
+            with suppress(threading.BrokenBarrierError):
+                both.wait(0.5)
+            return super().__iter__()
+
+    both, inits = threading.Barrier(2), []
+    plain = DataLoader(Rows(16, large), 2, sampler=Meeting(range(16)), num_workers=1)
+    loader = LoaderConfig(shared_slots=True).apply(plain)
+    with ThreadPoolExecutor(2) as threads:
+        passes = list(threads.map(iter, [loader] * 2))
+    first, second = ({*loan.stage.lanes[0]} for loan in passes[0].slot_pool._loans)
+    assert not first & second and not any(inits)
+    for batches in passes:
+        assert [row for batch in batches for row in batch[0][:, 0].tolist()] == list(range(16))
+
+
+def test_a_pass_never_gets_the_samples_of_a_loader_that_shares_its_cache():
+    ours = LoaderConfig(sample_cache=True).apply(DataLoader(Rows(64, slow), 4, num_workers=1))
+    expected, other = plainly(list(ours)), copy.copy(ours)
+    other.__class__ = type(ours)
+    vars(other)["dataset"] = Rows(64, lambda index: slow(-1 if index == 42 else index))
+    list(other)
+    reads, settings = type(ours)._autotune_reads, Settings(sample_cache=True)
+    assert reads.store
+    later_workers = reads.make_iterator(ours, settings, torch_internals.stock_iterator)
+    assert plainly(list(later_workers)) == expected
+
+
+def test_idle_workers_that_the_program_has_reaped_are_replaced():
+    loader = BOTH.apply(DataLoader(Shifted(0), 8, num_workers=1))
+    [(_, pids)] = loader
+    os.kill(int(pids[0]), signal.SIGKILL)
+    os.waitpid(int(pids[0]), 0)
+    [(values, _)] = loader
+    assert values.tolist() == list(range(8))
+
+
+def test_idle_workers_end_before_the_program_replaces_itself(tmp_path):
+    script = """
+        import os, sys
+        from torch.utils.data import DataLoader
+        from autotune import LoaderConfig
+
+        loader = LoaderConfig(reuse_workers=True).apply(DataLoader(range(4), num_workers=1))
+        list(loader)
+        count = "import psutil; print(len(psutil.Process().children()))"
+        os.execl(sys.executable, sys.executable, "-c", count)
+    """
+    assert python(write(tmp_path / "train.py", script)).stdout.split() == ["0"]
 
 
 def test_a_forks_batch_outlasts_a_pass_of_its_parent():
