@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,13 +20,11 @@ from autotune.machine.limits import read_limits
 from autotune.platform import procfs, system
 from autotune.platform.per_process import PerProcess
 from autotune.platform.signal_errors import suppress
+from autotune.platform.threads import turn_to_fork
 from autotune.schema.records import Settings
 
 POOL_SHARE = 0.5  # of the memory, where no forecast has held the queue to a limit
-TURN_SECONDS = 2.0  # at most: the start that is under way may have a sampler that waits for ours
 MakeIterator = Callable[[DataLoader], Iterator[Any]]
-
-_turn = PerProcess(threading.RLock)
 
 
 def can_share_slots() -> bool:
@@ -94,23 +91,11 @@ class Passes:
                 self._most_bytes, lasting.pool = most, lasting.pool or SlotPool(most)
                 sending = lasting.pool.stage(loader.num_workers, loader.prefetch_factor or 2)
         init: WorkerStart = with_stages(loader.worker_init_fn, sending)
-        with _in_turn(), patched([to(item_slot(vars(loader), "worker_init_fn"), init)]):
+        with turn_to_fork(), patched([to(item_slot(vars(loader), "worker_init_fn"), init)]):
             iterator = make(loader)
         if lasting.pool and isinstance(sending, SlotSending):
             lasting.pool.lend(sending, iterator)
         return iterator
-
-
-@contextmanager
-def _in_turn() -> Iterator[None]:
-    """Workers that two threads fork at once hold each other's pipes, which delays their ends."""
-    turn = _turn.here()
-    is_held = turn.acquire(timeout=TURN_SECONDS)
-    try:
-        yield
-    finally:
-        if is_held:
-            turn.release()
 
 
 def _can_be_reused(loader: DataLoader) -> bool:

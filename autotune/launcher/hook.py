@@ -27,7 +27,7 @@ from autotune.search.policy import SearchPolicy
 
 log = logging.getLogger(__name__)
 
-MOST_ALIKE = 8  # loaders from one line that run side by side, each with a tuner of its own
+MOST_ALIKE = 8  # loaders from one line that run side by side, with a tuner each. More get none.
 import_seconds = 0.0  # set by sitecustomize: part of what tuning costs the program
 
 
@@ -82,14 +82,15 @@ def _tuner_if_any(loader: DataLoader) -> LiveTuner | None:
     return None
 
 
-def _tuner_for(loader: DataLoader) -> LiveTuner:
+def _tuner_for(loader: DataLoader) -> LiveTuner | None:
     """A loader that is built anew each epoch keeps its tuner."""
     identity, known = identity_of(loader), _known.here()
     tuners = known.tuners
     keys = [f"{identity}{number}" for number in range(MOST_ALIKE)]
     keys.sort(key=lambda k: not (k in tuners and tuners[k].rebuilds.is_the_last(loader)))
     is_free = (k for k in keys if k not in tuners or not tuners[k].rebuilds.is_busy_without(loader))
-    key = next(is_free, keys[0])
+    if (key := next(is_free, None)) is None:
+        return None
     if key not in tuners and (twin := _tuner_of_a_twin(loader)):
         tuners[key] = twin
     if key not in tuners:

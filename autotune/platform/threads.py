@@ -1,7 +1,29 @@
-"""Only the main thread gets signals, and only it may put the global generators back."""
+"""What the program's threads mean for this package."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from autotune.platform.per_process import PerProcess
+
+TURN_SECONDS = 2.0  # at most: the thread that has the turn may be in a sampler that waits for ours
+
+_turn = PerProcess(threading.RLock)
 
 
 def on_the_main_thread() -> bool:
+    """Only it gets signals, and only it may put the global generators back."""
     return threading.current_thread() is threading.main_thread()
+
+
+@contextmanager
+def turn_to_fork() -> Iterator[None]:
+    """Children that two threads start at once hold the pipes by which each other's start or end
+    shows."""
+    turn = _turn.here()
+    is_held = turn.acquire(timeout=TURN_SECONDS)
+    try:
+        yield
+    finally:
+        if is_held:
+            turn.release()

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import cast
 
 from autotune.platform import procfs, system
+from autotune.platform.threads import turn_to_fork
 from autotune.process.isolation import handled_signals
 
 # Unless this is set, Hugging Face's tokenizers warn in every fork that they lose their threads.
@@ -33,7 +34,8 @@ def quiet_fork() -> Iterator[set[int]]:
         gc.disable()
         if silences:
             os.environ.update({TOKENIZERS: "false", SILENCED: "1"})
-        yield set(mask)
+        with turn_to_fork():
+            yield set(mask)
     finally:
         with suppress(ValueError):  # another thread has reset them
             filters.remove(_NO_WORD_OF_THREADS)

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from autotune.platform.mappings import shared_mappings
+from autotune.platform.threads import turn_to_fork
 
 # In a process of its own: closing a second handle would drop the locks of the program's.
 _CHECK = """import lmdb, sys
@@ -38,7 +39,7 @@ def lock_files(pids: Iterable[int]) -> set[str]:
 
 def free_reader_slots(locks: set[str]) -> None:
     if locks:
-        with suppress(OSError, subprocess.SubprocessError):
+        with suppress(OSError, subprocess.SubprocessError), turn_to_fork():
             command = [sys.executable, "-c", _CHECK, *locks]
             subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=10)
 

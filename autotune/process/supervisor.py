@@ -13,6 +13,7 @@ from autotune.machine.clock import Clock
 from autotune.machine.limits import free_memory
 from autotune.platform import system
 from autotune.platform.signal_errors import raise_if_from_a_handler
+from autotune.platform.threads import turn_to_fork
 from autotune.process.background import leave_if_unwanted
 from autotune.process.child import Child
 from autotune.process.cleanup import Cleanup, end_family, family_of, is_alive
@@ -69,7 +70,8 @@ class Supervisor:
     ) -> None:
         """`tick` is called a few times a second while children run. Close it after use."""
         self.limits, self.deadline, self.clock, self.tick = limits, deadline, clock, tick
-        self.cleanup = Cleanup()
+        with turn_to_fork():
+            self.cleanup = Cleanup()
         self.on_note: Callable[[object], None] = lambda note: None
         self.used: set[Use] = set()  # what the last children tried of the program's own channels
 

@@ -117,7 +117,7 @@ def about_the_program(run: Run) -> str:
     if not (program := run.program) or not program.seconds:
         return ""
     text = f"The program ran for {format_seconds(program.seconds)}."
-    if program.loop_seconds:
+    if program.loop_seconds and not program.has_overlaps:
         text += (
             f" The loop over this loader was {program.loop_seconds / program.seconds:.0%} of it."
         )

@@ -333,6 +333,11 @@ class Program:
     samples: float  # that those loops took
     tuning_seconds: float  # checks, decisions, restarts and slower trials
 
+    @property
+    def has_overlaps(self) -> bool:
+        """Loops that are nested, or on several threads, can add up to more than the program."""
+        return self.loop_seconds > self.seconds
+
 
 @dataclass(frozen=True)
 class RankResult:
@@ -444,6 +449,8 @@ class Run:
         """In loops over this loader, less what tuning cost. Only where a gain is stated."""
         program, shown, yours = self.program, self.comparison, self.yours
         if not (program and program.seconds and program.samples and yours):
+            return None
+        if program.has_overlaps:
             return None
         if shown and shown.low > 1 and not self.clear_gain:
             ratio = shown.low if shown.is_wide else shown.ratio

@@ -15,6 +15,7 @@ from typing import Any
 
 from autotune.platform import system
 from autotune.platform.signal_errors import suppress
+from autotune.platform.threads import turn_to_fork
 
 SOURCE = Path(__file__).with_name("kernels.c")
 NO_COMPILER = "they need a C compiler: pip install 'loader-autotune[kernels]' brings one"
@@ -58,9 +59,9 @@ def _start_building() -> subprocess.Popen[bytes] | None:
                 str(target),
             ]
             quiet = subprocess.DEVNULL
-            return subprocess.Popen(
-                [sys.executable, "-c", _BUILD, *command], stdin=quiet, stdout=quiet, stderr=quiet
-            )
+            command = [sys.executable, "-c", _BUILD, *command]
+            with turn_to_fork():
+                return subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet)
     return None
 
 

@@ -1,5 +1,7 @@
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
+from autotune.platform import threads
 from autotune.process.forking import quiet_fork
 
 
@@ -13,3 +15,14 @@ def test_a_fork_neither_warns_of_threads_nor_repeats_the_programs_warnings():
                 warnings.warn("use of fork() may lead to deadlocks", DeprecationWarning, 1)
         assert warnings.filters == filters
     assert [str(warning.message) for warning in shown] == ["once only"]
+
+
+def test_no_other_thread_starts_a_child_during_a_fork():
+    def is_free():
+        turn = threads._turn.here()
+        return turn.acquire(blocking=False) and not turn.release()
+
+    with ThreadPoolExecutor(1) as other:
+        with quiet_fork():
+            assert not other.submit(is_free).result()
+        assert other.submit(is_free).result()

@@ -90,3 +90,8 @@ def test_every_form_marks_an_estimate():
         basis = json.loads(form(ESTIMATED))["basis"]
         assert (basis["samples_per_second"], basis["speedup"]) == ("measured", "estimated")
         assert json.loads(form(replace(TUNED, yours=None)))["basis"]["speedup"] == "absent"
+
+
+def test_passes_that_overlap_give_no_share_of_the_program():
+    run = replace(with_yours(3, 0.01), program=Program(20, 45, 1000, 3))
+    assert run.program_speedup is None and "% of it" not in text.plain_text(run)
