@@ -13,7 +13,6 @@ import sys
 import tempfile
 import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout, suppress
 from functools import partial
 
@@ -343,11 +342,13 @@ def test_threads_that_begin_passes_at_once_get_slots_of_their_own():
                 both.wait(0.5)
             return super().__iter__()
 
-    both, inits = threading.Barrier(2), []
+    both, inits, passes = threading.Barrier(2), [], []
     plain = DataLoader(Rows(16, large), 2, sampler=Meeting(range(16)), num_workers=1)
     loader = LoaderConfig(shared_slots=True).apply(plain)
-    with ThreadPoolExecutor(2) as threads:
-        passes = list(threads.map(iter, [loader] * 2))
+    # Not an executor's: Python ends a fork of one of those with exit code 1.
+    (other := threading.Thread(target=lambda: passes.append(iter(loader)))).start()
+    passes.append(iter(loader))
+    other.join()
     first, second = ({*loan.stage.lanes[0]} for loan in passes[0].slot_pool._loans)
     assert not first & second and not any(inits)
     for batches in passes:
