@@ -44,8 +44,8 @@ def conclude(run: Run, ranking: Ranking, evidence: Evidence) -> Run:
     log.debug("recommending %s", describe_settings(chosen))
     timing = predictor.timings[chosen][-1]
     # The profile is of stock reads, and does not divide these.
-    is_profiled = not (chosen.caches or chosen.batched_reads or chosen.fast_transforms)
-    is_profiled &= "call_cache" not in run.also_on
+    ran = chosen.change(**dict.fromkeys(run.also_on, True))
+    is_profiled = not (ran.caches or ran.batched_reads or ran.fast_transforms)
     profile = evidence.reads.parts if is_profiled else ()
     is_watched = timing.reads or run.step != "live"  # else nobody has timed the loader's workers
     parts = account(predictor.timings[chosen], profile, evidence.copy_seconds) if is_watched else []

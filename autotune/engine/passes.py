@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, IterDataPipe
@@ -12,7 +14,7 @@ from torch.utils.data import DataLoader, IterDataPipe
 from autotune.engine.reuse import KeptWorkers
 from autotune.engine.sending import PipeSending
 from autotune.engine.slots import SlotPool, SlotSending
-from autotune.engine.stages import Stage, WorkerStart, staged_here, with_stages
+from autotune.engine.stages import Stage, staged_here, with_stages
 from autotune.loaders import torch_internals
 from autotune.loaders.patches import item_slot, patched, to
 from autotune.loaders.rebuild import stock_copy
@@ -69,18 +71,14 @@ class Passes:
                 if stages and torch_internals.is_torchs(iterator)
                 else iterator
             )
-        if torch_internals.has_stock_iterator(loader):
-            loader = stock_copy(loader)  # another thread must not find these stages in the user's
-        lasting, slot = self._lasting.here(), item_slot(vars(loader), "worker_init_fn")
-        with lasting.opening, patched([to(slot, with_stages(slot.get(), *stages))]):
-            if settings.reuse_workers and _can_be_reused(loader):
+        lasting = self._lasting.here()
+        with lasting.opening, _staged(loader, *stages) as staged:
+            if settings.reuse_workers and _can_be_reused(staged):
+                start = partial(self._start, settings=settings, make=make)
                 return lasting.workers.open(
-                    loader,
-                    slot.get().stages,
-                    lambda own: self._start(own, settings, make),
-                    were_tried,
+                    staged, with_stages(staged.worker_init_fn).stages, start, were_tried
                 )
-            return self._start(loader, settings, make)
+            return self._start(staged, settings, make)
 
     def _start(self, loader: DataLoader, settings: Settings, make: MakeIterator) -> Iterator[Any]:
         sending: Stage = PipeSending()
@@ -90,12 +88,25 @@ class Passes:
                 most = self._most_bytes or int(POOL_SHARE * read_limits().memory)
                 self._most_bytes, lasting.pool = most, lasting.pool or SlotPool(most)
                 sending = lasting.pool.stage(loader.num_workers, loader.prefetch_factor or 2)
-        init: WorkerStart = with_stages(loader.worker_init_fn, sending)
-        with turn_to_fork(), patched([to(item_slot(vars(loader), "worker_init_fn"), init)]):
-            iterator = make(loader)
+        with turn_to_fork(), _staged(loader, sending) as staged:
+            iterator = make(staged)
         if lasting.pool and isinstance(sending, SlotSending):
             lasting.pool.lend(sending, iterator)
         return iterator
+
+
+@contextmanager
+def _staged(loader: DataLoader, *stages: Stage) -> Iterator[DataLoader]:
+    """A copy, so that another thread does not find these stages in the user's loader. Only one
+    that makes its own iterator is changed, for the while."""
+    init = with_stages(loader.worker_init_fn, *stages)
+    if torch_internals.has_stock_iterator(loader):
+        copy = stock_copy(loader)
+        copy.worker_init_fn = init
+        yield copy
+    else:
+        with patched([to(item_slot(vars(loader), "worker_init_fn"), init)]):
+            yield loader
 
 
 def _can_be_reused(loader: DataLoader) -> bool:

@@ -5,7 +5,6 @@ It takes the place of `hook`, and imports none of the tuner.
 
 import atexit
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -24,10 +23,11 @@ from autotune.machine.clock import SYSTEM_CLOCK
 from autotune.machine.device import has_started_a_device
 from autotune.machine.limits import usable_cores
 from autotune.machine.ranks import node_name, ranks_on_node, this_rank
+from autotune.platform.per_process import PerProcess
 from autotune.schema.observed import Observed
 
-_observers: dict[tuple[int, str], Observer] = {}
-_known: weakref.WeakKeyDictionary[DataLoader, Observer] = weakref.WeakKeyDictionary()
+_observers = PerProcess(dict[str, Observer])  # a forked rank keeps sums of its own
+_known = PerProcess(weakref.WeakKeyDictionary[DataLoader, Observer])
 _passes: weakref.WeakKeyDictionary[object, ObservedPass] = weakref.WeakKeyDictionary()
 _has_configs = RunOptions.of_this_program().configs is not None
 
@@ -99,17 +99,17 @@ def _take(batches: object, read: Callable[[], object]) -> object:
 
 def _observer_for(loader: DataLoader) -> Observer:
     """Looks into each loader once, since a program may begin thousands of passes."""
-    if loader not in _known:
-        key = (os.getpid(), identity_of(loader))
-        if key not in _observers:
-            _observers[key] = _new_observer(loader, key[1])
-        _known[loader] = _observers[key]
-    return _known[loader]
+    known, observers = _known.here(), _observers.here()
+    if loader not in known:
+        if (identity := identity_of(loader)) not in observers:
+            observers[identity] = _new_observer(loader, identity)
+        known[loader] = observers[identity]
+    return known[loader]
 
 
 def _new_observer(loader: DataLoader, identity: str) -> Observer:
     directory, role = RunDirectory.of_this_program(), role_of(loader)
-    number = len(_observers)
+    number = len(_observers.here())
     assert directory
 
     def save(seen: Observed) -> None:
@@ -135,11 +135,9 @@ def _cores() -> float:
 
 @atexit.register
 def _save_all() -> None:
-    for observer in list(_observers.values()):
+    for observer in list(_observers.here().values()):
         observer.save()
 
 
-if hasattr(os, "register_at_fork"):  # a forked rank keeps sums of its own
-    os.register_at_fork(after_in_child=_known.clear)
 torch_internals.intercept_batches(_take)
 torch_internals.hook_all_iterators(DataLoader, _make_iterator)

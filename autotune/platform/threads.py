@@ -1,5 +1,6 @@
 """What the program's threads mean for this package."""
 
+import subprocess
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,3 +28,10 @@ def turn_to_fork() -> Iterator[None]:
     finally:
         if is_held:
             turn.release()
+
+
+def start_quietly(command: list[str]) -> subprocess.Popen[bytes]:
+    """With none of the program's standard streams."""
+    quiet = subprocess.DEVNULL
+    with turn_to_fork():
+        return subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet)

@@ -24,6 +24,12 @@ _NO_WORD_OF_THREADS = ("ignore", re.compile(r".*\bfork", re.IGNORECASE), Warning
 def quiet_fork() -> Iterator[set[int]]:
     """Around a fork. Until the fork has dropped the program's handlers and garbage, it gets no
     signal and collects nothing. Yields the signal mask that it must then set."""
+    with turn_to_fork(), _quiet() as mask:  # in this order, or two threads undo each other's work
+        yield mask
+
+
+@contextmanager
+def _quiet() -> Iterator[set[int]]:
     parent, collects = os.getpid(), gc.isenabled()
     silences = "tokenizers" in sys.modules and TOKENIZERS not in os.environ
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, handled_signals())
@@ -34,8 +40,7 @@ def quiet_fork() -> Iterator[set[int]]:
         gc.disable()
         if silences:
             os.environ.update({TOKENIZERS: "false", SILENCED: "1"})
-        with turn_to_fork():
-            yield set(mask)
+        yield set(mask)
     finally:
         with suppress(ValueError):  # another thread has reset them
             filters.remove(_NO_WORD_OF_THREADS)

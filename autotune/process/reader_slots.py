@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from autotune.platform.mappings import shared_mappings
-from autotune.platform.threads import turn_to_fork
+from autotune.platform.threads import start_quietly
 
 # In a process of its own: closing a second handle would drop the locks of the program's.
 _CHECK = """import lmdb, sys
@@ -39,9 +39,10 @@ def lock_files(pids: Iterable[int]) -> set[str]:
 
 def free_reader_slots(locks: set[str]) -> None:
     if locks:
-        with suppress(OSError, subprocess.SubprocessError), turn_to_fork():
-            command = [sys.executable, "-c", _CHECK, *locks]
-            subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=10)
+        with suppress(OSError), start_quietly([sys.executable, "-c", _CHECK, *locks]) as check:
+            with suppress(subprocess.TimeoutExpired):
+                check.wait(10)
+            check.kill()
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from typing import Any
 
 from autotune.platform import system
 from autotune.platform.signal_errors import suppress
-from autotune.platform.threads import turn_to_fork
+from autotune.platform.threads import start_quietly
 
 SOURCE = Path(__file__).with_name("kernels.c")
 NO_COMPILER = "they need a C compiler: pip install 'loader-autotune[kernels]' brings one"
@@ -58,10 +58,7 @@ def _start_building() -> subprocess.Popen[bytes] | None:
                 f"{target}.{os.getpid()}",
                 str(target),
             ]
-            quiet = subprocess.DEVNULL
-            command = [sys.executable, "-c", _BUILD, *command]
-            with turn_to_fork():
-                return subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet)
+            return start_quietly([sys.executable, "-c", _BUILD, *command])
     return None
 
 

@@ -1,7 +1,10 @@
+import gc
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 from autotune.platform import threads
+from autotune.process import forking
 from autotune.process.forking import quiet_fork
 
 
@@ -26,3 +29,18 @@ def test_no_other_thread_starts_a_child_during_a_fork():
         with quiet_fork():
             assert not other.submit(is_free).result()
         assert other.submit(is_free).result()
+
+
+def test_a_thread_changes_nothing_while_it_waits_for_its_turn(monkeypatch):
+    collected = []
+
+    @contextmanager
+    def turn():
+        collected.append(gc.isenabled())
+        yield
+        collected.append(gc.isenabled())
+
+    monkeypatch.setattr(forking, "turn_to_fork", turn)
+    with quiet_fork():
+        assert not gc.isenabled()
+    assert collected == [True, True]
