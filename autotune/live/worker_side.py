@@ -18,7 +18,7 @@ from autotune.engine.stages import Fetch, Layer, Stage
 from autotune.live.held_output import HeldOutput, holding_output
 from autotune.loaders import torch_internals
 from autotune.loaders.index_plan import Entry
-from autotune.loaders.patches import patched
+from autotune.loaders.patches import calls_to, item_slot, patched
 from autotune.platform import procfs
 from autotune.process.open_files import OpenFile, positions_in
 from autotune.state.file_events import lock_patches
@@ -198,7 +198,7 @@ class Added(_Answering):
         self._seed(request)
         batch, seeded, inputs = None, self._seeds.raw_states(), Inputs(stops="writes", waits=True)
         with (
-            patched([*lock_patches(), *self._cached.patches]),
+            patched([*lock_patches(), *self._cached.patches, _STACKING_AS_WITHOUT_WORKERS]),
             holding_output() as output,
             self._tracer.opened(),
             _until_stopped(inputs),
@@ -259,6 +259,17 @@ class Added(_Answering):
             self._state = Snapshot(self._judge.first.walk, self._known_writes)
         self._has_read = True
         return lasting
+
+
+def _stack(usual: Callable[..., object], batch: Sequence[Any], **named: object) -> object:
+    """A worker would cast all to the type of the first."""
+    is_mixed = len({getattr(one, "dtype", None) for one in batch}) > 1
+    return torch.stack(list(batch)) if is_mixed else usual(batch, **named)
+
+
+_STACKING_AS_WITHOUT_WORKERS = calls_to(
+    item_slot(torch_internals.COLLATE_FUNCTIONS, torch.Tensor), _stack
+)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from autotune.process.open_files import (
     take_own_positions,
 )
 from autotune.process.stand_ins import StandIns
+from autotune.state.file_events import take_no_locks
 
 
 class Quarantine:
@@ -27,4 +28,5 @@ class Quarantine:
         release_locks_and_ports()
         if self._copies:
             discard_logs(self.files)
+            take_no_locks()
             self._copies.install()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import functools
 import gc
+import operator
 import os
 import sys
 import types
@@ -26,6 +27,7 @@ from autotune.loaders.patches import (
 )
 from autotune.loaders.reachable import attributes_of, is_users
 from autotune.state import libraries
+from autotune.state.cached_results import are_still_held, few_results_of
 from autotune.state.definitions import function_in, imported
 from autotune.state.library_settings import (
     Named,
@@ -42,6 +44,7 @@ if TYPE_CHECKING:
 
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()))
 _DRAWS = frozenset(libraries.DRAWS)
+_READ_THE_ENVIRONMENT = frozenset({"environ", "getenv", "expandvars", "expanduser", "home"})
 
 
 class Use(NamedTuple):
@@ -56,6 +59,13 @@ class Use(NamedTuple):
 def is_read_as_code(kind: type, place: Place) -> bool:
     """Whether its code is read, to learn which attributes matter."""
     return is_users(kind.__module__) or place.depth == 0 or Dataset in kind.__mro__
+
+
+def _names_in(getter: Any) -> list[str]:
+    """Of an `attrgetter` or a `methodcaller`."""
+    make, arguments = getter.__reduce__()[:2]
+    given = (*getattr(make, "args", ()), *arguments)
+    return [name for one in given if type(one) is str for name in one.split(".")]
 
 
 class CodeWalk:
@@ -88,19 +98,32 @@ class CodeWalk:
             self._walk.queue(value.__self__, place.inner(""), is_called=False)
         elif kind is types.BuiltinMethodType:
             self._note_native_draw(f"cv2:{value.__name__}", value)
+            if value is getattr:
+                self._code.use_any_name()
             self._walk.queue(value.__self__, place)
         elif issubclass(kind, functools.partial):
             for member in (value.func, *value.args, value.keywords):
                 self._walk.queue(member, place.inner(f".{type(member).__name__}"))
         elif kind is functools._lru_cache_wrapper:
-            misses = Place(f"{place.path}.cache_info()", False)
-            self._walk.probes.append(Probe(misses, lambda: value.cache_info()[1:], "content"))
-            self._walk.queue(value.__wrapped__, place)
+            self._cached_function(value, place)
+        elif kind in (operator.attrgetter, operator.methodcaller):
+            self._code.add_names(_names_in(value))
+            return False  # for the arguments that it holds
         elif kind is weakref.ref or kind in _VIEWS:
             self._walk.queue(value() if kind is weakref.ref else gc.get_referents(value)[0], place)
         else:
             return False
         return True
+
+    def _cached_function(self, function: Any, place: Place) -> None:
+        """The loop may edit a result, such as the program's settings, or make it anew."""
+        walk, counts = self._walk, Place(f"{place.path}.cache_info()", False, place.depth)
+        walk.probes.append(Probe(counts, lambda: function.cache_info()[1:], "content"))
+        walk.queue(function.__wrapped__, place)
+        if is_users(function.__module__) and (results := few_results_of(function)):
+            walk.probes.append(Probe(counts, partial(are_still_held, function, results), "content"))
+            for key, result in results:
+                walk.queue(result, counts._replace(is_users=True).inner(f"[{key or 'result':.40}]"))
 
     def _note_native_draw(self, path: str, function: object = None) -> None:
         if path in _DRAWS:
@@ -181,7 +204,7 @@ class CodeWalk:
             self._walk.queue(default, top.inner(f"{code.co_name}(default {number})"))
         if own := attributes_of(function):
             self._walk.namespace(own, top.inner(code.co_name))
-        if {"environ", "getenv"} & words.names:
+        if _READ_THE_ENVIRONMENT & words.names:
             self._walk.queue(os.environ, top.inner("os.environ"))
 
     def _library_attribute(self, holder: object, base: str, name: str, top: Place) -> None:
@@ -202,6 +225,8 @@ class CodeWalk:
     def visit_class(self, kind: type, place: Place, is_called: bool) -> None:
         entry_points = partial(self.entry_points, kind, place)
         entry_points() if is_called else self._code.once_bare("self", kind, entry_points)
+        if is_users(type(kind).__module__):  # its `__call__` may hand out one object each time
+            self.visit_class(type(kind), place, True)
         for base in kind.__mro__[:-1]:
             if not self._walk.is_new((id(base), "class"), base):
                 continue

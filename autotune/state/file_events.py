@@ -164,10 +164,19 @@ def lock_patches() -> list[Patch]:
 
 
 def _without_a_lock(make_fid: Callable[..., object], /, *given: Any, **named: Any) -> object:
-    with suppress(Exception):  # before HDF5 1.12.1, only a variable decides
+    # It fails before HDF5 1.12.1, and for a file that the program has open with its lock.
+    with suppress(Exception):
         if given[1] == "r":
-            given[3].set_file_locking(False, ignore_when_disabled=True)
+            (access := given[3].copy()).set_file_locking(False, ignore_when_disabled=True)
+            return make_fid(*given[:3], access, *given[4:], **named)
     return make_fid(*given, **named)
+
+
+def take_no_locks() -> None:
+    """For good, in a fork whose reads are only a check."""
+    os.putenv("HDF5_USE_FILE_LOCKING", "FALSE")  # which counts if a read imports the library
+    for slot, replace in lock_patches():
+        slot.put(replace(slot.get()))
 
 
 def before_any_write(stop: Callable[[str], None]) -> None:

@@ -97,7 +97,7 @@ def is_service(kind: type) -> bool:
 
 def _frame(frame: Any) -> object:
     blocks = [(block.values, block.mgr_locs.as_array) for block in frame._mgr.blocks]
-    return blocks, frame._mgr.axes, attributes_of(frame).get("_name")
+    return blocks, frame._mgr.axes, attributes_of(frame).get("_name"), frame.attrs
 
 
 def object_columns_of(table: Any) -> list[np.ndarray]:

@@ -57,7 +57,8 @@ def is_plain_key(key: object) -> bool:
 
 
 def keys_of(container: Any, base: Any) -> object:
-    keys = [key if is_plain_key(key) else id(key) for key in base.__iter__(container)]
+    held = values.keys_in_order(container) if base is dict else base.__iter__(container)
+    keys = [key if is_plain_key(key) else id(key) for key in held]
     return keys if base is dict else sorted(map(repr, keys))
 
 

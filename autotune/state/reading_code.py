@@ -46,7 +46,7 @@ class ReadingCode:
         self._run = run
         self._unnamed: dict[str, list[Callable[[], None]]] = defaultdict(list)
         self._unnamed_data: list[str] = []
-        self._add_names((*ENTRY_POINTS, *_IMPLIED))
+        self.add_names((*ENTRY_POINTS, *_IMPLIED))
 
     def add(self, code: CodeType, is_users: bool, owner: type = object) -> Words:
         """`owner` is the class that defines it, if that is known."""
@@ -61,26 +61,31 @@ class ReadingCode:
                 self._subscripts[kind, name] = min(depth, self._subscripts.get((kind, name), depth))
         for name, member in words.members:
             self._members[name].add(member)
-        self._add_names(words.attributes)
+        self.add_names(words.attributes)
         if is_users:
             self.users_names |= words.names
             self.carried |= words.carried
-            self._add_names(words.strings)
-            self._add_names([ANY_METHOD] * words.computes_names)
-            self._add_names(_bare(name, owner) for name in words.bare)
+            self.add_names(words.strings)
+            self.add_names([ANY_METHOD] * words.computes_names)
+            self.add_names(_bare(name, owner) for name in words.bare)
             if words.formats_self:
                 self.users_names.add("vars")  # a template may name any attribute
-                self._add_names(self._unnamed_data)
+                self.add_names(self._unnamed_data)
             if _DYNAMIC & words.names:
                 self._subscripts |= {(object, name): 0 for name in words.strings}
-                self._add_names(self._unnamed_data)
+                self.add_names(self._unnamed_data)
         return words
+
+    def use_any_name(self) -> None:
+        """For a `getattr` that no code names, as in a partial."""
+        self.users_names.add("getattr")
+        self.add_names([ANY_METHOD, *self._unnamed_data])
 
     def add_template(self, text: str) -> None:
         if "{" in text[:LONGEST_TEMPLATE]:
-            self._add_names(fields_in(text[:LONGEST_TEMPLATE]))
+            self.add_names(fields_in(text[:LONGEST_TEMPLATE]))
 
-    def _add_names(self, names: Iterable[str]) -> None:
+    def add_names(self, names: Iterable[str]) -> None:
         for name in sorted(names):
             self.names.add(name)
             for action in self._unnamed.pop(name, ()):

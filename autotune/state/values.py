@@ -7,6 +7,7 @@ import itertools
 import mmap
 import pickle
 from collections import OrderedDict
+from collections.abc import Iterable
 from functools import cache, partial
 from pathlib import PurePath
 from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
@@ -106,8 +107,12 @@ def members_of(container: Any) -> list[object]:
     if (base := container_base(container)) is list:
         return container
     if base is dict:
-        return [*dict.keys(container), *dict.values(container)]
+        return [*keys_in_order(container), *dict.values(container)]
     return list(base.__iter__(container)) if base else container.ravel("K").tolist()
+
+
+def keys_in_order(table: dict[Any, Any]) -> Iterable[object]:
+    return (OrderedDict if issubclass(type(table), OrderedDict) else dict).keys(table)
 
 
 def some_members(container: Any) -> list[object]:

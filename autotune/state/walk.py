@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import ctypes
+import enum
 import io
 import itertools
 import mmap
@@ -18,7 +19,7 @@ import socket
 import sys
 import threading
 import types
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from functools import partial
 from multiprocessing.sharedctypes import SynchronizedBase
@@ -187,6 +188,9 @@ class ReadWalk:
         elif issubclass(kind, _BUFFERS):
             self.buffers[place.path] = value
             self._digest_later(value, place)
+            if issubclass(kind, torch.Tensor) and value.is_leaf:
+                gradient = partial(self.follow, attribute_slot(value, "grad"), place.inner(".grad"))
+                self.code.once_named("grad", gradient, False)
         elif issubclass(kind, SynchronizedBase):
             self.queue(value.get_obj(), place)
         elif libraries.view_of(kind):
@@ -207,6 +211,9 @@ class ReadWalk:
         elif "tqdm.tqdm" in libraries.names_of(kind):
             count = item_slot(attributes_of(value), "n")
             self.code.once_named("n", partial(self.follow, count, place.inner(".n")), False)
+        elif issubclass(kind, enum.Enum) and is_users(kind.__module__):
+            self._object(value, place, is_called)
+            self.queue(attributes_of(value).get("_value_"), place.inner(".value"))
         elif kind is queue.Queue:  # what it holds, without its own counts
             self.follow(item_slot(attributes_of(value), "queue"), place.inner(".queue"))
         elif DataLoader in kind.__mro__:
@@ -323,6 +330,8 @@ class ReadWalk:
         if base not in (tuple, frozenset):
             self.containers[place.path] = value
             self.probes.append(Probe(place, partial(base.__len__, value), "length"))
+        if issubclass(type(value), defaultdict):
+            self.follow(attribute_slot(value, "default_factory"), place.inner(".default_factory"))
         if is_within(place.path, self._shallow) and length > FEW:
             return
         some = values.some_members(value) if length > FEW else []

@@ -279,3 +279,16 @@ def test_transforms_in_a_collate_fn_are_found():
     loader = torch.utils.data.DataLoader([Image.new("RGB", (9, 9))] * 64, 8, collate_fn=collate)
     costs = library_survey.measure(loader, frozenset({"fast_transforms"}), lambda: None)
     assert costs.found.kernels == ("to_tensor",)
+
+
+@pytest.mark.parametrize("library", [v1, v2])
+def test_a_resize_to_the_same_size_gives_the_very_image(library, monkeypatch):
+    monkeypatch.setattr(answers, "WORTH_A_HIT", (-1, 0))
+    Image.new("RGB", (130, 120)).save(file := io.BytesIO(), "JPEG")
+    pipeline, stage = (
+        library.Compose([library.Resize(120)]),
+        LibraryStage(private_store(2**22), True),
+    )
+    for _ in range(2):
+        with stage.opened(NO_READS):
+            assert pipeline(image := Image.open(io.BytesIO(file.getvalue()))) is image

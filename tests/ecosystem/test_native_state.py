@@ -1,7 +1,9 @@
 """Files, tables and random generators that live inside libraries."""
 
+import multiprocessing
 import os
 import time
+from types import SimpleNamespace
 
 import cv2
 import h5py
@@ -18,6 +20,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.data import DataLoader, get_worker_info
 
 import autotune
+from autotune.process.quarantine import Quarantine
+from autotune.process.quiet_context import QuietContext
+from autotune.state.snapshot import Snapshot
+from autotune.state.walk import ReadWalk
 from kit import Rows, adaptive, codes, slow, tune
 
 
@@ -155,3 +161,37 @@ def test_added_workers_hold_no_lock_on_an_hdf5_file(tmp_path):
             with h5py.File(path, "r+") as file:
                 file["rows"][:] = (written := written + 1)
     assert written
+
+
+def test_added_workers_read_an_hdf5_file_that_the_program_has_open(tmp_path):
+    save_hdf5(path := tmp_path / "rows.h5", 1)
+
+    def read(index):
+        with h5py.File(path):
+            return slow(get_worker_info() is not None, 0.01)
+
+    with h5py.File(path):
+        loader = adaptive(DataLoader(Rows(400, read), 4))
+        assert list(loader)[-1].all()
+
+
+def test_a_check_holds_no_lock_on_an_hdf5_file(tmp_path):
+    save_hdf5(path := tmp_path / "rows.h5", 1)
+    context = QuietContext(Quarantine())
+    near, far = multiprocessing.Pipe()
+    check = context.Process(target=lambda: (h5py.File(path), far.send("open"), far.recv()))
+    check.start()
+    try:
+        assert near.recv() == "open"
+        with h5py.File(path, "w") as file:
+            assert not file.keys()
+    finally:
+        check.kill()
+        check.join()
+
+
+def test_a_frames_attrs_are_state():
+    reads = SimpleNamespace(dataset=[frame := pandas.DataFrame({"a": [1]})], collate_fn=None)
+    snapshot = Snapshot(ReadWalk(reads))
+    frame.attrs["size"] = 2
+    assert snapshot.changes() == ["dataset[0]"]

@@ -534,3 +534,11 @@ def test_added_workers_that_the_program_kills_and_reaps_lose_no_batch():
             os.kill(pid, signal.SIGKILL)
             os.waitpid(pid, 0)
     assert killed and seen == list(range(800))
+
+
+def test_a_batch_of_mixed_types_gets_the_wider_one():
+    def read(index):
+        return torch.tensor(index / 3, dtype=torch.double if index % 4 else torch.float), workers()
+
+    batches = list(adaptive(DataLoader(Rows(400, read), 4)))
+    assert {values.dtype for values, _ in batches} == {torch.double} and batches[-1][1].all()

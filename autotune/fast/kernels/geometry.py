@@ -107,7 +107,8 @@ def _resize(stage: Any, picture: Picture) -> bool:
     size, name = resized_size(stage, *picture.size), _filter(stage.interpolation)
     if not (size and name and stage.antialias is True):  # the library would warn
         return False
-    picture.resize(*size, name)
+    if size[::-1] != picture.size:  # else the library gives the very image
+        picture.resize(*size, name)
     return True
 
 

@@ -16,7 +16,7 @@ from autotune.state.values import is_shared
 from autotune.state.walk import ReadWalk
 
 START = """
-import numpy as np, threading, torch
+import collections, enum, functools, numpy as np, operator, os, threading, torch
 from torch.utils.data import DataLoader
 SCALE, collate = 1, None
 class Base:
@@ -155,6 +155,78 @@ WAYS = {
         " def read(self): return int(self.rows.sum())",
         "Data.rows.data = torch.zeros(2)",
     ),
+    **{
+        f"{what} in an lru_cache of size {size}": (
+            f"@functools.lru_cache({size})\ndef held(key): return {result}\n"
+            f"held(1), held((2, Base))\nclass Data(Base):\n def read(self): return {use}",
+            change,
+        )
+        for size in (None, 8)
+        for what, result, use, change in (
+            ("an object", "Base()", "held(1).level", "held(1).level = 2"),
+            ("an array", "np.ones(999)", "held(1)[7]", "held(1)[7] = 2"),
+            (
+                "a new result",
+                "Base.__name__ * 2",
+                "held(1)",
+                "Base.__name__ = 'New'; held.cache_clear(); held(1), held(2)",
+            ),
+        )
+    },
+    **{
+        f"a getter, as in {getter}": (
+            "class Plan:\n step = 1\n def now(self): return self.step\nplan = Plan()\n"
+            f"get = {getter}\nclass Data(Base):\n def read(self): return get(plan)",
+            "plan.step = 2",
+        )
+        for getter in (
+            "operator.attrgetter('step.real')",
+            "operator.methodcaller('now')",
+            "functools.partial(getattr, plan, 'step')",
+        )
+    },
+    "a singleton": (
+        "class Once(type):\n made = {}\n"
+        " def __call__(cls): return Once.made.setdefault(cls, super().__call__())\n"
+        "class Plan(Base, metaclass=Once): pass\nPlan()\n"
+        "class Data(Base):\n def read(self): return Plan().level",
+        "Plan().level = 2",
+    ),
+    **{
+        f"an enum, as in {use}": (
+            "class Mode(enum.Enum):\n HARD = [1]\n def __init__(self, _): self.size = 1\n"
+            " def scale(self): return SCALE\nmode = Mode.HARD\n"
+            f"class Data(Base):\n def read(self): return {use}",
+            change,
+        )
+        for use, change in (
+            ("Mode.HARD.size", "mode.size = 2"),
+            ("mode.scale()", "SCALE = 2"),
+            ("mode.value[0]", "mode.value[0] = 2"),
+        )
+    },
+    **{
+        f"the order of {length} keys": (
+            f"order = collections.OrderedDict.fromkeys(range({length}))\n"
+            "class Data(Base):\n def read(self): return next(iter(order))",
+            "order.move_to_end(0)",
+        )
+        for length in (3, 500)
+    },
+    "a default factory": (
+        "table = collections.defaultdict(lambda: SCALE)\n"
+        "class Data(Base):\n def read(self): return table[0], table.clear()",
+        "SCALE = 2",
+    ),
+    "a gradient": (
+        "weight = torch.ones(1, requires_grad=True)\nweight.sum().backward()\n"
+        "class Data(Base):\n def read(self): return float(weight.grad)",
+        "weight.sum().backward()",
+    ),
+    "a variable in a path": (
+        "class Data(Base):\n def read(self): return os.path.expandvars('$STAGE')",
+        "os.environ['STAGE'] = 'late'",
+    ),
 }
 
 
@@ -166,6 +238,7 @@ def program(monkeypatch):
         monkeypatch.setitem(sys.modules, module.__name__, module)
     package.config = script.config = config
     config.size = 1
+    monkeypatch.setenv("STAGE", "early")
     return vars(script)
 
 
