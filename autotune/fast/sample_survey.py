@@ -58,7 +58,7 @@ def survey_samples(
         return none_because("its rows are in memory")
     if loader.batch_sampler is None or not length_of(loader.dataset):
         return none_because("the loader does not make batches from a dataset of known length")
-    entries = [list(e) for e in itertools.islice(loader.batch_sampler or (), MOST_SAMPLES)]
+    entries = [list(e) for e in itertools.islice(loader.batch_sampler, MOST_SAMPLES)]
     indices = list(dict.fromkeys(itertools.chain.from_iterable(entries)))[:MOST_SAMPLES]
     if len(indices) < 2 or not all(map(is_position, indices)):
         return none_because("the sampler does not give several integer indices")

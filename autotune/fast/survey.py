@@ -39,6 +39,8 @@ FAILED = "trying it failed"
 TOO_LARGE = (
     "under a tenth of the data would fit. A larger memory_limit or sample_cache_dir makes room"
 )
+MOST_LOST = 10.0  # seconds of CPU time, by which two passes may be slower with the sample cache
+TOO_QUICK = "its reads are so quick that storing them all would take many passes to repay"
 HELD_BACK = "the checks of this loader hold workers back, and the same causes apply"
 
 
@@ -139,6 +141,11 @@ def _stop(path: str) -> None:
     raise Stopped("reads write to a file")
 
 
+def _lost_in_two_passes(found: Shortcuts) -> float:
+    each = found.fill_cpu + found.hit_cpu - 2 * found.read_cpu - found.read_blocked
+    return each * found.share * found.rows / found.ranks
+
+
 def _joined(samples: Shortcuts, calls: Shortcuts, fast_options: FastOptions) -> Shortcuts:
     """With the cache that makes later epochs faster. A tie goes to the one that skips no code."""
     found = replace(samples, kernels=calls.kernels, slowest_stage=calls.slowest_stage)
@@ -154,6 +161,8 @@ def _joined(samples: Shortcuts, calls: Shortcuts, fast_options: FastOptions) -> 
     by_cut = samples.share * samples.hit_cpu + (1 - samples.share) * whole if samples.cut else whole
     if samples.cut and samples.share < 1 - WORTH_CACHING:
         found = replace(found, cut="", why_no_cache=TOO_LARGE)
+    elif samples.cut and _lost_in_two_passes(samples) > MOST_LOST:
+        found = replace(found, cut="", why_no_cache=TOO_QUICK)
     is_there = fast_options.keep_dir or fast_options.hit_cpu
     if not calls.calls or (by_calls > WORTH_CACHING * whole and not is_there):
         return found

@@ -1,6 +1,7 @@
 """The iterator of an adaptive loader: one order an epoch, loaded in segments."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -35,6 +36,7 @@ log = logging.getLogger(__name__)
 RELOADS, RELOAD_EVERY = 2, 50
 SIZED_EVERY = 8  # batches, to notice that they have grown
 LOOK_EVERY = 4  # batches, at whether checks that were put off should begin
+LAP = 1.1  # times the rows, after which a pass has gone through the data, padding and all
 STUCK_PATIENCE = 0.3  # seconds for workers to end, where one is known to hang
 
 
@@ -64,6 +66,7 @@ class Epochs(Forwarding, Restartable):
         self._counted_until = self._tuner.clock.now()
         self._tuner.rebuilds.note(loader, self._is_open)
         self._sums, self._samples = self._tuner.time.sums, 0  # before this epoch, and in it
+        self._lap = self._lap_end = LAP * (length_of(loader.dataset) or math.inf)
         self._in_steps, self._others = 0.0, 0.0  # and that clock, at the first batch
         self._ran_with: set[tuple[Settings | None, int]] = set()
         self._meter: LoopMeter | None = None
@@ -264,6 +267,8 @@ class Epochs(Forwarding, Restartable):
             self._switch()
         if self._delivered % SIZED_EVERY == 1 and self._segments[0].settings != tuner.given:
             self._hold_to_memory(batch)
+        if (self._samples or self._delivered) > self._lap_end and not self._meter:
+            self._begin_another_lap()
         drift, before, self._got = tuner.drift, self._got, tuner.clock.now()
         tuner.time.add_batch(self._got - asked, self._got - self._counted_until)
         self._counted_until = self._got
@@ -283,6 +288,21 @@ class Epochs(Forwarding, Restartable):
                 tuner.reporter.update(tuner)
             self._switch(even_to_the_same=drift.is_lasting)
         return batch
+
+    def _begin_another_lap(self) -> None:
+        """An endless sampler fills a cache within its only pass."""
+        tuner, segment, is_outdated = self._tuner, self._segments[0], False
+        self._lap_end += self._lap
+        tuner.passes.begin_another_lap()
+        found = tuner.workload.shortcuts
+        with guarded(tuner):
+            if found and found.is_filling:
+                is_outdated = tuner.starts_over_for_the_cache(self._epoch.loader)
+        if is_outdated:
+            self._switch(even_to_the_same=True)
+        if segment.feed.is_open and (is_outdated or tuner.head_start):
+            segment.time_from_now()
+            self._deliver_from(segment)
 
     def _next_in_a_fork(self) -> object:
         order = self._epoch.order

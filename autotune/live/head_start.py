@@ -43,7 +43,7 @@ class HeadStart:
         self.loader, self.copy = loader, copy  # as the checks see them
         self.trial: Trial | None = None  # the latest of the loop
         self.is_timed_when_full = False  # that one, with a call cache that an epoch has filled
-        self._trials_pass = self._checked_from = 0
+        self._trials_lap = self._checked_from = 0
         self._checks: Background[Verdict] | None = None
         self._is_second_try = False
 
@@ -58,10 +58,10 @@ class HeadStart:
         return None if copy.is_blind else cls(loader, copy)
 
     def wants_a_trial(self, tuner: LiveTuner) -> bool:
-        return not self.trial or (not self._checks and self._trials_pass < tuner.passes.count)
+        return not self.trial or (not self._checks and self._trials_lap < tuner.passes.laps)
 
     def note_trial(self, tuner: LiveTuner, trial: Trial) -> None:
-        self.trial, self._trials_pass = trial, tuner.passes.count
+        self.trial, self._trials_lap = trial, tuner.passes.laps
         self.is_timed_when_full = tuner.passes.follows_a_whole_one and not self._checks
 
     def are_checks_due(self, tuner: LiveTuner, reads: Callable[[], Sequence[Read]] = tuple) -> bool:

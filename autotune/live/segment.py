@@ -185,6 +185,9 @@ class Segment(Iterator[object]):
         self._epoch = epoch
         self.feed.open(epoch, position)
         torch_internals.restart_iterator(self.batches, self._loader)
+        self.time_from_now()
+
+    def time_from_now(self) -> None:
         self.started = self.ready = perf_counter()
 
     def __next__(self) -> object:

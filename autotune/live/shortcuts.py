@@ -6,6 +6,7 @@ holes in it. The user's own settings run later, once the training can afford tha
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -158,12 +159,9 @@ class LiveShortcuts:
     def phase(self, known: Shortcuts, samples: float | None) -> Shortcuts:
         """`known`, for the epoch that begins."""
         if self.reads and self.reads.calls and known.calls and not known.cut:
-            counts = self.reads.call_counts()
-            return replace(
-                known,
-                is_filling=counts["hits"] + counts["new"] + counts["full"]
-                < FILLED * (samples or 1),
-            )
+            counts, lap = self.reads.call_counts(), min(samples or 1, known.rows or math.inf)
+            calls = counts["hits"] + counts["new"] + counts["full"]
+            return replace(known, is_filling=calls < FILLED * lap)
         if not (self.reads and known.cut and "sample_cache" in self.knobs):
             return known
         if not (store := self.reads.store):

@@ -294,17 +294,20 @@ class LiveTuner:
         )
 
     def refresh_shortcuts(self, loader: DataLoader, keeps_workers: bool = False) -> None:
-        """As an epoch begins. A cache that has filled, or was dropped, calls for other settings."""
+        """As an epoch begins."""
+        if self.workload.shortcuts and not self.why_untuned:
+            self.shortcuts.begin_epoch(loader, keeps_workers)
+            self.starts_over_for_the_cache(loader)
+
+    def starts_over_for_the_cache(self, loader: DataLoader) -> bool:
+        """One that has filled, or was dropped, calls for other settings."""
         if self.why_untuned or not (before := self.workload.shortcuts):
-            return
-        self.shortcuts.begin_epoch(loader, keeps_workers)
+            return False
         now = self.shortcuts.phase(before, self.workload.samples)
         if now != before:
             self.workload = replace(self.workload, shortcuts=now)
             if before.cut and not now.cut and "call_cache" in open_knobs(self.space):
-                self._adopt_shortcuts(
-                    loader, now.why_no_cache
-                )  # which needs nothing of the dataset
+                self._adopt_shortcuts(loader, now.why_no_cache)  # it needs nothing of the dataset
                 self.shortcuts.begin_epoch(loader, keeps_workers=False)
             in_use = self.passes.in_use  # what was to be tried next is outdated with the trials
             self.wanted = self.shortcuts.on(
@@ -312,6 +315,7 @@ class LiveTuner:
             )
             self.price = SwitchPrice()
             self.start_over()
+        return now != before
 
     def estimate_shortcuts(self, loader: DataLoader) -> None:
         """Once, for a report to say what a space that opens them might gain."""

@@ -47,6 +47,8 @@ def write(name, seed):
         soundfile.write(name, draw.uniform(-1, 1, 900), 8000)
     elif name.endswith("npz"):
         np.savez_compressed(name, a=pixels, b=pixels[0])
+    elif name.endswith("txt"):
+        np.savetxt(name, pixels[0] / 7, delimiter=",")
     elif name.endswith("tif"):
         tifffile.imwrite(name, pixels.astype("u2"), compression="zlib")
     elif name.endswith("nii.gz"):
@@ -146,6 +148,13 @@ CALLS = {
     ],
     "d.npz": [lambda name: np.load(name)["a"], lambda name: np.load(name)["b"]],
     "e.h5": [row],
+    "h.txt": [
+        lambda name: np.loadtxt(name, delimiter=","),
+        lambda name: np.loadtxt(name, np.float32, delimiter=","),
+        lambda name: np.loadtxt(Path(name), dtype=float, delimiter=",", skiprows=2, usecols=(0, 2)),
+        lambda name: np.loadtxt(name, delimiter=",", max_rows=1, ndmin=2),
+        lambda name: np.genfromtxt(name, delimiter=",", dtype="f2"),
+    ],
 }
 
 
@@ -439,3 +448,13 @@ def test_a_function_that_a_read_has_kept_is_the_librarys_afterwards():
         kept = cv2.imread
     kept("a.jpg")
     assert not stage.answers.stored
+
+
+def test_text_with_a_converter_of_the_users_is_always_parsed():
+    write("h.txt", 0)
+    time.sleep(0.03)
+    stage = LibraryStage(private_store(2**22), False)
+    for number in range(2):
+        with stage.opened(NO_READS):
+            parsed = np.loadtxt("h.txt", delimiter=",", converters=lambda _: number)  # noqa: B023
+        assert (parsed == number).all()

@@ -1,7 +1,9 @@
-"""A compressed member of an .npz file. Other arrays are read as fast as the store is."""
+"""A compressed member of an .npz file, and numbers in text. Other arrays are read as fast as the
+store is."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,4 +19,27 @@ def member(answers: Answers, usual: Callable[..., Any], archive: Any, name: obje
     return answers.answer("np.load", source, (np.__version__, name), partial(usual, archive, name))
 
 
-CALLS = {"numpy.lib.npyio:NpzFile.__getitem__": member}
+def _parsing(
+    name: str, answers: Answers, usual: Callable[..., Any], /, *given: Any, **named: Any
+) -> Any:
+    """With `invalid_raise`, it may warn of the lines that it skips."""
+    is_file = given and isinstance(given[0], str | os.PathLike) and "invalid_raise" not in named
+    options = list(map(_type_by_name, (*given[1:], *named.values())))
+    return answers.answer(
+        name,
+        answers.file(given[0]) if is_file else None,
+        (np.__version__, options, list(named)),
+        partial(usual, *given, **named),
+    )
+
+
+def _type_by_name(option: object) -> object:
+    is_number = any(option is kind for kind in _NUMBERS)
+    return repr(option) if is_number else option
+
+
+_NUMBERS = float, int, bool, *np.sctypeDict.values()
+CALLS = {
+    "numpy.lib.npyio:NpzFile.__getitem__": member,
+    **{f"numpy:{name}": partial(_parsing, f"np.{name}") for name in ("loadtxt", "genfromtxt")},
+}

@@ -6,7 +6,7 @@ import pytest
 
 from autotune.fast.capacity import beside_all_workers, cache_capacity
 from autotune.fast.options import FastOptions
-from autotune.fast.survey import TOO_LARGE, _joined
+from autotune.fast.survey import TOO_LARGE, TOO_QUICK, _joined
 from autotune.schema.records import Limits, Shortcuts
 from autotune.schema.units import MIB
 
@@ -30,6 +30,18 @@ def test_a_cache_for_a_sliver_of_the_data_is_left_out():
     small = replace(READS, room=5 * MIB)
     found = _joined(replace(small, cut="whole"), replace(small, calls=("imread",)), FastOptions())
     assert not found.is_cached and found.why_no_cache == TOO_LARGE
+
+
+@pytest.mark.parametrize(
+    ("rows", "read", "why"),
+    [(10**6, 25e-6, TOO_QUICK), (60_000, 25e-6, ""), (10**6, 200e-6, "")],
+    ids=["many quick reads", "few of them", "slower ones"],
+)
+def test_a_cache_must_repay_its_filling(rows, read, why):
+    reads = replace(READS, read_cpu=read, kernel_cpu=read, rows=rows, sample_bytes=100)
+    samples = replace(reads, cut="whole", hit_cpu=10e-6, fill_cpu=read + 50e-6)
+    found = _joined(samples, reads, FastOptions())
+    assert (found.is_cached, found.why_no_cache) == (not why, why)
 
 
 @pytest.mark.parametrize(("rows", "room"), [(100, 150), (1000, 52)])
