@@ -33,6 +33,7 @@ NOTABLE = 0.1  # of a read, that a stage must take to be named
 class LibraryCosts(NamedTuple):
     found: Shortcuts  # as if the call cache were the one to use
     output_bytes: int  # of a sample
+    collate_cpu: float = 0.0  # that each of those times includes
 
 
 def samples_of(loader: DataLoader) -> Iterator[object]:
@@ -44,9 +45,45 @@ def samples_of(loader: DataLoader) -> Iterator[object]:
     return map(read, ([index] for entry in entries for index in entry) if is_batched else entries)
 
 
+def _collated(loader: DataLoader, sample: Any) -> object:
+    """A map-style dataset's comes in a list."""
+    return loader.collate_fn([sample] if isinstance(loader.dataset, IterableDataset) else sample)
+
+
 def measure(loader: DataLoader, knobs: frozenset[str], on_read: Callable[[], None]) -> LibraryCosts:
-    """Each way of reading gets samples of its own."""
-    samples, sizes, queued = samples_of(loader), list[int](), run_queue_clock()
+    costs, last = _measure(loader, samples_of(loader), knobs, on_read)
+    if loader.batch_sampler is None or loader.collate_fn is default_collate:
+        return costs
+    with suppress(Exception):  # it may need a whole batch
+        if _collating_could_gain(loader, last, knobs):
+            collated = map(partial(_collated, loader), samples_of(loader))
+            whole = _measure(loader, collated, knobs, on_read)[0]
+            more = max(0.0, whole.found.kernel_cpu - costs.found.kernel_cpu)
+            return whole._replace(collate_cpu=more)
+    return costs
+
+
+def _collating_could_gain(loader: DataLoader, sample: object, knobs: frozenset[str]) -> bool:
+    """It may decode or transform, as where that depends on the batch."""
+    store = private_store(GIB) if "call_cache" in knobs else None
+    stage = LibraryStage(store, "fast_transforms" in knobs)
+    if stage.pipelines:
+        stage.pipelines.seconds = Counter()
+    with stage.opened(loader):
+        _collated(loader, sample)
+    return bool(
+        (stage.answers and stage.answers.stored) or (stage.pipelines and stage.pipelines.known)
+    )
+
+
+def _measure(
+    loader: DataLoader,
+    samples: Iterator[object],
+    knobs: frozenset[str],
+    on_read: Callable[[], None],
+) -> tuple[LibraryCosts, object]:
+    """Also the last sample. Each way of reading gets samples of its own."""
+    sizes, queued = list[int](), run_queue_clock()
     latest: list[Any] = []
 
     def cost(stage: LibraryStage, most: int = MOST_SAMPLES) -> tuple[float, float, int]:
@@ -82,11 +119,6 @@ def measure(loader: DataLoader, knobs: frozenset[str], on_read: Callable[[], Non
             slowest_stage="".join(slowest),
             kernel_cpu=min(cpu, kernel_cpu),
         )
-    if pipelines and loader.batch_sampler is not None and loader.collate_fn is not default_collate:
-        # The transforms may be in there, as where they depend on the batch.
-        with suppress(Exception), kernels.opened(loader):
-            loader.collate_fn(latest if isinstance(loader.dataset, IterableDataset) else latest[0])
-        found = replace(found, kernels=tuple(pipelines.known))
     if "call_cache" in knobs:
         stage = LibraryStage(private_store(GIB), False)
         answers, stage.pipelines = stage.answers, pipelines
@@ -107,4 +139,4 @@ def measure(loader: DataLoader, knobs: frozenset[str], on_read: Callable[[], Non
             sample_bytes=stored,
             source_bytes=counts["source_bytes"] // count,
         )
-    return LibraryCosts(found, max(sizes))
+    return LibraryCosts(found, max(sizes)), latest[0]

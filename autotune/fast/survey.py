@@ -125,6 +125,9 @@ def _try_reads(
         costs = library_survey.measure(loader, knobs, partial(messages.expect, "batch"))
     except Stopped as why:
         return none_because(str(why))
+    if found.read_cpu:
+        times = "read_cpu", "hit_cpu", "fill_cpu"
+        found = replace(found, **{name: getattr(found, name) + costs.collate_cpu for name in times})
     batch_bytes = (loader.batch_size or 1) * costs.output_bytes
     room = cache_capacity(limits, None, batch_bytes)
     rows = length_of(loader.dataset) or 0

@@ -90,7 +90,11 @@ class Auditor:
         self._strikes, self._due = (self._strikes + 1, now) if stale else (0, self._due)
         if self._strikes >= STRIKES:
             clearance = changed_by_loop(["something outside the dataset's attributes"]).clearance
-            raise Diverged("a worker's batch differed from a fresh read of its samples", clearance)
+            error = Diverged(
+                "a worker's batch differed from a fresh read of its samples", clearance
+            )
+            error.has_a_known_cause = False
+            raise error
 
 
 def _read_afresh(

@@ -64,6 +64,8 @@ def give_up(tuner: LiveTuner, error: Exception) -> None:
     say(f"going back to your loader's own settings: {reason}")
     if isinstance(error, Diverged):
         tuner.checks.clearance.add(error.clearance)
+        if error.has_a_known_cause:
+            tuner.keep_the_general_knobs()
         tuner.stop_tuning(reason, for_safety=True)
     else:
         tuner.stop_tuning(f"tuning was given up ({reason})")

@@ -147,6 +147,12 @@ class LiveShortcuts:
         for reads in filter(None, (self.reads, self.untuned)):
             reads.release()
 
+    def hand_over_to_untuned_passes(self) -> None:
+        """They go on with the call cache, whose room is then not given twice."""
+        if self.reads:
+            self.reads.release()
+            self.untuned = self.reads
+
     def close(self) -> None:
         self.reads, self.knobs = None, {}
 

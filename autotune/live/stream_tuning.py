@@ -9,7 +9,7 @@ from autotune.checks.worker_reads import WorkerReads
 from autotune.live.announce import say
 from autotune.live.first_workers import workers_to_fill
 from autotune.live.stream_checks import Epoch, check_count, check_reads, other_count, samples_repeat
-from autotune.live.stream_watch import StreamWatch, held_iterator
+from autotune.live.stream_watch import StreamAsChecked, StreamWatch, held_iterator
 from autotune.live.tuner import LiveTuner
 from autotune.live.watch import Diverged
 from autotune.machine.ranks import is_lead_rank
@@ -38,6 +38,8 @@ class StreamTuning:
         self.counted: set[int] = set()  # worker counts that have had a whole epoch
         self.samples_repeat = False  # so that those which the loop has had can be told by content
         self._cleared: set[int] = set()
+        self._as_cleared: StreamAsChecked | None = None
+        self._saved = 0.0  # seconds of waiting, by other counts, less those of repeated checks
         self._watch: StreamWatch | None = None  # of the last pass
         self._codes: frozenset[object] = frozenset()  # that reads ran when they were checked
 
@@ -66,13 +68,25 @@ class StreamTuning:
         """A config's count is checked before the first epoch."""
         if tuner.why_untuned == UNTIL_AN_EPOCH_ENDS:
             self._check(loader, tuner)
-            check_count(loader, tuner, tuner.configured.num_workers, None, [])
-            if not tuner.checks.clearance.permits(tuner.configured, tuner.given, tuner.given):
-                raise Diverged("that many workers could change its samples")
+            self._clear(loader, tuner, tuner.configured)
             tuner.begin_with_the_config()
         elif not tuner.why_untuned:
             self._hold_to_what_was_checked(loader, tuner)
         return tuner.wanted
+
+    def _clear(self, loader: DataLoader, tuner: LiveTuner, settings: Settings) -> None:
+        if not self._is_cleared(loader, tuner, settings, []):
+            raise Diverged("that many workers could change its samples")
+
+    def _is_cleared(
+        self, loader: DataLoader, tuner: LiveTuner, settings: Settings, alone: list[WorkerReads]
+    ) -> bool:
+        if not self._cleared:
+            self._as_cleared = StreamAsChecked(loader)
+        check_count(loader, tuner, settings.num_workers, self.own_epoch, alone)
+        if tuner.checks.clearance.permits(settings, tuner.given, tuner.given):
+            self._cleared.add(settings.num_workers)
+        return settings.num_workers in self._cleared
 
     def _check(self, loader: DataLoader, tuner: LiveTuner) -> None:
         check_reads(loader, tuner)
@@ -99,10 +113,11 @@ class StreamTuning:
         own, workers = self.own_epoch, settings.num_workers
         is_new = workers not in self.counted
         self.counted.add(workers)
+        self._saved += own.waited - epoch.waited if own and settings != tuner.given else 0.0
         if settings == tuner.given and (is_new or epoch.samples):
             self.own_epoch = epoch
             tuner.note_workload(samples=epoch.samples, batches=epoch.batches)
-        elif own and own.samples and epoch.samples and is_new:
+        elif own and own.samples and epoch.samples:
             if epoch.samples != own.samples:
                 change = f"{epoch.samples:,} samples an epoch, not {own.samples:,}"
                 why = f"other workers gave {change}"
@@ -113,6 +128,18 @@ class StreamTuning:
             raise objection
         if not self._codes.issuperset(ReadWalk(loader).code.codes):
             raise Diverged("its reads now run code that was not checked with workers")
+        if self._as_cleared and self._as_cleared.may_differ_from(loader):
+            self._clear_again(loader, tuner)
+
+    def _clear_again(self, loader: DataLoader, tuner: LiveTuner) -> None:
+        """The stream may now split its data in another way, as with a shuffle that is turned on."""
+        self._cleared, self._as_cleared, began = set(), None, tuner.clock.now()
+        if max(1, tuner.wanted.num_workers) == max(1, tuner.given.num_workers):
+            return
+        if self._saved < -tuner.policy.lost_to_stream_checks:
+            raise Diverged("the loop changes the stream, and checking it each time takes too long")
+        self._clear(loader, tuner, tuner.wanted)
+        self._saved -= tuner.clock.now() - began
 
     def _clear_wanted(self, loader: DataLoader, tuner: LiveTuner) -> None:
         """Leaves `wanted` at a count that the checks have passed, or at the user's own."""
@@ -121,9 +148,7 @@ class StreamTuning:
             workers = tuner.wanted.num_workers
             if workers == given.num_workers or workers in self._cleared:
                 return
-            check_count(loader, tuner, workers, self.own_epoch, alone)
-            if tuner.checks.clearance.permits(tuner.wanted, given, given):
-                self._cleared.add(workers)
+            self._is_cleared(loader, tuner, tuner.wanted, alone)
             tuner.learn_again(tuner.trials[-1], reopens=True)  # now with what a worker takes
         if tuner.wanted.num_workers not in self._cleared:
             tuner.stay()

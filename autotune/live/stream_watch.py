@@ -1,4 +1,4 @@
-"""Whether a stream that the training process reads needs to be read there."""
+"""Whether a stream is still as its checks saw it, and may be read outside the training process."""
 
 import inspect
 import io
@@ -11,15 +11,18 @@ from torch.utils.data import DataLoader
 
 from autotune.checks import crossing
 from autotune.checks.clearance import Clearance
-from autotune.live.watch import Diverged, changed_by_loop
+from autotune.live.watch import Diverged, WorkersCopy, changed_by_loop
 from autotune.loaders import rng
 from autotune.loaders.describe import datasets_in
 from autotune.loaders.patches import Call, class_slot, original_of, patched, to
 from autotune.loaders.reachable import reachable
 from autotune.schema.records import Finding, Settings
 from autotune.state.probes import is_within
-from autotune.state.snapshot import FREE_SECONDS, Snapshot
+from autotune.state.snapshot import CHECK_SHARE, FREE_SECONDS, Snapshot
+from autotune.state.values import are_equal
 from autotune.state.walk import ReadWalk
+
+SAVED_SECONDS = 2.0  # about what checking a count again takes
 
 _asked_for_state: weakref.WeakSet[type] = weakref.WeakSet()
 _notices: weakref.WeakValueDictionary[type, "_Notice"] = weakref.WeakValueDictionary()
@@ -66,6 +69,21 @@ class StreamWatch:
         if any(kind in _asked_for_state for kind in self._kinds):
             return Diverged("the script saves the stream's position, which workers would hold")
         return None
+
+
+class StreamAsChecked:
+    def __init__(self, loader: DataLoader) -> None:
+        self._dataset = loader.dataset
+        self._copy = WorkersCopy(ReadWalk(loader, whole=True), SAVED_SECONDS)
+
+    def may_differ_from(self, loader: DataLoader) -> bool:
+        """A script may build an equal one for each pass."""
+        if self._copy.is_blind or self._copy.changed():
+            return True
+        is_same = loader.dataset is self._dataset
+        return not (
+            is_same or are_equal(self._dataset, loader.dataset, CHECK_SHARE * SAVED_SECONDS)
+        )
 
 
 def held_iterator(loader: DataLoader) -> str | None:

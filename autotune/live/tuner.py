@@ -89,7 +89,7 @@ class LiveTuner:
         self.shortcuts, self.auditor = LiveShortcuts(self.space), Auditor(policy, clock)
         self.checks = LiveChecks(policy.live_preflight_seconds, clock)
         self.head_start: HeadStart | None = None  # until the first checks are in
-        self.is_unchecked = False  # since then, or refused by them: the passes are untuned ones
+        self.is_unchecked = False  # since then, or since a refusal: the passes are untuned ones
         self._early: Trial | None = None  # of the head start, for a program that ends with no other
         self._rounds, self._growth = Rounds(policy), growth.BatchGrowth()
         self.adds_workers = True  # False once the probe has shown that they would not pay
@@ -396,6 +396,11 @@ class LiveTuner:
         self.auditor.cancel()
         self.shortcuts.close()
         self.reporter.withdraw()
+
+    def keep_the_general_knobs(self) -> None:
+        """Those that suit any loader. Call it before `stop_tuning`."""
+        self.is_unchecked = True
+        self.shortcuts.hand_over_to_untuned_passes()
 
     def stop_measuring(self) -> None:
         """After a fault of ours."""

@@ -26,6 +26,7 @@ class Diverged(Exception):
     ) -> None:
         super().__init__(why)
         self.clearance, self.is_stuck = clearance or Clearance(), is_stuck
+        self.has_a_known_cause = not is_stuck  # in the program, so that no knob is under suspicion
 
 
 class OrderDiverged(Diverged):

@@ -118,6 +118,8 @@ class MappingCopies:
 
     def install(self) -> None:
         present = set(shared_mappings()) if self._copies or self._left else set()
+        # Anew: another thread may have closed one before the fork, and its number gone to a pipe.
+        self._descriptors = _descriptors_by_inode() if present else {}
         for mapping, file, offset in self._copies:
             if mapping in present:
                 _map(mapping, mmap.MAP_SHARED, file, offset)

@@ -281,6 +281,21 @@ def test_transforms_in_a_collate_fn_are_found():
     assert costs.found.kernels == ("to_tensor",)
 
 
+def test_decoding_in_a_collate_fn_is_found(monkeypatch):
+    monkeypatch.setattr(answers, "WORTH_A_HIT", (-1, 0))
+
+    def encoded(number):
+        Image.new("RGB", (200, 200 + number)).save(file := io.BytesIO(), "JPEG")
+        return file.getvalue()
+
+    def collate(files):
+        return [np.array(Image.open(io.BytesIO(file))) for file in files]
+
+    loader = torch.utils.data.DataLoader(list(map(encoded, range(64))), 8, collate_fn=collate)
+    costs = library_survey.measure(loader, frozenset({"call_cache"}), lambda: None)
+    assert costs.found.calls == ("Pillow's decoder",)
+
+
 @pytest.mark.parametrize("library", [v1, v2])
 def test_a_resize_to_the_same_size_gives_the_very_image(library, monkeypatch):
     monkeypatch.setattr(answers, "WORTH_A_HIT", (-1, 0))

@@ -147,6 +147,39 @@ def test_a_stream_that_the_loop_changes_or_saves_gets_no_workers(capsys):
     assert Steered.state_dict is usual
 
 
+class Halves(Split):
+    shuffles = False
+
+    def numbers(self, worker, workers):
+        order, share = list(range(self.length)), self.length // workers
+        if self.shuffles:
+            random.shuffle(order)
+        return order[worker * share :][:share]
+
+
+@pytest.mark.parametrize("given", [0, 1])
+@pytest.mark.parametrize(("name", "value"), [("shuffles", True), ("length", 99)])
+def test_a_stream_that_is_changed_between_epochs_is_checked_again(given, name, value):
+    plain = DataLoader(data := Halves(), 4, collate_fn=with_workers, num_workers=given)
+    loader, counts = adaptive(plain, space=UP_TO_FOUR), []
+    for epoch in range(4):
+        if epoch == 2:
+            setattr(data, name, value)
+        batches = list(loader)
+        assert sorted(torch.cat([one for one, _ in batches]).tolist()) == list(range(data.length))
+        counts.append(batches[0][1])
+    assert counts[1] > 1 and counts[2:] == [given] * 2
+
+
+def test_a_stream_keeps_its_workers_through_a_harmless_change():
+    plain = DataLoader(data := Split(), 4, collate_fn=with_workers, num_workers=1)
+    data.numbers = lambda worker, workers: range(data.start + worker, data.start + 96, workers)
+    loader = adaptive(plain, space=UP_TO_FOUR)
+    for data.start in (0, 0, 7):
+        batches = list(loader)
+    assert min(one.min() for one, _ in batches) == 7 and batches[0][1] > 1
+
+
 def test_epochs_that_are_cut_short_keep_their_samples():
     loader = adaptive(DataLoader(Split(10**6), 4))
     for _ in range(3):
