@@ -68,7 +68,7 @@ class Passes:
             iterator = make(loader)
             return (
                 staged_here(iterator, stages)
-                if stages and torch_internals.is_torchs(iterator)
+                if stages and torch_internals.has_torchs_fetcher(iterator)
                 else iterator
             )
         lasting = self._lasting.here()

@@ -41,6 +41,7 @@ MAX_SLOTS = 2**14
 MAX_BYTES = GIB  # of a slot. Its file takes only the pages that are written.
 SPARE = 2  # slots of a worker beyond its prefetch: the loop's batch, and the one before it
 SMALL_PART = 2**16  # bytes that are copied out, so that kept labels hold no slot
+GATHERED_PART = 2**22  # the same in a loop that gathers batches, which would leave no slot free
 NAME = f"{files.OWN_PREFIX}slot"
 
 _pools: weakref.WeakValueDictionary[str, SlotPool] = weakref.WeakValueDictionary()
@@ -126,8 +127,11 @@ class SlotPool:
         keeps_parts = len(self._retired) > SPARE * len(self._loans) + len(self._files)
         copies = keeps_parts or os.getpid() != self._pid  # the owner cannot see what a fork holds
 
+        gathers = len(self._held) > SPARE * sum(len(loan.pids) for loan in self._loans)
+        most_copied = GATHERED_PART if gathers else SMALL_PART
+
         def storage_at(start: int, length: int) -> torch.UntypedStorage:
-            make = storage_from if copies or length <= SMALL_PART else storage_over
+            make = storage_from if copies or length <= most_copied else storage_over
             return make(whole[start : start + length])
 
         return unpack(memory[skeleton[0] : sum(skeleton)], storage_at)

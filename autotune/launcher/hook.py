@@ -19,7 +19,7 @@ from autotune.live.run_directory import VARIABLE, RunOptions
 from autotune.live.tuner import LiveTuner
 from autotune.loaders.describe import is_shuffled, length_of
 from autotune.loaders.rebuild import PLAIN_CLASS, settings_of
-from autotune.loaders.torch_internals import hook_all_iterators, is_intercepted
+from autotune.loaders.torch_internals import hook_all_iterators, is_intercepted, torchdatas_class_of
 from autotune.platform.per_process import PerProcess
 from autotune.process.failures import failure_of
 from autotune.report.log import log_to_stderr
@@ -59,6 +59,8 @@ def built(loader: DataLoader) -> None:
 
 
 def iterate(loader: DataLoader, plain: dispatch.PlainIter, is_custom: bool) -> Iterator[object]:
+    if is_custom and (kind := torchdatas_class_of(loader)):
+        _hook_iterators_of(kind)
     tuner = _tuner_if_any(loader)
     return dispatch.iterate(loader, tuner, plain, is_custom) if tuner else plain(loader)
 
@@ -70,6 +72,11 @@ def _make_iterator(loader: DataLoader, make: MakeIterator) -> Iterator[object]:
     )
     tuner = None if is_private else _tuner_if_any(loader)
     return dispatch.own_iterator(loader, tuner, make) if tuner else make(loader)
+
+
+@functools.cache
+def _hook_iterators_of(kind: type) -> None:
+    hook_all_iterators(kind, _make_iterator)
 
 
 def _tuner_if_any(loader: DataLoader) -> LiveTuner | None:
@@ -129,4 +136,4 @@ def _tuner_of_a_twin(loader: DataLoader) -> LiveTuner | None:
     return next((twin for twin in twins if not twin.rebuilds.is_busy_without(loader)), None)
 
 
-hook_all_iterators(DataLoader, _make_iterator)
+_hook_iterators_of(DataLoader)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from multiprocessing import process
 from multiprocessing.process import BaseProcess
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,10 @@ from torch.utils.data._utils import collate, fetch, pin_memory, signal_handling,
 Around = Callable[[Any, Any, Callable[[Any], object]], object]
 
 FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")  # attributes of a module
+
+# The modules of StatefulDataLoader, which has copies of torch's iterators and worker loop.
+_TORCHDATA_LOADER = "torchdata.stateful_dataloader.stateful_dataloader"
+_TORCHDATA_WORKER = "torchdata.stateful_dataloader.worker"
 
 COLLATE_FUNCTIONS = collate.default_collate_fn_map
 
@@ -187,9 +191,29 @@ def hook_all_iterators(
 
 def fetching_through(iterator: Any, around: Around) -> Iterator[Any]:
     """For one with no workers."""
-    own = iterator._dataset_fetcher
-    iterator._dataset_fetcher = SimpleNamespace(fetch=lambda index: around(own, index, own.fetch))
+    iterator._dataset_fetcher = _FetcherAround(iterator._dataset_fetcher, around)
     return iterator
+
+
+class _FetcherAround:
+    """torchdata saves and restores a stream's position through the attributes of torch's."""
+
+    def __init__(self, own: Any, around: Around) -> None:
+        vars(self).update(own=own, fetch=lambda index: around(own, index, own.fetch))
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.own, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self.own, name, value)
+
+
+def has_torchs_fetcher(iterator: object) -> bool:
+    return is_torchs(iterator) or type(iterator).__module__ == _TORCHDATA_LOADER
+
+
+def torchdatas_class_of(loader: DataLoader) -> type | None:
+    return next((k for k in type(loader).__mro__ if k.__module__ == _TORCHDATA_LOADER), None)
 
 
 def on_restart(iterator: Any, call: Callable[[], None]) -> None:
@@ -305,11 +329,12 @@ def fetch_in_worker_through(around: Around, resume: Callable[[], bool]) -> None:
         nonlocal is_first
         # A profiler may have wrapped torch's loop, or put a copy in its place.
         caller, loop = sys._getframe(1), getattr(worker._worker_loop, "__code__", None)
-        if caller.f_globals is not vars(worker) and caller.f_code is not loop:
+        is_a_loop = caller.f_globals.get("__name__") in (worker.__name__, _TORCHDATA_WORKER)
+        if not is_a_loop and caller.f_code is not loop:
             return create(*arguments)
         follows, is_first = is_first or resume(), False
         own: Any = create(*arguments) if follows else None
-        return SimpleNamespace(fetch=lambda index: around(own, index, own.fetch))
+        return _FetcherAround(own, around)
 
     dataloader._DatasetKind.create_fetcher = staticmethod(create_fetcher)  # type: ignore[method-assign]
 

@@ -12,7 +12,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Subset
 
 import autotune
-from kit import FEW, ROOT, Slow, adaptive, codes, message, python, tune
+from kit import FEW, ROOT, Slow, adaptive, codes, message, python, tune, write
 
 TWO = {"num_workers": 2, "prefetch_factor": 2}
 DATA_FAULTS = {"fork-unsafe", "duplicated-samples", "changed-samples", "trial-failed"}
@@ -154,6 +154,46 @@ def test_stateful_dataloader(run_step):
         state, second = tuned.state_dict(), next(batches)
         tuned.load_state_dict(state)
         assert torch.equal(next(iter(tuned))[1], second[1])
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stateful_dataloader_gets_the_general_knobs_and_resumes(workers, tmp_path):
+    script = f"""
+        import io, itertools, numpy as np, torch
+        from PIL import Image
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        def encoded(number):
+            pixels = np.random.default_rng(number).integers(0, 256, (200, 200, 3), np.uint8)
+            Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG")
+            return file.getvalue()
+
+        FILES = list(map(encoded, range(24)))
+
+        class Rest:
+            position = 0
+            def state_dict(self): return {{"position": self.position}}
+            def load_state_dict(self, state): self.position = state["position"]
+            def __iter__(self): return self
+            def __next__(self):
+                if self.position == len(FILES):
+                    raise StopIteration
+                self.position += 1
+                return np.array(Image.open(io.BytesIO(FILES[self.position - 1])))
+
+        class Photos(torch.utils.data.IterableDataset):
+            def __iter__(self): return Rest()
+
+        loader = StatefulDataLoader(Photos(), 2, num_workers={workers})
+        for _ in range(5):
+            print([int(batch.sum()) for batch in itertools.islice(loader, 3)])
+            loader.load_state_dict(loader.state_dict())
+            print([int(batch.sum()) for batch in loader])
+    """
+    plain = python(job := write(tmp_path / "job.py", script))
+    done = python("-m", "autotune", "run", "--space", "fast", job)
+    assert len(plain.stdout.splitlines()) == 10 and done.stdout.startswith(plain.stdout)
+    assert "The call cache has answered" in " ".join((done.stdout + done.stderr).split())
 
 
 def test_a_jupyter_kernel_with_classes_from_a_cell():

@@ -1,5 +1,6 @@
 """`space="fast"` through tune, adaptive, saved configs and the command."""
 
+import itertools
 import json
 import pickle
 
@@ -84,6 +85,29 @@ def test_adaptive_stops_recommending_a_cache_that_it_has_dropped():
     expected = epochs(adaptive(make_loader(num_workers=2)), rescale, count=4)
     torch.testing.assert_close(epochs(loader, rescale, count=4), expected, rtol=0, atol=0)
     assert not type(loader)._autotune_tuner.wanted.sample_cache
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_endless_sampler_gets_a_cache_that_is_seen_to_fill(workers):
+    sampler = itertools.cycle(range(160))
+    plain = DataLoader(make_loader().dataset, 8, sampler=sampler, num_workers=workers)
+    loader = adaptive(plain, space=FAST)
+    for number, (_, labels) in enumerate(itertools.islice(loader, 5000)):
+        assert labels[0] == number * 8 % 160
+        tuner = loader._autotune_tuner
+        if (found := tuner.workload.shortcuts) and not found.is_filling and tuner.settled:
+            break
+    assert found.cut and not found.is_filling and tuner.shortcuts.hit_share > 0
+
+
+def test_a_change_in_mid_epoch_leaves_the_general_knobs_on():
+    loader = adaptive(make_loader(), space={**FAST, "num_workers": [0, 2], "call_cache": "auto"})
+    list(loader)
+    for _ in range(2):
+        for _ in loader:
+            loader.dataset.transform.transforms[0].factor += 1
+    tuner = loader._autotune_tuner
+    assert "mid-epoch" in tuner.why_untuned and tuner.shortcuts.untuned_knobs == ("call_cache",)
 
 
 def test_a_pickled_or_rebuilt_loader_keeps_its_shortcuts():

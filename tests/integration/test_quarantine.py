@@ -15,7 +15,9 @@ from test_same_training import ask, connection  # noqa: F401
 from torch.utils.data import BatchSampler, DataLoader, get_worker_info
 
 import autotune
-from autotune.platform import mappings
+from autotune.platform import mappings, system
+from autotune.process.quarantine import Quarantine
+from autotune.process.quiet_context import QuietContext
 from kit import FEW, Rows, Slow, Stream, codes, message, slow, tune
 
 pytestmark = pytest.mark.slow
@@ -221,3 +223,20 @@ def test_a_step_counter_in_a_dict_is_reported():
 
     result = tune(DataLoader(Slow(), 8), step, run_step="here", space=FEW)
     assert "progress['step']" in message(result, "unrestored-state")
+
+
+@pytest.mark.skipif(not system.FORKS, reason="it needs a fork")
+def test_a_descriptor_that_has_gone_to_a_pipe_is_left_to_it():
+    tensor = torch.zeros(4).share_memory_()
+    context = QuietContext(Quarantine())
+    number, _ = tensor.untyped_storage()._share_fd_cpu_()
+    near, far = os.pipe()
+    kept = os.dup(number)
+    os.dup2(far, number)
+    child = context.Process(target=os.write, args=(number, b"x"))
+    child.start()
+    child.join()
+    os.dup2(kept, number)
+    os.close(kept), os.close(far)
+    with open(near, "rb") as pipe:
+        assert pipe.read() == b"x"

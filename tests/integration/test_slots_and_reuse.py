@@ -89,6 +89,16 @@ def test_a_few_slots_serve_all_batches(monkeypatch):
     assert len(set(used)) <= 8
 
 
+def test_a_loop_that_gathers_batches_still_gets_them_through_slots(monkeypatch):
+    used, receive = [], slots.SlotPool.receive
+    monkeypatch.setattr(
+        slots.SlotPool, "receive", lambda *given: used.append(given[1]) or receive(*given)
+    )
+    batches = list(BOTH.apply(DataLoader(Rows(40, large), 2, num_workers=1)))
+    assert len(used) == 20
+    assert [first[:, -1].tolist() for first, *_ in batches] == [[n, n + 1] for n in range(0, 40, 2)]
+
+
 class Scaled(Rows):
     scale = 1
 
