@@ -42,6 +42,7 @@ ONLY_IN_NEWER = ("_fsdp_param_groups",)
 # Of Python's own library, Pillow and torchvision.
 NOT_TORCH = (
     "_exit _getframe _replace _config _children _finalizer_registry _run_after_forkers _inst _rand"
+    " _lru_list_elem _value_"
     " _lru_cache_wrapper _inheriting _resource_tracker _forkserver _preload_modules _abc _io"
     " _fd _on_queue_feeder_error _urandom _b_needsfree_ _flag _semlock _is_zero _ncallbacks"
     " _bootstrap _find_and_load _persist_opener"
