@@ -1,6 +1,7 @@
 """`autotune run`."""
 
 import contextlib
+import gc
 import os
 import signal
 from importlib import import_module
@@ -134,7 +135,10 @@ def run(
     elif restarts and code:
         note("autotune: the search did not finish; nothing was saved.")
     elif not config:
-        note("autotune: no DataLoader ran for long enough to be measured; nothing was saved.")
+        since = " since it went back to your settings" * outcome.was_withdrawn
+        note(
+            f"autotune: no DataLoader ran for long enough to be measured{since}; nothing was saved."
+        )
     _exit_with(code)
 
 
@@ -143,6 +147,7 @@ def _exit_with(code: int) -> NoReturn:
         with contextlib.suppress(OSError):
             signal.signal(-code, signal.SIG_DFL)
         os.kill(os.getpid(), -code)
+    gc.freeze()  # or Python's last collections would add a tenth of a second to the job
     raise typer.Exit(code)
 
 

@@ -20,6 +20,7 @@ class Outcome(NamedTuple):
     training_reports: Sequence[LoaderReport] = ()  # of each rank on this node
     signals: Sequence[int] = ()  # that were sent to the job
     seconds: float = 0.0  # until it ended or was stopped
+    was_withdrawn: bool = False  # a report
 
 
 def launch(command: Sequence[str], options: RunOptions, meanwhile: Callable[[], None]) -> Outcome:
@@ -31,7 +32,10 @@ def launch(command: Sequence[str], options: RunOptions, meanwhile: Callable[[], 
         runs = _named(reports, 0.0 if options.is_disposable else seconds)
         first = next((report.loader for report in reports if not report.own.rank), None)
         training = [report for report in reports if report.loader == first]
-        return Outcome(code, runs, bool(reports) and not runs, training, program.signals, seconds)
+        outcome = Outcome(
+            code, runs, bool(reports) and not runs, training, program.signals, seconds
+        )
+        return outcome._replace(was_withdrawn=program.directory.has_withdrawn())
 
 
 def _is_settled(reports: list[LoaderReport]) -> bool:

@@ -82,7 +82,7 @@ class Publisher:
     def withdraw(self) -> None:
         self.report = None
         if self._directory:
-            self._directory.remove(self._file)
+            self._directory.withdraw(self._file)
 
 
 def announce(in_use: PooledResult, is_filling: bool, urgent: Iterable[Finding]) -> None:

@@ -124,9 +124,12 @@ class RunDirectory:
                 draft.write_bytes(pickle.dumps(report))
                 draft.replace(self.folder / name)
 
-    def remove(self, name: str) -> None:
+    def withdraw(self, name: str) -> None:
         with suppress(OSError):
-            (self.folder / name).unlink()
+            (self.folder / name).replace(self.folder / "withdrawn")
+
+    def has_withdrawn(self) -> bool:
+        return (self.folder / "withdrawn").exists()
 
     def _read_all(self, pattern: str) -> list[Any]:
         found = []

@@ -229,3 +229,26 @@ def test_a_fault_in_the_hook_does_not_end_the_program(tmp_path):
     """
     done = cli("run", write(tmp_path / "job.py", script))
     assert done.stdout == "45\n" and "runs as given" in done.stderr
+
+
+def test_a_late_fall_back_is_named_as_the_reason_for_no_report(tmp_path):
+    script = """
+        import itertools, time, torch
+
+        class Data(torch.utils.data.Dataset):
+            scale = 1
+            def __len__(self): return 10**6
+            def __getitem__(self, index):
+                time.sleep(0.005)
+                return self.scale, torch.utils.data.get_worker_info() is not None
+
+        in_workers = 0
+        for scales, is_in_a_worker in torch.utils.data.DataLoader(data := Data(), 4):
+            in_workers += int(is_in_a_worker[0])
+            if scales[0] == 2:
+                break
+            if in_workers == 300:
+                data.scale = 2
+    """
+    done = cli("run", "--set", "num_workers=0,2", write(tmp_path / "job.py", script))
+    assert "measured since it went back to your settings" in " ".join(done.stderr.split())
