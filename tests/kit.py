@@ -27,6 +27,7 @@ QUICK_LIVE = SearchPolicy(
     live=Effort(0.02, 0.05, 1.0, min_cycles=1),
     live_baseline=Effort(0.02, 0.05, 1.0, min_batches=4),
     head_start=0,  # so that the batch at which workers come does not depend on the machine's load
+    lost_to_stream_checks=float("inf"),  # nor whether a stream is checked again
 )
 
 

@@ -27,7 +27,7 @@ from autotune.loaders import rng
 from autotune.loaders.batches import Digest
 from autotune.loaders.describe import reads_whole_batches
 from autotune.loaders.index_plan import IndexPlan
-from autotune.loaders.reachable import reachable
+from autotune.loaders.reachable import attributes_of, is_users, reachable
 from autotune.loaders.torch_internals import uncollated_reader
 from autotune.measure.memory_growth import measure_growth
 from autotune.measure.read_profile import ReadProfile, profile_reads
@@ -63,6 +63,7 @@ class DatasetProfile:
     leaves_no_trace: bool = False  # reads opened nothing, started no thread and kept nothing
     effects: SideEffects = field(default_factory=SideEffects)
     fork_warning: str = ""
+    imported: tuple[str, ...] = ()  # the libraries' modules that the first reads brought in
     draws: bool = False  # random numbers
     rounds_by_threads: bool = False  # as a sum over a large tensor does: a worker has one thread
 
@@ -136,7 +137,10 @@ def _look_for_effects(
     """Fills `found` in, but for a second read where reads are too slow."""
     loader, plan, messages = reader.loader, reader.plan, reader.messages
     writes, handles = SideEffectCheck(loader, plan), _handles()
+    modules, folders = set(sys.modules), list(sys.path)
     digests, seconds = reader.seeded(COMPARED_SAMPLES, slow, phase)
+    prepares_them = sys.path != folders or "environ" in writes.judge.first.walk.code.users_names
+    found.imported = () if prepares_them else _libraries_beyond(modules)
     if not digests:
         raise EmptyLoader
     found.digests, found.indices_read, found.draws = digests, len(digests), reader.has_drawn
@@ -158,6 +162,13 @@ def _look_for_effects(
     found.effects = writes.outcome(found.second_read_is_cached, digests == again, in_training)
     found.leaves_no_trace = writes.judge.only_overwrites and _handles() == handles
     found.steady_parts = {p for p in digests[0] if all(a.get(p) == b.get(p) for a, b in pairs)}
+
+
+def _libraries_beyond(known: set[str]) -> tuple[str, ...]:
+    """None beside a module of the user's, which may have to come first."""
+    new = {name: module for name, module in list(sys.modules.items()) if name not in known}
+    with_files = tuple(name for name in new if attributes_of(new[name]).get("__file__"))
+    return () if any(map(is_users, with_files)) else with_files
 
 
 class _Reader:

@@ -25,11 +25,13 @@ from autotune.process.memory import TreeMemory
 from autotune.process.messages import MessageFile
 from autotune.process.open_files import OpenFile, open_files, positions_in
 from autotune.schema.records import Workload
+from autotune.state.file_events import noting_inputs
 from autotune.state.snapshot import SharedWrites
 
 SEED = 7
 WATCHED_BATCHES = 3  # of a stream
 MAX_SAMPLES = 200_000
+MAX_INPUTS = 256  # of a stream's worker: the first say how the data is split
 
 
 class Draw(NamedTuple):
@@ -51,6 +53,7 @@ class OneWorkersReads:
     start_cpu: float = 0.0  # seconds, until it could read
     cores: frozenset[int] = frozenset()  # that it may run on; empty where the system does not say
     moved: frozenset[OpenFile] = frozenset()  # inherited files, as seen after any read
+    inputs: frozenset[str] = frozenset()  # of a stream: files and folders
 
 
 @dataclass
@@ -87,6 +90,8 @@ class _Recorder:
         self.watched: list[tuple[rng.Generator, str]] = []  # generators, and what to call them
         self.states: list[int] = []
         self.positions: dict[OpenFile, int] = {}  # before the workers started
+        self.inputs: set[str] = set()
+        self.sent_inputs = 0
         self.reads, self.since, self.start_cpu = 0, perf_counter(), 0.0
 
     def start(self, worker: int) -> None:
@@ -95,6 +100,7 @@ class _Recorder:
         info = torch_internals.worker_info()
         if self.stream:
             _notice_worker_count_reads(self)
+            noting_inputs(self.inputs, MAX_INPUTS)
         if self.user_init:
             self.user_init(worker)
         self.start_cpu = process_time()
@@ -119,6 +125,8 @@ class _Recorder:
         )
         if not self.stream or self.reads <= WATCHED_BATCHES:
             own.moved = _moved_since(self.positions)  # the last read may leave one where it was
+        if len(self.inputs) > self.sent_inputs:
+            own.inputs, self.sent_inputs = frozenset(self.inputs), len(self.inputs)
         if self.stream:
             own.digests = list(map(digest, samples if self.batched else [samples]))
         if not self.stream or self.reads <= WATCHED_BATCHES:
@@ -223,6 +231,7 @@ def _read_through_workers(
         own.draws += new.draws
         own.digests += new.digests
         own.moved |= new.moved
+        own.inputs |= new.inputs
         own.seconds += new.seconds
         own.asked_worker_count = new.asked_worker_count
         samples += len(new.digests)

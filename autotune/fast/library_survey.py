@@ -27,6 +27,7 @@ from autotune.schema.units import GIB
 
 MOST_SAMPLES, PASS_SECONDS = 12, 0.02
 HIT_SECONDS, COPY_SECONDS = 2e-5, 1e-10  # for each call, and each byte
+COLLATED = 4  # samples, with which a collate_fn is tried
 NOTABLE = 0.1  # of a read, that a stage must take to be named
 
 
@@ -45,32 +46,35 @@ def samples_of(loader: DataLoader) -> Iterator[object]:
     return map(read, ([index] for entry in entries for index in entry) if is_batched else entries)
 
 
-def _collated(loader: DataLoader, sample: Any) -> object:
-    """A map-style dataset's comes in a list."""
-    return loader.collate_fn([sample] if isinstance(loader.dataset, IterableDataset) else sample)
+def _small_batches(loader: DataLoader) -> Iterator[list[object]]:
+    samples: Any = samples_of(loader)
+    if not isinstance(loader.dataset, IterableDataset):  # each comes in a list
+        samples = itertools.chain.from_iterable(samples)
+    return iter(lambda: list(itertools.islice(samples, COLLATED)), [])
 
 
 def measure(loader: DataLoader, knobs: frozenset[str], on_read: Callable[[], None]) -> LibraryCosts:
-    costs, last = _measure(loader, samples_of(loader), knobs, on_read)
+    costs = _measure(loader, samples_of(loader), knobs, on_read)
     if loader.batch_sampler is None or loader.collate_fn is default_collate:
         return costs
     with suppress(Exception):  # it may need a whole batch
-        if _collating_could_gain(loader, last, knobs):
-            collated = map(partial(_collated, loader), samples_of(loader))
-            whole = _measure(loader, collated, knobs, on_read)[0]
+        if _collating_could_gain(loader, knobs):
+            collated = map(loader.collate_fn, _small_batches(loader))
+            whole = _measure(loader, collated, knobs, on_read, COLLATED)
             more = max(0.0, whole.found.kernel_cpu - costs.found.kernel_cpu)
             return whole._replace(collate_cpu=more)
     return costs
 
 
-def _collating_could_gain(loader: DataLoader, sample: object, knobs: frozenset[str]) -> bool:
+def _collating_could_gain(loader: DataLoader, knobs: frozenset[str]) -> bool:
     """It may decode or transform, as where that depends on the batch."""
     store = private_store(GIB) if "call_cache" in knobs else None
     stage = LibraryStage(store, "fast_transforms" in knobs)
     if stage.pipelines:
         stage.pipelines.seconds = Counter()
+    samples = next(_small_batches(loader))
     with stage.opened(loader):
-        _collated(loader, sample)
+        loader.collate_fn(samples)
     return bool(
         (stage.answers and stage.answers.stored) or (stage.pipelines and stage.pipelines.known)
     )
@@ -81,10 +85,10 @@ def _measure(
     samples: Iterator[object],
     knobs: frozenset[str],
     on_read: Callable[[], None],
-) -> tuple[LibraryCosts, object]:
-    """Also the last sample. Each way of reading gets samples of its own."""
+    size: int = 1,
+) -> LibraryCosts:
+    """Each of `samples` holds `size` of them. Each way of reading gets its own."""
     sizes, queued = list[int](), run_queue_clock()
-    latest: list[Any] = []
 
     def cost(stage: LibraryStage, most: int = MOST_SAMPLES) -> tuple[float, float, int]:
         """Of a sample, the CPU time and the time blocked; and how many were read."""
@@ -95,9 +99,8 @@ def _measure(
                 if count >= 2 and perf_counter() - began > PASS_SECONDS:
                     break
             cpu, seconds = process_time() - cpu, perf_counter() - began - (queued() - without_core)
-        count = max(1, count)
-        sizes.append(size_of(sample).bytes)
-        latest[:] = [sample]
+        count = size * max(1, count)
+        sizes.append(size_of(sample).bytes // size)
         on_read()
         return cpu / count, max(0.0, seconds - cpu) / count, count
 
@@ -139,4 +142,4 @@ def _measure(
             sample_bytes=stored,
             source_bytes=counts["source_bytes"] // count,
         )
-    return LibraryCosts(found, max(sizes)), latest[0]
+    return LibraryCosts(found, max(sizes))

@@ -1,6 +1,7 @@
 """The preflight of a loader that is in training: run as its first epoch begins, and again whenever
 its reads could do something that the last one did not see."""
 
+import importlib
 import multiprocessing
 from collections.abc import Callable
 from contextlib import closing
@@ -20,6 +21,7 @@ from autotune.diagnosis.observed import FULL
 from autotune.engine.stages import with_stages
 from autotune.fast.calls.store import CallStore
 from autotune.fast.survey import FAILED, HELD_BACK
+from autotune.loaders import rng
 from autotune.loaders.index_plan import IndexPlan, epoch_samples
 from autotune.loaders.rebuild import settings_of, stock_copy
 from autotune.loaders.source import Source
@@ -27,6 +29,7 @@ from autotune.loaders.torch_internals import set_worker_context
 from autotune.machine.clock import Clock
 from autotune.measure.child_tasks import Measured, TrialSetup, run_trial
 from autotune.platform import system
+from autotune.platform.signal_errors import suppress
 from autotune.process.messages import MessageFile
 from autotune.process.open_files import open_files
 from autotune.process.stand_ins import inherited_channels
@@ -145,6 +148,13 @@ class LiveChecks:
         if probed:
             probe = replace(probe, timing=probed.timing, footprint=probed.footprint)
         return Verdict(check, preflight.profile, probe)
+
+    def import_for_the_reads(self) -> None:
+        """As a read in this process would. Else each added worker pays for it, in every epoch."""
+        with rng.keeping_states(rng.global_generators()):
+            for name in self.profile.imported:
+                with suppress(Exception):  # the read will meet it, or does without
+                    importlib.import_module(name)
 
     def adopt(self, verdict: Verdict) -> None:
         self.clearance, self.profile = verdict.check.clearance, verdict.profile

@@ -45,9 +45,10 @@ def check_reads(loader: DataLoader, tuner: LiveTuner) -> None:
 
 def check_count(
     loader: DataLoader, tuner: LiveTuner, workers: int, own: Epoch | None, alone: list[WorkerReads]
-) -> None:
+) -> set[str]:
     """After this, the tuner's clearance knows about that count. `own` is with the user's. `alone`
-    carries what one process has read from one count's check to the next."""
+    carries what one process has read from one count's check to the next. Returns the files and
+    folders that the stream used."""
     given = tuner.given.num_workers
     with _preflight(loader, tuner) as preflight:
         preflight.profile, preflight.alone = tuner.checks.profile, alone
@@ -64,7 +65,8 @@ def check_count(
         fewer = Clearance(max_workers=max(given, min(workers - 1, workers // 2 + 1)))
         fewer.findings.append(Finding("trial-failed", message))
         check.clearance.add(fewer)
-        return tuner.checks.clearance.add(check.clearance)
+        tuner.checks.clearance.add(check.clearance)
+        return set()
     found, known = check.workload, tuner.workload
     tuner.note_workload(
         shards=found.shards or known.shards,
@@ -75,6 +77,7 @@ def check_count(
     if found.shards:
         check.clearance.add(Clearance(max_workers=max(given, found.shards)))
     _adopt(check, tuner)
+    return {path for one in (reads.workers.values() if reads else ()) for path in one.inputs}
 
 
 def samples_repeat(loader: DataLoader, tuner: LiveTuner) -> bool:

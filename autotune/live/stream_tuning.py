@@ -39,7 +39,8 @@ class StreamTuning:
         self.samples_repeat = False  # so that those which the loop has had can be told by content
         self._cleared: set[int] = set()
         self._as_cleared: StreamAsChecked | None = None
-        self._saved = 0.0  # seconds of waiting, by other counts, less those of repeated checks
+        self._saved = 0.0  # seconds of waiting, by other counts, less those of their checks
+        self._awaits_own_epoch = False
         self._watch: StreamWatch | None = None  # of the last pass
         self._codes: frozenset[object] = frozenset()  # that reads ran when they were checked
 
@@ -53,6 +54,8 @@ class StreamTuning:
                     self.begin_tuning(loader, tuner, tuner.trials[-1])
             elif not tuner.why_untuned:
                 self._hold_to_what_was_checked(loader, tuner)
+            if self._awaits_own_epoch:
+                return tuner.given
             if not tuner.why_untuned and tuner.is_disposable:
                 tuner.start_round_if_due()
             self._clear_wanted(loader, tuner)
@@ -81,9 +84,12 @@ class StreamTuning:
     def _is_cleared(
         self, loader: DataLoader, tuner: LiveTuner, settings: Settings, alone: list[WorkerReads]
     ) -> bool:
-        if not self._cleared:
+        began = tuner.clock.now()
+        if not (self._cleared and self._as_cleared):
             self._as_cleared = StreamAsChecked(loader)
-        check_count(loader, tuner, settings.num_workers, self.own_epoch, alone)
+        files = check_count(loader, tuner, settings.num_workers, self.own_epoch, alone)
+        self._as_cleared.add_files(files)
+        self._saved -= tuner.clock.now() - began
         if tuner.checks.clearance.permits(settings, tuner.given, tuner.given):
             self._cleared.add(settings.num_workers)
         return settings.num_workers in self._cleared
@@ -115,7 +121,7 @@ class StreamTuning:
         self.counted.add(workers)
         self._saved += own.waited - epoch.waited if own and settings != tuner.given else 0.0
         if settings == tuner.given and (is_new or epoch.samples):
-            self.own_epoch = epoch
+            self.own_epoch, self._awaits_own_epoch = epoch, False
             tuner.note_workload(samples=epoch.samples, batches=epoch.batches)
         elif own and own.samples and epoch.samples:
             if epoch.samples != own.samples:
@@ -128,18 +134,26 @@ class StreamTuning:
             raise objection
         if not self._codes.issuperset(ReadWalk(loader).code.codes):
             raise Diverged("its reads now run code that was not checked with workers")
-        if self._as_cleared and self._as_cleared.may_differ_from(loader):
+        if not (then := self._as_cleared):
+            return
+        has_other_data = then.has_other_data(loader)
+        if has_other_data and self.own_epoch and not tuner.is_disposable:
+            # Only an epoch with the user's workers shows what another count must give now.
+            self._cleared, self._as_cleared = set(), StreamAsChecked(loader, then.files)
+            self.counted, self._awaits_own_epoch = set(), True
+        elif has_other_data or then.may_have_changed():
             self._clear_again(loader, tuner)
 
     def _clear_again(self, loader: DataLoader, tuner: LiveTuner) -> None:
         """The stream may now split its data in another way, as with a shuffle that is turned on."""
-        self._cleared, self._as_cleared, began = set(), None, tuner.clock.now()
-        if max(1, tuner.wanted.num_workers) == max(1, tuner.given.num_workers):
+        self._cleared = set()
+        if self._awaits_own_epoch or max(1, tuner.wanted.num_workers) == max(
+            1, tuner.given.num_workers
+        ):
             return
         if self._saved < -tuner.policy.lost_to_stream_checks:
             raise Diverged("the loop changes the stream, and checking it each time takes too long")
         self._clear(loader, tuner, tuner.wanted)
-        self._saved -= tuner.clock.now() - began
 
     def _clear_wanted(self, loader: DataLoader, tuner: LiveTuner) -> None:
         """Leaves `wanted` at a count that the checks have passed, or at the user's own."""

@@ -3,7 +3,7 @@
 import inspect
 import io
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from types import FunctionType
 
@@ -17,7 +17,8 @@ from autotune.loaders.describe import datasets_in
 from autotune.loaders.patches import Call, class_slot, original_of, patched, to
 from autotune.loaders.reachable import reachable
 from autotune.schema.records import Finding, Settings
-from autotune.state.probes import is_within
+from autotune.state.files import Signature, settled_signature_of, signature_of
+from autotune.state.probes import is_within, name_in
 from autotune.state.snapshot import CHECK_SHARE, FREE_SECONDS, Snapshot
 from autotune.state.values import are_equal
 from autotune.state.walk import ReadWalk
@@ -72,18 +73,27 @@ class StreamWatch:
 
 
 class StreamAsChecked:
-    def __init__(self, loader: DataLoader) -> None:
-        self._dataset = loader.dataset
+    def __init__(self, loader: DataLoader, files: Iterable[str] = ()) -> None:
+        self._dataset, self.files = loader.dataset, dict[str, Signature]()
         self._copy = WorkersCopy(ReadWalk(loader, whole=True), SAVED_SECONDS)
+        self.add_files(files)
 
-    def may_differ_from(self, loader: DataLoader) -> bool:
-        """A script may build an equal one for each pass."""
-        if self._copy.is_blind or self._copy.changed():
-            return True
-        is_same = loader.dataset is self._dataset
-        return not (
-            is_same or are_equal(self._dataset, loader.dataset, CHECK_SHARE * SAVED_SECONDS)
+    def add_files(self, paths: Iterable[str]) -> None:
+        self.files = {path: settled_signature_of(path, waits=True) for path in paths} | self.files
+
+    def has_other_data(self, loader: DataLoader) -> bool:
+        """Than the number of its epoch. A script may build an equal stream for each pass."""
+        is_same = loader.dataset is self._dataset or are_equal(
+            self._dataset, loader.dataset, CHECK_SHARE * SAVED_SECONDS
         )
+        return (
+            not is_same
+            or any("epoch" not in name_in(path).lower() for path in self._copy.changed())
+            or any(signature_of(path) != then for path, then in self.files.items())
+        )
+
+    def may_have_changed(self) -> bool:
+        return self._copy.is_blind or bool(self._copy.changed())
 
 
 def held_iterator(loader: DataLoader) -> str | None:

@@ -381,6 +381,7 @@ class LiveTuner:
             return  # the loader runs on as given, which measures it
         predictor = choices.ranking(self).predictor
         if most:
+            self.checks.import_for_the_reads()
             self.wanted = choices.largest_modest(predictor.untried(), most) or self.wanted
         self.reserved = predictor.forecast.host_bytes(self.wanted)
         log.debug("starting with %s", describe_settings(self.wanted))

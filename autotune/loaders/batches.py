@@ -1,6 +1,7 @@
 """Looking inside a batch or a sample of any shape."""
 
 import hashlib
+import io
 import itertools
 import pickle
 import sys
@@ -121,6 +122,14 @@ def digest(sample: object) -> Digest:
     }
 
 
+class _ContentPickler(pickle.Pickler):
+    """A tensor's own pickle holds its address."""
+
+    def persistent_id(self, value: object) -> object:
+        is_tensor = issubclass(type(value), torch.Tensor)
+        return (_form(value), bytes(_content(value))) if is_tensor else None
+
+
 def _content(leaf: object) -> bytes | memoryview:
     try:
         if isinstance(leaf, torch.Tensor):
@@ -133,7 +142,10 @@ def _content(leaf: object) -> bytes | memoryview:
             return leaf.tobytes()
         if isinstance(leaf, bytes):
             return leaf
-        return repr(leaf).encode() if isinstance(leaf, (list, *_SCALARS)) else pickle.dumps(leaf)
+        if isinstance(leaf, (list, *_SCALARS)):
+            return repr(leaf).encode()
+        _ContentPickler(file := io.BytesIO()).dump(leaf)
+        return file.getvalue()
     except Exception:  # content that cannot be read is compared by its type alone
         return type(leaf).__name__.encode()
 

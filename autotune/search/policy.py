@@ -66,7 +66,7 @@ class SearchPolicy:
     worth_refilling: float = 0.35  # the wait at which a full call cache may give way to another
     first_workers: int = 6  # at most, until some have been timed
     first_workers_gain: float = 0.15  # that they must promise before they are tried
-    lost_to_stream_checks: float = 2.0  # seconds, by which repeated ones may exceed their gain
+    lost_to_stream_checks: float = 2.0  # seconds, that they may be behind, and still be repeated
     brief_batches: int = 3  # an iterator that is dropped after so few gets no workers
     audit_seconds: float = 10.0  # at least, between comparisons of a batch with a fresh read,
     audit_cost: float = 0.004  # which may take this share of the time

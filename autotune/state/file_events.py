@@ -158,6 +158,27 @@ def file_patches(aliases: list[Slot], writers_only: bool = False) -> list[Patch]
     ]
 
 
+def noting_inputs(paths: set[str], most: int) -> None:
+    """For good: adds the files that are opened or asked about, and the folders that are listed."""
+
+    def hear(event: Event, path: str) -> None:
+        if event in ("read", "ask") and len(paths) < most:
+            paths.add(os.path.abspath(path))
+
+    def asking(usual: Callable[..., object], /, *given: Any, **named: Any) -> object:
+        if (
+            given
+            and isinstance(given[0], str | os.PathLike)
+            and not _is_a_folder(os.fsdecode(given[0]))
+        ):
+            tell("ask", given[0])
+        return usual(*given, **named)
+
+    listen_for_good(hear)
+    for slot, replace in patches_for((*libraries.ASKERS, *libraries.READERS), asking, []):
+        slot.put(replace(slot.get()))
+
+
 def lock_patches() -> list[Patch]:
     """For reads that run beside the loop, which HDF5's lock would keep from opening the file."""
     return patches_for(("h5py._hl.files:make_fid",), _without_a_lock, [])

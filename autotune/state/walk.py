@@ -315,7 +315,8 @@ class ReadWalk:
                 continue
             slot, inner = item_slot(space, name), place.inner(f".{name}")
             if not is_filtered:
-                if "hook" not in name or name in self.code.names:
+                # A library also notes which warnings it has given, as a tokenizer does in `pad`.
+                if not ("hook" in name or "warnings" in name) or name in self.code.names:
                     self.follow(slot, inner)
             elif (id(space), name) not in self._seen:
                 follow = partial(self._follow_once, (id(space), name), slot, inner, holder)

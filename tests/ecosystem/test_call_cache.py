@@ -152,7 +152,7 @@ CALLS = {
         lambda name: np.loadtxt(name, delimiter=","),
         lambda name: np.loadtxt(name, np.float32, delimiter=","),
         lambda name: np.loadtxt(Path(name), dtype=float, delimiter=",", skiprows=2, usecols=(0, 2)),
-        lambda name: np.loadtxt(name, delimiter=",", max_rows=1, ndmin=2),
+        lambda name: np.loadtxt(name, delimiter=",", skiprows=58, ndmin=2),
         lambda name: np.genfromtxt(name, delimiter=",", dtype="f2"),
     ],
 }

@@ -20,6 +20,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.data import DataLoader, get_worker_info
 
 import autotune
+from autotune.loaders.batches import exact_digest
 from autotune.process.quarantine import Quarantine
 from autotune.process.quiet_context import QuietContext
 from autotune.state.snapshot import Snapshot
@@ -195,3 +196,23 @@ def test_a_frames_attrs_are_state():
     snapshot = Snapshot(ReadWalk(reads))
     frame.attrs["size"] = 2
     assert snapshot.changes() == ["dataset[0]"]
+
+
+def test_the_warnings_that_a_tokenizer_has_given_are_no_state():
+    from transformers import DataCollatorWithPadding, PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"a": 0, "_": 1}, "a"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="_")
+    sample = tokenizer("a")
+    snapshot = Snapshot(ReadWalk(SimpleNamespace(dataset=Rows(1, tokenizer), collate_fn=None)))
+    DataCollatorWithPadding(tokenizer)([sample])
+    assert not snapshot.changes()
+    tokenizer.padding_side = "left"
+    assert snapshot.changes()
+
+
+def test_equal_graphs_have_equal_digests():
+    from torch_geometric.data import Data
+
+    one, same, other = (Data(x=torch.full((3, 2), value)) for value in (1, 1, 2))
+    assert exact_digest(one) == exact_digest(same) != exact_digest(other)

@@ -252,3 +252,24 @@ def test_a_late_fall_back_is_named_as_the_reason_for_no_report(tmp_path):
     """
     done = cli("run", "--set", "num_workers=0,2", write(tmp_path / "job.py", script))
     assert "measured since it went back to your settings" in " ".join(done.stderr.split())
+
+
+def test_added_workers_find_what_a_read_imports_already_there(tmp_path):
+    script = """
+        import os, sys, time, torch
+
+        class Data(torch.utils.data.Dataset):
+            was_there = None
+            def __len__(self): return 200
+            def __getitem__(self, index):
+                if self.was_there is None:
+                    self.was_there = ["ftplib" in sys.modules]
+                import ftplib
+                time.sleep(0.005)
+                return self.was_there[0], torch.utils.data.get_worker_info() is not None
+
+        assert "ftplib" not in sys.modules
+        *_, last = torch.utils.data.DataLoader(Data(), 4)
+        print([bool(column[0]) for column in last])
+    """
+    assert cli("run", write(tmp_path / "job.py", script)).stdout.strip() == "[True, True]"

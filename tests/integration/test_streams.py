@@ -1,16 +1,18 @@
 """Streams under `adaptive` and `autotune run`: tuned between epochs, where the samples stay."""
 
 import gc
+import math
 import os
 import random
 import time
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import autotune
-from kit import adaptive, cli, slow, write
+from kit import QUICK_LIVE, adaptive, cli, slow, write
 
 pytestmark = pytest.mark.slow
 
@@ -171,13 +173,34 @@ def test_a_stream_that_is_changed_between_epochs_is_checked_again(given, name, v
     assert counts[1] > 1 and counts[2:] == [given] * 2
 
 
-def test_a_stream_keeps_its_workers_through_a_harmless_change():
-    plain = DataLoader(data := Split(), 4, collate_fn=with_workers, num_workers=1)
-    data.numbers = lambda worker, workers: range(data.start + worker, data.start + 96, workers)
-    loader = adaptive(plain, space=UP_TO_FOUR)
-    for data.start in (0, 0, 7):
+def test_a_stream_that_gains_a_file_has_the_users_workers_for_an_epoch(tmp_path):
+    class Shards(Split):
+        def numbers(self, worker, workers):
+            share = len(names := sorted(os.listdir(tmp_path))) // workers
+            return [4 * int(name) + n for name in names[worker * share :][:share] for n in range(4)]
+
+    loader = adaptive(
+        DataLoader(Shards(), 4, collate_fn=with_workers, num_workers=1), space=UP_TO_FOUR
+    )
+    counts = []
+    for shards in (24, 24, 25, 28, 28):
+        for number in range(shards):
+            (tmp_path / str(number)).touch()
         batches = list(loader)
-    assert min(one.min() for one, _ in batches) == 7 and batches[0][1] > 1
+        assert sorted(torch.cat([one for one, _ in batches]).tolist()) == list(range(4 * shards))
+        counts.append(batches[0][1])
+    assert [count > 1 for count in counts] == [False, True, False, False, True]
+
+
+@pytest.mark.parametrize("is_worth_it", [True, False])
+def test_a_new_epochs_number_costs_a_check_or_else_the_workers(is_worth_it):
+    plain = DataLoader(data := Split(), 4, collate_fn=with_workers, num_workers=1)
+    data.numbers = lambda worker, workers: range(data.epoch + worker, data.epoch + 96, workers)
+    policy = replace(QUICK_LIVE, lost_to_stream_checks=math.inf if is_worth_it else -math.inf)
+    loader = adaptive(plain, space=UP_TO_FOUR, _policy=policy)
+    for data.epoch in (0, 0, 7):
+        batches = list(loader)
+    assert min(one.min() for one, _ in batches) == 7 and (batches[0][1] > 1) == is_worth_it
 
 
 def test_epochs_that_are_cut_short_keep_their_samples():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import math
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -67,7 +68,14 @@ def is_numeric(array: object) -> bool:
 
 
 def packed_array(array: Any) -> Packed | None:
-    return (array, None) if is_numeric(array) and array.flags.writeable else None
+    return (array, None) if is_numeric(array) and _comes_back_as_it_is(array) else None
+
+
+def _comes_back_as_it_is(array: np.ndarray) -> bool:
+    """The stride of a side of one may be any, and two types may have one name."""
+    strides = tuple(array.itemsize * math.prod(array.shape[n + 1 :]) for n in range(array.ndim))
+    is_named = np.dtype(array.dtype.str).type is array.dtype.type
+    return array.flags.writeable and array.strides == strides and is_named
 
 
 def key_of(name: str, source: Source, arguments: object) -> int:

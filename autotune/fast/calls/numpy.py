@@ -22,8 +22,7 @@ def member(answers: Answers, usual: Callable[..., Any], archive: Any, name: obje
 def _parsing(
     name: str, answers: Answers, usual: Callable[..., Any], /, *given: Any, **named: Any
 ) -> Any:
-    """With `invalid_raise`, it may warn of the lines that it skips."""
-    is_file = given and isinstance(given[0], str | os.PathLike) and "invalid_raise" not in named
+    is_file = given and isinstance(given[0], str | os.PathLike) and _MAY_WARN.isdisjoint(named)
     options = list(map(_type_by_name, (*given[1:], *named.values())))
     return answers.answer(
         name,
@@ -38,6 +37,7 @@ def _type_by_name(option: object) -> object:
     return repr(option) if is_number else option
 
 
+_MAY_WARN = frozenset({"invalid_raise", "max_rows"})  # of the lines that it skips
 _NUMBERS = float, int, bool, *np.sctypeDict.values()
 CALLS = {
     "numpy.lib.npyio:NpzFile.__getitem__": member,
