@@ -188,7 +188,7 @@ class ReadWalk:
         elif issubclass(kind, _BUFFERS):
             self.buffers[place.path] = value
             self._digest_later(value, place)
-            if issubclass(kind, torch.Tensor) and value.is_leaf:
+            if kind in (torch.Tensor, nn.Parameter) and value.is_leaf:
                 gradient = partial(self.follow, attribute_slot(value, "grad"), place.inner(".grad"))
                 self.code.once_named("grad", gradient, False)
         elif issubclass(kind, SynchronizedBase):
