@@ -32,10 +32,8 @@ def launch(command: Sequence[str], options: RunOptions, meanwhile: Callable[[], 
         runs = _named(reports, 0.0 if options.is_disposable else seconds)
         first = next((report.loader for report in reports if not report.own.rank), None)
         training = [report for report in reports if report.loader == first]
-        outcome = Outcome(
-            code, runs, bool(reports) and not runs, training, program.signals, seconds
-        )
-        return outcome._replace(was_withdrawn=program.directory.has_withdrawn())
+        is_elsewhere, was_withdrawn = bool(reports) and not runs, program.directory.has_withdrawn()
+        return Outcome(code, runs, is_elsewhere, training, program.signals, seconds, was_withdrawn)
 
 
 def _is_settled(reports: list[LoaderReport]) -> bool:

@@ -186,6 +186,12 @@ def _importing(load: Callable[..., object], name: str, *more: object, **named: o
 _LOADER = item_slot(vars(importlib._bootstrap), "_find_and_load")
 
 
+def patch_for_good(patches: Iterable[Patch]) -> None:
+    """In a process of ours, which never goes back to the program."""
+    for slot, replace in patches:
+        slot.put(replace(slot.get()))
+
+
 def wrap_for_good(slots: Iterable[Slot], instead: Callable[..., object]) -> None:
     """Once, for a library's function whose calls can come at any time."""
     for slot in slots:

@@ -9,7 +9,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
-from autotune.loaders.patches import Patch, Slot, calls_to, library_slot, original_of
+from autotune.loaders.patches import (
+    Patch,
+    Slot,
+    calls_to,
+    library_slot,
+    original_of,
+    patch_for_good,
+)
 from autotune.platform import procfs
 from autotune.platform.signal_errors import suppress
 from autotune.state import libraries
@@ -175,8 +182,7 @@ def noting_inputs(paths: set[str], most: int) -> None:
         return usual(*given, **named)
 
     listen_for_good(hear)
-    for slot, replace in patches_for((*libraries.ASKERS, *libraries.READERS), asking, []):
-        slot.put(replace(slot.get()))
+    patch_for_good(patches_for((*libraries.ASKERS, *libraries.READERS), asking, []))
 
 
 def lock_patches() -> list[Patch]:
@@ -196,8 +202,7 @@ def _without_a_lock(make_fid: Callable[..., object], /, *given: Any, **named: An
 def take_no_locks() -> None:
     """For good, in a fork whose reads are only a check."""
     os.putenv("HDF5_USE_FILE_LOCKING", "FALSE")  # which counts if a read imports the library
-    for slot, replace in lock_patches():
-        slot.put(replace(slot.get()))
+    patch_for_good(lock_patches())
 
 
 def before_any_write(stop: Callable[[str], None]) -> None:
@@ -221,5 +226,4 @@ def before_any_write(stop: Callable[[str], None]) -> None:
 
     listen_for_good(hear)
     renames = patches_for(("os:rename", "os:replace"), renaming, [])
-    for slot, replace in (*file_patches([], writers_only=True), *renames):
-        slot.put(replace(slot.get()))
+    patch_for_good([*file_patches([], writers_only=True), *renames])
