@@ -42,9 +42,12 @@ def test_a_small_dev_shm(run_step, monkeypatch):
 
 
 def test_a_full_queue_is_held_to_the_memory_limit(run_step):
+    """The user's own settings are named however fast they might be, which timings would decide."""
+    loader = DataLoader(Large(), 2, num_workers=8)
     space = {"num_workers": [0, 1, 8], "prefetch_factor": 2}
-    result = tune(DataLoader(Large(), 2), space=space, memory_limit="220MiB", run_step=run_step)
-    assert result.host_memory_bytes <= 220 * 2**20 and "memory-limit" in codes(result)
+    result = tune(loader, space=space, memory_limit="220MiB", run_step=run_step)
+    assert result.host_memory_bytes <= 220 * 2**20
+    assert "Your settings (8 workers" in message(result, "memory-limit")
     assert max(trial.settings.num_workers for trial in result.trials) <= 1
 
 

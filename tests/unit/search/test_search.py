@@ -37,6 +37,8 @@ def test_nothing_over_the_memory_limit_is_launched():
     best = search.ranking.standings()[0]
     assert max(trial.footprint.host for trial in runner.history) <= 1000 * MIB
     assert verdict.judge(search.ranking, best, None).bound == "memory"
+    [faster] = verdict.over_limits(search.ranking, best.settings)
+    assert faster.settings.num_workers > best.settings.num_workers and faster.needs > 1000 * MIB
 
 
 def test_the_smallest_batch_that_is_as_fast_wins():
