@@ -38,7 +38,9 @@ from autotune.process.failures import EmptyLoader
 from autotune.process.forking import warning_at_fork
 from autotune.process.messages import MessageFile, Note
 from autotune.schema.records import Growth, Part
+from autotune.state.snapshot import objection
 from autotune.state.values import is_shared
+from autotune.state.writes import Unloaded
 
 COMPARED_SAMPLES = 12
 SMALL_BATCH, BATCH_SHARE = 4, 0.7
@@ -60,7 +62,9 @@ class DatasetProfile:
     reads: ReadProfile = field(default_factory=ReadProfile)
     growth: Growth = field(default_factory=Growth)
     indices_read: int = 0
-    leaves_no_trace: bool = False  # reads opened nothing, started no thread and kept nothing
+    # Reads opened nothing, started no thread, and kept nothing but what `loaded_once` has.
+    leaves_no_trace: bool = False
+    loaded_once: Unloaded = field(default_factory=dict)  # which workers can inherit
     effects: SideEffects = field(default_factory=SideEffects)
     fork_warning: str = ""
     imported: tuple[str, ...] = ()  # the libraries' modules that the first reads brought in
@@ -160,7 +164,12 @@ def _look_for_effects(
     pairs = list(zip(digests, again, strict=False))
     writes.read_elsewhere(messages)
     found.effects = writes.outcome(found.second_read_is_cached, digests == again, in_training)
-    found.leaves_no_trace = writes.judge.only_overwrites and _handles() == handles
+    if _handles() == handles:
+        saved = found.warm_seconds * (plan.indices_per_entry if plan else 1)
+        found.loaded_once = (
+            {} if objection(writes.judge.last.walk, saved) else writes.judge.loaded_once
+        )
+        found.leaves_no_trace = writes.judge.only_overwrites or bool(found.loaded_once)
     found.steady_parts = {p for p in digests[0] if all(a.get(p) == b.get(p) for a, b in pairs)}
 
 

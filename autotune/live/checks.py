@@ -21,8 +21,10 @@ from autotune.diagnosis.observed import FULL
 from autotune.engine.stages import with_stages
 from autotune.fast.calls.store import CallStore
 from autotune.fast.survey import FAILED, HELD_BACK
+from autotune.live.worker_side import STACKING_AS_WITHOUT_WORKERS
 from autotune.loaders import rng
 from autotune.loaders.index_plan import IndexPlan, epoch_samples
+from autotune.loaders.patches import patched
 from autotune.loaders.rebuild import settings_of, stock_copy
 from autotune.loaders.source import Source
 from autotune.loaders.torch_internals import set_worker_context
@@ -36,6 +38,7 @@ from autotune.process.stand_ins import inherited_channels
 from autotune.process.supervisor import Supervisor
 from autotune.schema.records import Effort, Limits, Shortcuts, Trial, Workload
 from autotune.state.walk import ReadWalk
+from autotune.state.writes import Unloaded
 
 PROBE = Effort(min_seconds=0.0, max_seconds=0.1, precision=1.0, steps=3)
 
@@ -65,6 +68,7 @@ class LiveChecks:
         self.clearance, self.profile = Clearance(), DatasetProfile()
         self.probe: Trial | None = None  # of one worker, with no step
         self.known_writes: tuple[str, ...] = ()  # paths that reads write
+        self.loaded_once: Unloaded = {}
         self._covered: set[object] = set()
 
     def cover(self, walk: ReadWalk, has_workers: bool) -> bool:
@@ -127,8 +131,10 @@ class LiveChecks:
         on_harmless: Callable[[], None],
     ) -> Verdict:
         given, began, plan = settings_of(loader), self._clock.now(), draw_plan()
-        if system.FORKS and not given.num_workers:  # as added workers will be
+        as_added_workers = []
+        if system.FORKS and not given.num_workers:
             set_worker_context(loader, multiprocessing.get_context("fork"))
+            as_added_workers.append(STACKING_AS_WITHOUT_WORKERS)
 
         def look_at(profile: Any) -> None:
             if profile.leaves_no_trace and not judge_profile(profile, given).limits_workers:
@@ -137,7 +143,10 @@ class LiveChecks:
         source = Source(loader, {})
         one = given.change(num_workers=1, prefetch_factor=1, pin_memory=False)
         setup = TrialSetup(source, one.change(persistent_workers=True), workload, plan, 1)
-        with closing(Supervisor(limits, began + self._budget / 2, self._clock)) as supervisor:
+        with (
+            patched(as_added_workers),
+            closing(Supervisor(limits, began + self._budget / 2, self._clock)) as supervisor,
+        ):
             supervisor.on_note = look_at
             preflight = Preflight(source, supervisor, self._budget)
             preflight.adopt(plan)
@@ -159,6 +168,7 @@ class LiveChecks:
     def adopt(self, verdict: Verdict) -> None:
         self.clearance, self.profile = verdict.check.clearance, verdict.profile
         self.probe = verdict.probe
+        self.loaded_once |= self.profile.loaded_once
         self.known_writes = tuple(
             dict.fromkeys((*self.known_writes, *self.profile.effects.written))
         )

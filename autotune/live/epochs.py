@@ -29,6 +29,7 @@ from autotune.platform.signal_errors import is_from_a_signal_handler
 from autotune.schema.records import Settings
 from autotune.schema.wording import describe_settings
 from autotune.state.walk import ReadWalk
+from autotune.state.writes import is_any_unloaded
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,7 @@ class Epochs(Forwarding, Restartable):
         self._in_steps, self._others = 0.0, 0.0  # and that clock, at the first batch
         self._ran_with: set[tuple[Settings | None, int]] = set()
         self._meter: LoopMeter | None = None
+        self._own_batches = 0  # that the pass begins with, under the user's settings
         self._begun = self._has_ended = self._awaits_verdict = False
         self._is_torn = False  # by Ctrl-C or a signal handler, which the loop may catch
         if loader.num_workers:
@@ -84,7 +86,8 @@ class Epochs(Forwarding, Restartable):
 
     def _begin(self) -> None:
         tuner, epoch, self._begun = self._tuner, self._epoch, True
-        self._is_brief, self._pass = tuner.begin_epoch(), tuner.passes.count
+        self._own_batches = tuner.policy.brief_batches + 1 if tuner.begin_epoch() else 0
+        self._pass = tuner.passes.count
         epoch.salt, epoch.is_exact = hash((this_rank(), tuner.passes.count)), tuner.is_exact
         kept = self._segments.pop() if self._segments else None
         while self._segments:
@@ -114,9 +117,12 @@ class Epochs(Forwarding, Restartable):
                 epoch.seeds = BatchSeeds(generators_of(walk.generators))
                 epoch.reads_are_random = tuner.passes.reads_are_random or bool(tuner.why_untuned)
                 epoch.draws_natively = bool(walk.native_draws)
+                # Added workers would load it anew, and might find another version.
+                if is_any_unloaded(walk, tuner.checks.loaded_once):
+                    self._own_batches = max(1, self._own_batches)
             epoch.is_seeded = tuner.is_seeded
             may_have_grown = not self._keeps_its_workers and tuner.may_have_outgrown_memory(walk)
-        if self._is_brief:
+        if self._own_batches:
             self._deliver_from(self._start(tuner.given))
         elif may_have_grown:  # one batch is loaded, and sized, before a queue of them is
             alone = self._start(tuner.wanted.change(num_workers=1, prefetch_factor=1))
@@ -191,7 +197,7 @@ class Epochs(Forwarding, Restartable):
                 in_effect = None if tuner.shortcuts.knobs else in_effect
             epoch.reads = tuner.shortcuts.reads
         self._awaits_verdict, meter = False, self._meter
-        if not self._is_brief:
+        if not self._own_batches:
             self._switch(even_to_the_same=in_effect is None)
         if segment is self._segments[0] and segment.feed.is_open:
             self._deliver_from(segment, meter)
@@ -262,9 +268,11 @@ class Epochs(Forwarding, Restartable):
         # A loop that knows the length never asks past the end.
         if self._meter and self._delivered == tuner.workload.batches:
             self._learn(epoch_ended=not self._meter.is_usable)
-        if self._is_brief and self._delivered > tuner.policy.brief_batches:
-            self._is_brief = False
-            self._switch()
+        if 0 < self._own_batches <= self._delivered:
+            self._own_batches = 0
+            with guarded(tuner):
+                tuner.shrinks_for(size_of(batch).bytes)
+            self._switch(even_to_the_same=tuner.wanted != self._segments[0].settings)
         if self._delivered % SIZED_EVERY == 1 and self._segments[0].settings != tuner.given:
             self._hold_to_memory(batch)
         if (self._samples or self._delivered) > self._lap_end and not self._meter:

@@ -198,7 +198,7 @@ class Added(_Answering):
         self._seed(request)
         batch, seeded, inputs = None, self._seeds.raw_states(), Inputs(stops="writes", waits=True)
         with (
-            patched([*lock_patches(), *self._cached.patches, _STACKING_AS_WITHOUT_WORKERS]),
+            patched([*lock_patches(), *self._cached.patches, STACKING_AS_WITHOUT_WORKERS]),
             holding_output() as output,
             self._tracer.opened(),
             _until_stopped(inputs),
@@ -267,7 +267,7 @@ def _stack(usual: Callable[..., object], batch: Sequence[Any], **named: object) 
     return torch.stack(list(batch)) if is_mixed else usual(batch, **named)
 
 
-_STACKING_AS_WITHOUT_WORKERS = calls_to(
+STACKING_AS_WITHOUT_WORKERS = calls_to(
     item_slot(torch_internals.COLLATE_FUNCTIONS, torch.Tensor), _stack
 )
 

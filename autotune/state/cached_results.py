@@ -10,16 +10,19 @@ Results = list[tuple[str, object]]  # each with the plain ones of its arguments,
 
 def few_results_of(function: Any) -> Results:
     """None of a cache that has many, which are samples."""
+    return [(_plain_parts(key), result) for key, result in _few_items_of(function)]
+
+
+def _few_items_of(function: Any) -> list[tuple[object, object]]:
     info = function.cache_info()
     if not 0 < info.currsize <= FEW:
         return []
     held = [one for one in gc.get_referents(function) if one is not vars(function)]
     if info.maxsize is None:
-        pairs = list(next(one for one in held if type(one) is dict).items())
-    else:  # its links come first, and give their own class after each key and result
-        held = [one for one in held if not _is_of_the_cache(one)]
-        pairs = list(zip(held[: 2 * info.currsize : 2], held[1::2], strict=False))
-    return [(_plain_parts(key), result) for key, result in pairs]
+        return list(next(one for one in held if type(one) is dict).items())
+    # Its links come first, and give their own class after each key and result.
+    held = [one for one in held if not _is_of_the_cache(one)]
+    return list(zip(held[: 2 * info.currsize : 2], held[1::2], strict=False))
 
 
 def _is_of_the_cache(value: object) -> bool:
@@ -31,4 +34,4 @@ def _plain_parts(key: object) -> str:
 
 
 def are_still_held(function: Any, results: Results) -> bool:
-    return {id(one) for _, one in results} == {id(one) for _, one in few_results_of(function)}
+    return {id(one) for _, one in results} == {id(one) for _, one in _few_items_of(function)}

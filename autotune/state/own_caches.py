@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Collection
@@ -12,7 +13,8 @@ import numpy as np
 import torch
 
 from autotune.loaders.batches import leaves
-from autotune.loaders.patches import Patch, Replacement
+from autotune.loaders.patches import Call, Patch, Replacement
+from autotune.loaders.reachable import is_users
 from autotune.platform.signal_errors import suppress
 from autotune.state.libraries import names_of
 from autotune.state.probes import holder_of, name_in
@@ -35,6 +37,20 @@ class CachedSamples:
             if probe.kind == "reference" and probe.place.is_users
             if (path := probe.place.path) in caches and name_in(path) not in walk.code.passed_on
         ]
+        self.patches += [
+            (
+                probe.source,
+                partial(Call, instead=partial(self._noting_the_result, probe.place.path)),
+            )
+            for probe in walk.probes
+            if probe.kind == "reference" and _is_a_cached_function(probe.read())
+        ]
+
+    def _noting_the_result(
+        self, path: str, function: Callable[..., object], /, *given: object, **named: object
+    ) -> object:
+        self._note(path, result := function(*given, **named))
+        return result
 
     def _recorder(self, path: str, held: object) -> object:
         return _Recorder(held, partial(self._note, path)) if type(held) in (dict, list) else held
@@ -47,6 +63,10 @@ class CachedSamples:
         """The paths of the caches, since the last call. A part that is added is no edit."""
         seen, self._seen = self._seen.values(), {}
         return sorted({path for path, sample, then in seen if _has_changed(sample, then)})
+
+
+def _is_a_cached_function(value: object) -> bool:
+    return type(value) is functools._lru_cache_wrapper and is_users(value.__module__)
 
 
 def _has_changed(sample: object, then: dict[str, int]) -> bool:

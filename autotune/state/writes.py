@@ -18,7 +18,7 @@ from autotune.loaders.reachable import container_base
 from autotune.state.libraries import names_of
 from autotune.state.other_code import attributes_in_the_script, named_elsewhere
 from autotune.state.probes import holder_of, is_within, name_in, outermost
-from autotune.state.snapshot import Snapshot
+from autotune.state.snapshot import FREE_SECONDS, Snapshot
 from autotune.state.trace import Inputs, Tracer
 from autotune.state.values import FEW, is_plain, some_members
 from autotune.state.walk import Reads, ReadWalk
@@ -26,6 +26,7 @@ from autotune.state.walk import Reads, ReadWalk
 MOST_SECONDS = 0.05  # for one value's digest, of which a judge takes about ten
 _CACHE_WORDS = ("cache", "memo")
 _ABSENT = object()
+Unloaded = dict[str, str]  # by path, what a value looks like before the first read
 
 
 class WriteJudge:
@@ -36,8 +37,9 @@ class WriteJudge:
         self._look = lambda: Snapshot(ReadWalk(loader, in_a_fork=True), most_seconds=MOST_SECONDS)
         self.first = self.last = self._look()
         self._lengths = _lengths(self.last)
-        self._values = self.last.summaries(only_users=True)
+        self._values = self._first_values = self.last.summaries(only_users=True)
         self._written: Counter[str] = Counter()  # in how many groups
+        self._filled: Counter[str] = Counter()  # the same, for what holds those
         self._grown: Counter[str] = Counter()
         self._repeated: set[str] = set()  # written differently by the same reads
         self._carried: set[str] = set()  # replaced, where a read may have used the old value
@@ -50,6 +52,7 @@ class WriteJudge:
         once = self._look()
         values, lengths = once.summaries(only_users=True), _lengths(once)
         self._written.update(differing := _differing(self._values, values))
+        self._filled.update(set(map(holder_of, differing)))
         # By name, since the old value may have been a class's default.
         known = {p.rpartition(".")[2] for p, old in self._values.items() if old is not None}
         carried = known & once.walk.code.carried
@@ -110,6 +113,18 @@ class WriteJudge:
             for path, groups in self._written.items()
         )
 
+    @property
+    def loaded_once(self) -> Unloaded:
+        """What the first reads have set up for all others. Empty if they keep anything else."""
+        kept = outermost(
+            path
+            for path, groups in self._written.items()
+            if not (groups > 1 and is_plain(self._values.get(path, _ABSENT)))
+        )
+        if self.made_a_generator or any(self._filled[holder_of(path)] > 1 for path in kept):
+            return {}
+        return {path: repr(self._first_values.get(path)) for path in kept}
+
     def used_by_the_script(self, also_set_once: bool, ignored: Sequence[str] = ()) -> list[str]:
         """Attributes that reads set to a plain value, and that the running script looks at."""
         plain = {
@@ -136,6 +151,11 @@ class WriteJudge:
         records = [path for path in filled if name_in(path) in only_written]
         caches = {path: one for path, one in filled.items() if not _holds_handles(one)}
         return records or (named_elsewhere(caches, code.codes) if caches else [])
+
+
+def is_any_unloaded(walk: ReadWalk, unloaded: Unloaded) -> bool:
+    now = Snapshot(walk, most_seconds=FREE_SECONDS).summaries(only_users=True) if unloaded else {}
+    return any(repr(now.get(path)) == then for path, then in unloaded.items())
 
 
 def _lengths(state: Snapshot) -> dict[str, int]:

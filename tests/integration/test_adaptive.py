@@ -221,7 +221,8 @@ def test_it_can_be_pickled_and_rebuilt():
 def test_loaders_share_one_memory_limit():
     class Large(Telling):
         def __getitem__(self, index):
-            self.is_open = True  # a trace, so that workers start before the first batch
+            # So that workers start before the first batch.
+            self.handle = vars(self).get("handle") or os.open(__file__, os.O_RDONLY)
             return *super().__getitem__(index), torch.zeros(2**19)
 
     loaders = [

@@ -1,6 +1,7 @@
 """Under `adaptive`, a program that works gives the same results. See docs/safety.md."""
 
 import csv
+import functools
 import gc
 import itertools
 import multiprocessing
@@ -185,6 +186,62 @@ def test_a_rare_write_to_the_datasets_own_cache_lasts(is_in_place):
         return [train(loader) for _ in range(2)]
 
     assert run(adaptive) == run(lambda loader: loader)
+
+
+@pytest.mark.parametrize("room", [16, None])
+@pytest.mark.parametrize("samples_a_result", [1, 40])
+def test_a_rare_write_to_a_result_of_an_lru_cache_lasts(room, samples_a_result):
+    def run(wrap):
+        class Caching(Rows):
+            @functools.lru_cache(room)  # noqa: B019
+            def shard(self, number):
+                return np.zeros(40)
+
+            def __getitem__(self, index):
+                shard = self.shard(index // samples_a_result)
+                if index == 170:
+                    shard += 1
+                return slow(shard[0])
+
+        loader = wrap(DataLoader(Caching(200), 4))
+        return [train(loader) for _ in range(2)]
+
+    assert run(adaptive) == run(lambda loader: loader)
+
+
+@pytest.mark.parametrize("kept_in", ["an attribute", "an lru_cache"])
+@pytest.mark.parametrize("space", ["default", "fast"])
+def test_what_reads_load_once_is_not_loaded_anew_by_workers(tmp_path, kept_in, space):
+    path = tmp_path / "labels.npy"
+
+    @functools.lru_cache
+    def labels():
+        return np.load(path)
+
+    class Lazy(Rows):
+        labels = None
+
+        def __getitem__(self, index):
+            if kept_in == "an attribute" and self.labels is None:
+                self.labels = np.load(path)
+            return [(labels() if self.labels is None else self.labels)[index], workers()]
+
+    loader, seen = adaptive(DataLoader(data := Lazy(120), 4), space=space), []
+    for epoch in range(5):
+        np.save(path, np.full(120, epoch))
+        if epoch == 3:
+            data.labels = labels.cache_clear()
+        batches = list(loader)
+        seen.append(set(torch.cat([label for label, _ in batches]).tolist()))
+    assert seen == [{0}, {0}, {0}, {3}, {3}] and batches[-1][1].all()
+
+
+def test_a_batch_of_ints_and_floats_gets_workers():
+    def read(index):
+        return torch.tensor(index / 4 if index % 2 else index), workers()
+
+    batches = list(adaptive(DataLoader(Rows(240, read), 4)))
+    assert batches[-1][0].tolist() == [236, 59.25, 238, 59.75] and batches[-1][1].all()
 
 
 def test_what_reads_print_comes_out_in_its_place(capsys):
@@ -421,7 +478,8 @@ def test_a_loaders_finaliser_runs_once_at_its_end():
 def test_an_iterator_for_each_step_starts_no_workers():
     class Lazy(Rows):
         def __getitem__(self, index):
-            self.handle = object()  # so that workers start before the first batch
+            # So that workers start before the first batch.
+            self.handle = vars(self).get("handle") or os.open(__file__, os.O_RDONLY)
             return workers()
 
     loader = adaptive(DataLoader(Lazy(400), 4))
