@@ -21,6 +21,7 @@ READERS = (
     *("safetensors:safe_open", "safetensors.torch:safe_open", "safetensors.numpy:safe_open"),
     *("pyarrow:memory_map", "pyarrow:OSFile", "pyarrow.parquet:read_table"),
     *("av:open", "decord:VideoReader.__init__", "SimpleITK:ReadImage", "lmdb:open"),
+    *("torchaudio:load", "torchaudio:info", "torchcodec._core:create_from_file"),
 )
 OPENERS = ("builtins:open", "io:open", "tokenize:_builtin_open")  # the last is linecache's
 # Those that only ask about it, and raise no audit event.
@@ -29,6 +30,7 @@ WRITERS = (
     *("torch.serialization:_open_zipfile_writer", "cv2:imwrite", "cv2:VideoWriter"),
     *("safetensors.torch:serialize_file", "safetensors.numpy:serialize_file"),
     *("torchvision.io:write_file", "torchvision.io.image:write_file", "SimpleITK:WriteImage"),
+    "torchaudio:save",
 )
 DATABASES = ("sqlite3:connect",)
 PRINTERS = ("builtins:print", "logging:Logger.callHandlers")

@@ -57,6 +57,13 @@ def write(name, seed):
     elif name.endswith("h5"):
         with h5py.File(name, "w") as file:
             file.create_dataset("rows", data=pixels, compression="gzip")
+    elif name.startswith("mask"):
+        mask = Image.fromarray(pixels).quantize([200, 16, 2][seed % 3])
+        mask.save(name, **[{}, {"transparency": 1}, {"transparency": b"\x07\x80"}][seed // 3 % 3])
+    elif name.startswith("depth"):
+        Image.fromarray(pixels[..., :2] if seed % 2 else pixels[..., 0].astype("u2") * 99).save(
+            name
+        )
     else:
         tags = Image.Exif()
         tags[0x0112] = 1 + seed % 8
@@ -129,9 +136,20 @@ IMAGES = [
     lambda name: cv2.imdecode(np.frombuffer(content(name), np.uint8), cv2.IMREAD_UNCHANGED),
     lambda name: torchvision.io.decode_image(name),
 ]
+MASKS = [
+    loaded,
+    dotted,
+    lambda name: loaded(io.BytesIO(content(name))),
+    lambda name: np.array(Image.open(name)),
+    lambda name: Image.open(name).resize((12, 8), Image.NEAREST).rotate(9),
+    lambda name: Image.open(name).crop((-3, 2, 30, 30)).convert("L"),
+    lambda name: pickle.loads(pickle.dumps(Image.open(name))),
+]
 CALLS = {
     "a.jpg": IMAGES,
     "b.png": IMAGES,
+    "mask.png": [*MASKS, lambda name: Image.open(name).convert("RGBA")],
+    "depth.png": MASKS,
     "c.flac": [
         lambda name: soundfile.read(name)[0],
         lambda name: soundfile.read(name, dtype="float32", start=10)[0],
@@ -166,7 +184,11 @@ def seen_and_spoilt(call, name):
         return type(error)
     if isinstance(value, Image.Image):
         seen = type(value), value.mode, value.size, value.format, value.info, value.tobytes()
-        seen += (dict(value.getexif()),)
+        seen += (
+            dict(value.getexif()),
+            value.getpalette(None),
+            value.palette and value.palette.mode,
+        )
         value.paste(0, (0, 0, 5, 5))
     elif value is not None:
         is_tensor = isinstance(value, torch.Tensor)

@@ -21,6 +21,7 @@ from autotune.fast.calls import (
     scipy,
     soundfile,
     tifffile,
+    torchaudio,
     torchvision,
 )
 from autotune.fast.calls.answers import Answers
@@ -30,7 +31,7 @@ from autotune.state.file_events import patches_for
 _IMAGES = nibabel, opencv, pillow, tifffile, torchvision
 _CALLS: dict[str, Callable[..., object]] = {
     path: answer
-    for library in (*_IMAGES, h5py, numpy, librosa, scipy, soundfile)
+    for library in (*_IMAGES, h5py, numpy, librosa, scipy, soundfile, torchaudio)
     for path, answer in library.CALLS.items()
 }
 

@@ -66,7 +66,7 @@ class DecodedImage:
         """`image` has just been decoded. False if that was too quick to be worth keeping."""
         self._plain, self._seconds, self._is_new = image._new(image.im), seconds, True
         self._position, self._file = None if self._file is None else self._file.tell(), None
-        return is_worth_a_hit(seconds, image.width * image.height * len(image.mode))
+        return is_worth_a_hit(seconds, image.width * image.height * len(image.getbands()))
 
     def _image(self) -> Any:
         with self._lock:

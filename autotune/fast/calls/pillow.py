@@ -20,6 +20,7 @@ from autotune.platform.bytecode import drops_the_result
 SHRUNK = 4  # times fewer pixels, from which a resize is worth the digest of its input
 # The bytes of pixels, below which decoding is quicker than a hit.
 LEAST_BYTES = {"JpegImageFile": 40_000, "PngImageFile": 10_000}
+_MODES = frozenset({*pixels.PIXEL_BYTES, "P", "LA", "I;16"})  # the last three: masks and depths
 
 
 def load(answers: Answers, usual: Callable[[Any], Any], image: Any) -> Any:
@@ -35,11 +36,11 @@ def load(answers: Answers, usual: Callable[[Any], Any], image: Any) -> Any:
 def _load_unread(answers: Answers, usual: Callable[[Any], Any], image: Any) -> None:
     kind = type(image)
     is_known = kind.__name__ in LEAST_BYTES and kind.__module__.startswith("PIL.")
-    if not (is_known and image.mode in pixels.PIXEL_BYTES and pixels.work_here()):
+    if not (is_known and image.mode in _MODES and pixels.work_here()):
         return
-    if image.width * image.height * len(image.mode) < LEAST_BYTES[kind.__name__]:
+    if image.width * image.height * len(image.getbands()) < LEAST_BYTES[kind.__name__]:
         return
-    if getattr(image, "is_animated", False) or image.palette or image.fp is None:
+    if getattr(image, "is_animated", False) or image.fp is None:
         return
     info, is_png = dict(image.info), kind.__name__ == "PngImageFile"
     if (is_png and image.png.im_text) or not (source := _source(answers, image.fp)):
@@ -53,7 +54,10 @@ def _load_unread(answers: Answers, usual: Callable[[Any], Any], image: Any) -> N
         has_more = image.info != info or (is_png and (image.text or image.private_chunks))
         if seconds is None or has_more or not decoded.adopt(image, seconds):
             return
-    image.im = decoded.core() if answers.looks_inside_images else pixels.Unread(image, decoded)
+    may_wait = image.mode in pixels.PIXEL_BYTES and not (
+        image.palette or answers.looks_inside_images
+    )
+    image.im = pixels.Unread(image, decoded) if may_wait else decoded.core()
 
 
 def _close_as_loading_does(image: Any, is_png: bool) -> None:
