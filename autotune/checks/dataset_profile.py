@@ -36,7 +36,7 @@ from autotune.platform.procfs import run_queue_clock
 from autotune.process import openmp
 from autotune.process.failures import EmptyLoader
 from autotune.process.forking import warning_at_fork
-from autotune.process.messages import MessageFile, Note
+from autotune.process.messages import Importing, MessageFile, Note
 from autotune.schema.records import Growth, Part
 from autotune.state.snapshot import objection
 from autotune.state.values import is_shared
@@ -142,7 +142,9 @@ def _look_for_effects(
     loader, plan, messages = reader.loader, reader.plan, reader.messages
     writes, handles = SideEffectCheck(loader, plan), _handles()
     modules, folders = set(sys.modules), list(sys.path)
+    sys.meta_path.insert(0, listener := _TellingOfImports(messages))
     digests, seconds = reader.seeded(COMPARED_SAMPLES, slow, phase)
+    sys.meta_path.remove(listener)
     prepares_them = sys.path != folders or "environ" in writes.judge.first.walk.code.users_names
     found.imported = () if prepares_them else _libraries_beyond(modules)
     if not digests:
@@ -171,6 +173,14 @@ def _look_for_effects(
         )
         found.leaves_no_trace = writes.judge.only_overwrites or bool(found.loaded_once)
     found.steady_parts = {p for p in digests[0] if all(a.get(p) == b.get(p) for a, b in pairs)}
+
+
+class _TellingOfImports:
+    def __init__(self, messages: MessageFile) -> None:
+        self._messages = messages
+
+    def find_spec(self, name: str, *where: object) -> None:
+        self._messages.send(Importing(name))
 
 
 def _libraries_beyond(known: set[str]) -> tuple[str, ...]:

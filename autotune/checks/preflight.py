@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 STREAM_SECONDS = 0.6
 CHAIN_PARTS = 3
-LEAD_SECONDS = 0.3  # for the profile, whose start a loop with no workers waits for
+LEAD_SECONDS = 0.3
 HURRIED_SAMPLES, HURRIED_SECONDS = 6, 0.03  # while a training loop waits for its first batch
 EMPTY = (
     "The loader is empty: it gives no batch. Check the dataset's path and filters, and that"
@@ -131,17 +131,17 @@ class Preflight:
         return self._check_stream(workers) if self.source.stream else self._check_samples(workers)
 
     def check_in_parallel(
-        self, probe: Callable[[MessageFile], Measured], store: CallStore | None
+        self, probe: Callable[[MessageFile], Measured], store: CallStore | None, leads: bool
     ) -> tuple[Check, Measured | None]:
         """Profile the dataset, compare two workers and run `probe`, in parallel: a slow first read
-        is then waited for once. Call `adopt` first. `store` is that of an earlier run."""
+        is then waited for once. Call `adopt` first. `store` is that of an earlier run. With
+        `leads`, the profile has the cores to itself for its first reads, and for their imports."""
         if failure := pinned_data(self.source.inner):
             return self.summary(failure=failure), None
         asked, compare = self._comparison(HURRIED_SAMPLES, workers=2)
         tasks = [self._profiling(HURRIED_SECONDS, in_training=True, store=store)]
         tasks += [partial(_answered, store, self.source.inner, task) for task in (compare, probe)]
-        lead = 0.0 if self.source.given.num_workers else LEAD_SECONDS
-        outcomes = self.supervisor.run_together(tasks, self.budget / 6, lead)
+        outcomes = self.supervisor.run_together(tasks, self.budget / 6, LEAD_SECONDS * leads)
         if isinstance(outcomes, Failure):
             return self.summary(failure=outcomes), None
         profile, reads, probed = cast(tuple[DatasetProfile, WorkerReads, Measured], outcomes)

@@ -3,7 +3,8 @@ its reads could do something that the last one did not see."""
 
 import importlib
 import multiprocessing
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -32,6 +33,7 @@ from autotune.machine.clock import Clock
 from autotune.measure.child_tasks import Measured, TrialSetup, run_trial
 from autotune.platform import system
 from autotune.platform.signal_errors import suppress
+from autotune.process.isolation import silence_output
 from autotune.process.messages import MessageFile
 from autotune.process.open_files import open_files
 from autotune.process.stand_ins import inherited_channels
@@ -119,7 +121,7 @@ class LiveChecks:
         """It changes nothing here, so a fork may run it. It calls its argument as soon as reads are
         known to leave nothing behind that would keep workers out."""
         self._covered |= _circumstances(walk, loader.num_workers > 0)
-        return partial(self._run, stock_copy(loader), plan, workload, limits, store)
+        return partial(self._run, stock_copy(loader), plan, workload, limits, store, os.getpid())
 
     def _run(
         self,
@@ -128,6 +130,7 @@ class LiveChecks:
         workload: Workload,
         limits: Limits,
         store: CallStore | None,
+        program: int,
         on_harmless: Callable[[], None],
     ) -> Verdict:
         given, began, plan = settings_of(loader), self._clock.now(), draw_plan()
@@ -136,9 +139,14 @@ class LiveChecks:
             set_worker_context(loader, multiprocessing.get_context("fork"))
             as_added_workers.append(STACKING_AS_WITHOUT_WORKERS)
 
+        is_a_fork = os.getpid() != program
+
         def look_at(profile: Any) -> None:
             if profile.leaves_no_trace and not judge_profile(profile, given).limits_workers:
                 on_harmless()
+            if is_a_fork and profile.imported:  # once, for all the children that follow
+                silence_output()
+                _import(profile.imported)
 
         source = Source(loader, {})
         one = given.change(num_workers=1, prefetch_factor=1, pin_memory=False)
@@ -151,7 +159,7 @@ class LiveChecks:
             preflight = Preflight(source, supervisor, self._budget)
             preflight.adopt(plan)
             check, probed = preflight.check_in_parallel(
-                without_writes(partial(_probe, setup)), store
+                without_writes(partial(_probe, setup)), store, is_a_fork or not given.num_workers
             )
         probe = Trial(one, "probe", self._clock.now() - began, "none", failure=check.failure)
         if probed:
@@ -160,10 +168,7 @@ class LiveChecks:
 
     def import_for_the_reads(self) -> None:
         """As a read in this process would. Else each added worker pays for it, in every epoch."""
-        with rng.keeping_states(rng.global_generators()):
-            for name in self.profile.imported:
-                with suppress(Exception):  # the read will meet it, or does without
-                    importlib.import_module(name)
+        _import(self.profile.imported)
 
     def adopt(self, verdict: Verdict) -> None:
         self.clearance, self.profile = verdict.check.clearance, verdict.profile
@@ -172,6 +177,13 @@ class LiveChecks:
         self.known_writes = tuple(
             dict.fromkeys((*self.known_writes, *self.profile.effects.written))
         )
+
+
+def _import(modules: Iterable[str]) -> None:
+    with rng.keeping_states(rng.global_generators()):
+        for name in modules:
+            with suppress(Exception):  # the read will meet it, or does without
+                importlib.import_module(name)
 
 
 def _probe(setup: TrialSetup, messages: MessageFile) -> Measured:

@@ -22,6 +22,10 @@ class Alive(NamedTuple):
     awaits: Awaited
 
 
+class Importing(NamedTuple):
+    module: str
+
+
 class WorkersStarted(NamedTuple):
     pids: list[int]
 
@@ -42,7 +46,7 @@ class Finished(NamedTuple):
     result: object
 
 
-Message = Alive | WorkersStarted | Baseline | StepMemory | Note | Finished | Failure
+Message = Alive | Importing | WorkersStarted | Baseline | StepMemory | Note | Finished | Failure
 
 
 class MessageFile:

@@ -1,6 +1,7 @@
 """Runs tasks in children, and ends them when they crash, hang or pass a limit."""
 
 import logging
+import math
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -25,6 +26,7 @@ from autotune.process.messages import (
     Alive,
     Awaited,
     Finished,
+    Importing,
     MessageFile,
     Note,
     StepMemory,
@@ -59,6 +61,7 @@ class _Watched:
     outcome: Finished | None = None
     memory: TreeMemory | None = None
     has_noted: bool = False
+    last_import: float = -math.inf
     has_failed: bool = False
     step_bytes: int = 0  # what the step took is not loading's
     workers: list[int] = field(default_factory=list)
@@ -90,7 +93,7 @@ class Supervisor:
         self, tasks: Sequence[Callable[[MessageFile], Outcome]], patience: float, lead: float = 0.0
     ) -> list[Outcome] | Failure:
         """The first failure ends them all. The first task runs alone until its first note, for at
-        most `lead` seconds."""
+        most `lead` seconds after its start or its last import."""
         if self.remaining() <= 0:
             return OUT_OF_TIME
         watched: list[_Watched] = []
@@ -131,8 +134,10 @@ class Supervisor:
         )
 
     def _lead(self, one: _Watched, patience: float, seconds: float) -> Failure | None:
-        until = self.clock.now() + seconds
-        while self.clock.now() < until and not (one.has_noted or one.outcome):
+        began = self.clock.now()
+        while self.clock.now() < max(began, one.last_import) + seconds:
+            if one.has_noted or one.outcome:
+                break
             self.clock.sleep(0.004)
             leave_if_unwanted()
             if failure := self._poll(one, patience):
@@ -183,6 +188,8 @@ class Supervisor:
                     return explained_by_output(message, one.child.output())
                 case Finished():
                     one.outcome = message
+                case Importing():
+                    one.last_import = self.clock.now()
                 case WorkersStarted(pids):
                     one.workers += pids
                 case Baseline():

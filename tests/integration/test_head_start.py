@@ -5,6 +5,7 @@ import math
 import os
 import random
 import socket
+import sys
 import time
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from autotune.checks import preflight
 from autotune.platform import system
 from kit import QUICK_LIVE, Rows, adaptive, python, slow, wait_for, write
 
@@ -243,3 +245,27 @@ def test_an_epoch_with_the_knobs_of_a_head_start_is_not_timed_as_the_users(tmp_p
     assert tuner.stopwatch.samples_per_batch() == 4
     assert not tuner.stopwatch.later_epochs(tuner.given, 0)
     let_the_checks_end(loader, gate)
+
+
+def test_the_checks_import_a_reads_library_twice_in_all(tmp_path, monkeypatch):
+    """To learn of it, and for all the other checks."""
+
+    class Noting:
+        def find_spec(self, name, *where):
+            if name == "ftplib" and os.getpid() != program:
+                with open(tmp_path / "imports", "a") as log:
+                    log.write("x")
+
+    def read(index):
+        import ftplib
+
+        return slow(ftplib.FTP_PORT)
+
+    program = os.getpid()
+    monkeypatch.setattr(preflight, "LEAD_SECONDS", 60.0)
+    monkeypatch.setattr(sys, "meta_path", [Noting(), *sys.meta_path])
+    monkeypatch.delitem(sys.modules, "ftplib", raising=False)
+    loader = adaptive(DataLoader(Rows(160, read), 4), space="fast", _policy=NEVER_WAITS)
+    next(iter(loader))
+    wait_for(loader._autotune_tuner.head_start.has_verdict)
+    assert (tmp_path / "imports").read_text() == "xx"
