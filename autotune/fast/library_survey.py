@@ -133,6 +133,8 @@ def _measure(
         # As a share, which a change in the machine's pace between two passes leaves alone.
         reading = max(1e-9, fill_cpu * count - answers.storing_seconds)
         left = found.kernel_cpu * max(0.0, 1 - answers.saved_seconds / reading)
+        if counts["hits"]:  # samples share calls, so this pass has had a part of the gain
+            left = min(left, max(0.0, reading - answers.saved_seconds) / count)
         copying = HIT_SECONDS * counts["entries"] / count + COPY_SECONDS * stored
         found = replace(
             found,

@@ -95,6 +95,9 @@ def _workload(tuner: LiveTuner) -> Workload:
     workload, counted = tuner.workload, tuner.stopwatch.samples_per_batch()
     if counted and workload.batches and not workload.samples:
         workload = replace(workload, samples=counted * workload.batches)
+    found = workload.shortcuts
+    if found and tuner.time.batches * _samples_per_batch(tuner) >= found.rows:
+        workload = replace(workload, shortcuts=tuner.shortcuts.as_stored(found))
     if workload.shortcuts and tuner.rebuilds.dataset and not tuner.shortcuts.are_open:
         # Nobody has looked whether the datasets are equal, so this must not be promised.
         workload = replace(workload, shortcuts=replace(workload.shortcuts, cut="", can_reuse=False))

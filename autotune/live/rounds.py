@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -43,7 +44,22 @@ class Rounds:
         best = next((result.settings for result in ranking.standings()), None)
         if began_with_others and predictor.given in predictor.untried():
             self.challenger = best
-        return best
+        elif best == predictor.given:
+            self.challenger = self._unbeaten_shortcuts(ranking)
+        return self.challenger or best
+
+    def _unbeaten_shortcuts(self, ranking: Ranking) -> Settings | None:
+        """They skip work, and a cache may still be filling. So they are given up only for a loss
+        beyond the trials' noise, or after rounds that show no gain."""
+        predictor, tried = ranking.predictor, ranking.tried
+        given, fast = predictor.given, [settings for settings in tried if settings.is_fast]
+        best = max(fast, key=tried.__getitem__, default=None)
+        if not best or predictor.pooled(given).waiting <= self._policy.idle_waiting:
+            return None
+        own, theirs = (predictor.pooled(one).samples_per_second for one in (best, given))
+        doubt = self._policy.tie + math.hypot(predictor.noise(best), predictor.noise(given))
+        is_beaten = own * (1 + doubt) < theirs or ranking.contest(best, given).outcome == "lost"
+        return None if is_beaten else best
 
     def recommended(self, ranking: Ranking) -> PooledResult | None:
         """Shortcuts that the training runs with, and that are ahead, are not reported as unused."""

@@ -181,6 +181,15 @@ class LiveShortcuts:
         is_warm = known and known.is_filling and not known.cut and self.is_warm
         return replace(known, is_filling=False) if known and is_warm else known
 
+    def as_stored(self, found: Shortcuts) -> Shortcuts:
+        """After as many reads as there are rows. A few could not show that samples share files."""
+        counts = self.reads.call_counts() if self.reads else Counter[str]()
+        is_all = found.rows and found.ranks == 1 and not (found.cut or self.kept_store)
+        if not (is_all and counts["bytes"]) or counts["full"]:
+            return found
+        stored, read = (counts[name] // found.rows for name in ("bytes", "source_bytes"))
+        return replace(found, sample_bytes=stored, source_bytes=read)
+
     def use(self, found: Shortcuts | None, first_speed: float | None) -> CacheUse | None:
         if not (found and found.is_cached and self.on(Settings()).caches):
             return None

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import cv2
 import h5py
 import librosa.core.audio
+import librosa.filters
 import nibabel
 import numpy as np
 import pytest
@@ -158,6 +159,10 @@ CALLS = {
         lambda name: signal.resample_poly(soundfile.read(name)[0], 2, 3),
         lambda name: librosa.load(name)[0],
         lambda name: np.append(*librosa.load(name, sr=4000, offset=0.01)),
+        lambda name: librosa.filters.mel(sr=8000, n_fft=256, n_mels=20),
+        lambda name: librosa.feature.melspectrogram(
+            y=soundfile.read(name)[0], sr=8000, n_fft=256, n_mels=20, fmax=3000
+        ),
     ],
     "f.tif": [lambda name: tifffile.imread(name)],
     "g.nii.gz": [

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageFilter
 from timm.data import create_transform
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, functional, v2
@@ -16,7 +16,7 @@ from torchvision.transforms import InterpolationMode, functional, v2
 from autotune.fast import library_survey
 from autotune.fast.calls import answers, pillow
 from autotune.fast.calls.store_files import private_store
-from autotune.fast.kernels import affine, build, colours, geometry, pipelines, resizing
+from autotune.fast.kernels import affine, blur, build, colours, geometry, pipelines, resizing
 from autotune.fast.library_stage import LibraryStage
 from autotune.platform import system
 
@@ -176,6 +176,18 @@ def test_a_resize_that_the_user_calls():
     assert assert_as_written(stage, [picture(draw, "RGB") for _ in range(200)]) > 30
 
 
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_a_blur_that_the_user_calls(mode):
+    def stage(image):
+        radius = random.choice([*[random.uniform(0, 6)] * 7, random.randint(0, 5), (1, 2)])
+        kind = random.choice([*[ImageFilter.GaussianBlur] * 8, ImageFilter.BoxBlur])
+        return image.filter(kind(radius))
+
+    draw = random.Random(0)
+    fused = assert_as_written(stage, [picture(draw, mode) for _ in range(400)])
+    assert fused > 200 and blur.is_proven() if mode == "RGB" else not fused
+
+
 on_x86 = pytest.mark.skipif(not system.has_avx2(), reason="these kernels need AVX2")
 
 
@@ -191,7 +203,7 @@ def test_the_hue_of_every_colour():
 
 
 @on_x86
-@pytest.mark.parametrize("name", resizing.FILTERS)
+@pytest.mark.parametrize("name", ["bilinear", "bicubic"])
 def test_rotations_and_shears(name):
     assert affine.is_proven(resizing.FILTERS[name])
     draw, method = random.Random(0), InterpolationMode(name)

@@ -1,4 +1,4 @@
-"""librosa's decoding and resampling of a file."""
+"""librosa's decoding and resampling of a file, and the filter bank of each spectrum."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from autotune.fast.calls.answers import Answers, packed_array
+import numpy as np
+
+from autotune.fast.calls.answers import Answers, Source, packed_array
 from autotune.loaders.patches import original_of
 
 _MAKERS = (
@@ -32,9 +34,19 @@ def load(answers: Answers, usual: Callable[..., Any], /, *given: Any, **named: A
     )
 
 
+def mel(answers: Answers, usual: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+    return answers.answer(
+        "librosa.filters.mel",
+        Source(None, 0),
+        (sys.modules["librosa"].__version__, np.__version__, given, sorted(named.items())),
+        partial(usual, *given, **named),
+    )
+
+
 def _can_be_kept(wave: object, rate: object) -> bool:
     return packed_array(wave) is not None and type(rate) in (int, float)
 
 
 # The outer two keep what they find at their first use.
 CALLS = {f"{module}:load": load for module in ("librosa", "librosa.core", "librosa.core.audio")}
+CALLS["librosa.filters:mel"] = mel

@@ -11,11 +11,12 @@ import numpy as np
 from autotune.fast import pixels
 from autotune.fast.kernels.build import kernels
 from autotune.fast.kernels.geometry import Picture
-from autotune.fast.kernels.resizing import FILTERS, NAMES
+from autotune.fast.kernels.resizing import FILTERS
 from autotune.loaders.patches import original_of
 from autotune.platform import system
 
 AFFINE = 0  # Pillow's number
+SMOOTH = FILTERS["bilinear"], FILTERS["bicubic"]
 LARGEST = 1e9  # of a coefficient, which rules out NaN too
 _PROOFS = ((1, 0.3, -4, 0, 1, 0), (0.8, -0.6, 9.3, 0.6, 0.8, -7.1), (1, 0, 2.5, 0, 1, -0.25))
 
@@ -30,7 +31,7 @@ def known_arguments(
     **named: Any,
 ) -> dict[str, Any]:
     """Those of `Image.transform`, if the kernel can do that."""
-    is_smooth = all(isinstance(one, int) for one in (method, resample)) and resample in NAMES
+    is_smooth = all(isinstance(one, int) for one in (method, resample)) and resample in SMOOTH
     is_map = type(data) in (list, tuple) and len(data) == 6
     is_map = is_map and all(isinstance(v, int | float) and abs(v) < LARGEST for v in data)
     if more or named or not (is_smooth and method == AFFINE and is_map and pixels.is_size(size)):

@@ -86,6 +86,7 @@ def _load(path: Path) -> ctypes.CDLL:
     library = ctypes.CDLL(str(path))
     source: list[Any] = [_ADDRESS, _LONG, _LONG, _INT, _INT]
     library.resize.argtypes = [_ADDRESS, _LONG, *[_INT] * 3, _ADDRESS, *[_INT] * 4]
+    library.blur.argtypes = [_ADDRESS, _LONG, _INT, _INT, _ADDRESS, ctypes.c_float]
     library.widen.argtypes = [*source, _ADDRESS]
     library.look_up.argtypes = [*source, _INT, _ADDRESS, _INT, _ADDRESS, _INT]
     library.sum_of_grays.argtypes, library.sum_of_grays.restype = [_ADDRESS, _LONG], _LONG

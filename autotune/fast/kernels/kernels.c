@@ -1,14 +1,16 @@
-// With Pillow's bits: resizing in two fixed-point passes, affine maps, and colour jitter. Also the
-// lookup that ends a pipeline.
+// With Pillow's bits: resizing in two fixed-point passes, affine maps, blur and colour jitter. Also
+// the lookup that ends a pipeline.
 // Pixels have one byte or four, unless said otherwise. Build it without contracting floating-point operations.
 #include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
 enum { BITS = 22, HALF = 1 << (BITS - 1) };
+enum { LANCZOS = 1, BILINEAR, BICUBIC };  // Pillow's numbers
 
 typedef struct {
     int taps;          // an even number where the line is long enough; spare weights are zero
@@ -16,16 +18,20 @@ typedef struct {
     int32_t *weights;  // `taps` for each output
 } Weights;
 
-static double weight_at(double x, int is_cubic) {
+static double sinc(double x) { return x == 0.0 ? 1.0 : sin(x * M_PI) / (x * M_PI); }
+
+static double weight_at(double x, int filter) {
     x = fabs(x);
-    if (!is_cubic) return x < 1.0 ? 1.0 - x : 0.0;
+    if (filter == LANCZOS) return x < 3.0 ? sinc(x) * sinc(x / 3) : 0.0;
+    if (filter == BILINEAR) return x < 1.0 ? 1.0 - x : 0.0;
     if (x < 1.0) return (1.5 * x - 2.5) * x * x + 1;
     return x < 2.0 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0.0;
 }
 
-static int weigh(Weights *w, int inputs, int outputs, int is_cubic) {
+static int weigh(Weights *w, int inputs, int outputs, int filter) {
     double scale = (double)inputs / outputs, stretch = scale < 1.0 ? 1.0 : scale;
-    double reach = (is_cubic ? 2.0 : 1.0) * stretch, inverse = 1.0 / stretch;
+    double reach = (filter == LANCZOS ? 3.0 : filter == BICUBIC ? 2.0 : 1.0) * stretch;
+    double inverse = 1.0 / stretch;
     int taps = (int)ceil(2 * reach);
     taps += taps % 2;
     for (int out = 0; out < outputs; out++) {
@@ -44,7 +50,7 @@ static int weigh(Weights *w, int inputs, int outputs, int is_cubic) {
         low = low < 0 ? 0 : low;
         high = high > inputs ? inputs : high;
         for (int in = low; in < high; in++)
-            sum += exact[in - low] = weight_at((in - center + 0.5) * inverse, is_cubic);
+            sum += exact[in - low] = weight_at((in - center + 0.5) * inverse, filter);
         int first = w->first[out] = low + taps > inputs ? inputs - taps : low;
         for (int in = low; in < high; in++) {
             double share = sum != 0.0 ? exact[in - low] / sum : exact[in - low];
@@ -55,6 +61,8 @@ static int weigh(Weights *w, int inputs, int outputs, int is_cubic) {
     free(exact);
     return works;
 }
+
+static inline int within(int place, int count) { return place < 0 ? 0 : place >= count ? count - 1 : place; }
 
 static inline uint8_t to_byte(int32_t sum) {
     sum >>= BITS;
@@ -148,11 +156,11 @@ static void down(const uint8_t *from, int64_t step, int bytes, uint8_t *to, int 
 
 // At least one side must change. Returns 0 if memory has run out.
 int resize(const uint8_t *from, int64_t step, int width, int height, int pixel, uint8_t *to,
-           int new_width, int new_height, int is_cubic, int is_down_first) {
+           int new_width, int new_height, int filter, int is_down_first) {
     Weights x = {0}, y = {0};
     size_t between = is_down_first ? (size_t)width * new_height : (size_t)new_width * height;
     uint8_t *middle = malloc(between * pixel);
-    int works = middle && weigh(&x, width, new_width, is_cubic) && weigh(&y, height, new_height, is_cubic);
+    int works = middle && weigh(&x, width, new_width, filter) && weigh(&y, height, new_height, filter);
     if (!works) {
     } else if (height == new_height) {
         across(from, step, height, pixel, to, new_width, &x);
@@ -166,6 +174,66 @@ int resize(const uint8_t *from, int64_t step, int width, int height, int pixel, 
         down(middle, (int64_t)new_width * pixel, new_width * pixel, to, new_height, &y);
     }
     free(middle), free(x.first), free(x.weights), free(y.first), free(y.weights);
+    return works;
+}
+
+enum { BOX_PASSES = 3, MOST_LINES = 13 };
+
+// A box of whole pixels, and a part of one more on each side. Weights add up to 2^24.
+typedef struct {
+    int reach;  // to those outer pixels
+    uint32_t inner, outer;
+} Box;
+
+// Three passes of it have the variance of a Gaussian. The mix of float and double decides bits.
+static Box box_for(float radius) {
+    float variance = radius * radius / BOX_PASSES, length = sqrt(12.0 * variance + 1.0);
+    float whole = floor((length - 1.0) / 2.0);
+    float part = (2 * whole + 1) * (whole * (whole + 1) - 3 * variance);
+    float half = whole + part / (6 * (variance - (whole + 1) * (whole + 1)));
+    uint32_t inner = (uint32_t)(1 << 24) / (half * 2 + 1);
+    return (Box){(int)half + 1, inner, ((1 << 24) - (2 * (int)half + 1) * inner) / 2};
+}
+
+static void mix(const uint8_t **lines, Box box, uint16_t *restrict sums, uint8_t *restrict to, int bytes) {
+    const uint8_t *restrict first = lines[0], *restrict second = lines[1], *restrict last = lines[2 * box.reach];
+    for (int x = 0; x < bytes; x++) sums[x] = second[x];
+    for (int line = 2; line < 2 * box.reach; line += 2) {
+        const uint8_t *restrict one = lines[line], *restrict other = lines[line + 1];
+        for (int x = 0; x < bytes; x++) sums[x] += one[x] + other[x];
+    }
+    for (int x = 0; x < bytes; x++)
+        to[x] = (sums[x] * box.inner + (uint16_t)(first[x] + last[x]) * box.outer + (1 << 23)) >> 24;
+}
+
+// Of pixels of four bytes, with a radius of at most 5. Returns 0 if memory has run out.
+int blur(const uint8_t *from, int64_t step, int width, int height, uint8_t *to, float radius) {
+    const Box box = box_for(radius);
+    const int bytes = 4 * width;
+    const uint8_t *lines[MOST_LINES];
+    uint8_t *spare = malloc((size_t)bytes * height), *padded = malloc(bytes + 8 * box.reach);
+    uint16_t *sums = malloc(bytes * sizeof(uint16_t));
+    int works = spare && padded && sums;
+    for (int y = 0; works && y < height; y++) {
+        uint8_t *row = spare + (size_t)y * bytes;
+        for (int line = 0; line <= 2 * box.reach; line++) lines[line] = padded + 4 * line;
+        for (int pass = 0; pass < BOX_PASSES; pass++) {
+            const uint8_t *source = pass ? row : from + y * step;
+            memcpy(padded + 4 * box.reach, source, bytes);
+            for (int at = 0; at < box.reach; at++) {
+                memcpy(padded + 4 * at, source, 4);
+                memcpy(padded + 4 * (box.reach + at) + bytes, source + bytes - 4, 4);
+            }
+            mix(lines, box, sums, row, bytes);
+        }
+    }
+    for (int pass = 0; works && pass < BOX_PASSES; pass++)
+        for (int y = 0; y < height; y++) {
+            for (int line = 0; line <= 2 * box.reach; line++)
+                lines[line] = (pass % 2 ? to : spare) + (size_t)within(y + line - box.reach, height) * bytes;
+            mix(lines, box, sums, (pass % 2 ? spare : to) + (size_t)y * bytes, bytes);
+        }
+    free(spare), free(padded), free(sums);
     return works;
 }
 
@@ -275,8 +343,6 @@ void turn_hue(const uint32_t *restrict from, uint32_t *restrict to, int64_t coun
 }
 
 #ifdef __AVX2__
-static inline int within(int place, int count) { return place < 0 ? 0 : place >= count ? count - 1 : place; }
-
 static inline __m256d bands_at(const uint8_t *row, int x) {
     return _mm256_cvtepi32_pd(_mm_cvtepu8_epi32(_mm_cvtsi32_si128(((const int32_t *)row)[x])));
 }

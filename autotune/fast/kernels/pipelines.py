@@ -1,6 +1,6 @@
 """Runs a `Compose`: each run of known stages through the kernels, any other as it is written.
 
-Any other still gains where it resizes, rotates, recolours or converts an image.
+Any other still gains where it resizes, rotates, blurs, recolours or converts an image.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from typing import Any
 import torch
 
 from autotune.fast import pixels
-from autotune.fast.kernels import affine, colours, endings, geometry
+from autotune.fast.kernels import affine, blur, colours, endings, geometry
 from autotune.fast.kernels.build import kernels
 from autotune.loaders.describe import name_of
 from autotune.loaders.patches import Patch, calls_to, library_slot
@@ -43,6 +43,7 @@ TO_TENSOR = "torchvision.transforms.functional:to_tensor"
 _IMAGE_METHODS: dict[str, tuple[Callable[..., dict[str, Any]], geometry.Stage]] = {
     "PIL.Image:Image.resize": (geometry.resize_arguments, geometry.resize_call),
     "PIL.Image:Image.transform": (affine.known_arguments, affine.transform_call),
+    "PIL.Image:Image.filter": (blur.known_arguments, blur.filter_call),
 }
 LEAST_PIXELS = 80 * 80  # for a call on its own: Pillow is quicker with fewer, and with grey ones
 FIRST_CHECKS, CHECK_EVERY = 2, 256  # results of each run that are compared with the library's
@@ -196,7 +197,7 @@ class Pipelines:
         """One of an image's own."""
         arguments_of, move = _IMAGE_METHODS[name]
         if not self._is_in_a_run and (asked := arguments_of(*given, **named)):
-            largest = max(math.prod(image.size), math.prod(asked["size"]))
+            largest = max(math.prod(image.size), math.prod(asked.get("size", ())))
             if image.mode == "RGB" and largest >= LEAST_PIXELS and on_the_main_thread():
                 return self._run(_Run([(partial(usual, **asked), move)], []), image)
         return usual(image, *given, **named)

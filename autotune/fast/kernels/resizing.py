@@ -11,7 +11,7 @@ from autotune.fast import pixels
 from autotune.fast.kernels.build import kernels
 from autotune.loaders.patches import original_of
 
-FILTERS = {"bilinear": 2, "bicubic": 3}  # with Pillow's numbers
+FILTERS = {"lanczos": 1, "bilinear": 2, "bicubic": 3}  # with Pillow's numbers
 NAMES = {number: name for name, number in FILTERS.items()}
 NARROW = 50  # times as high as wide: some releases of Pillow treat such an image in their own way
 # From and to, each as width and height. They lie on both sides of each border of `_is_down_first`.
@@ -32,7 +32,7 @@ def _resized(array: np.ndarray, width: int, height: int, name: str, chooses: boo
     source = array.ctypes.data, array.strides[0], columns, rows, pixel
     order = chooses and _is_down_first(columns, rows, width, height)
     assert library
-    if not library.resize(*source, result.ctypes.data, width, height, name == "bicubic", order):
+    if not library.resize(*source, result.ctypes.data, width, height, FILTERS[name], order):
         raise MemoryError
     return result
 

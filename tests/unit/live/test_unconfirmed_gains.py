@@ -45,6 +45,17 @@ def test_shortcuts_that_are_in_use_and_ahead_are_recommended(change, speed, is_r
     assert best.confirmed != is_recommended
 
 
+@pytest.mark.parametrize(
+    ("speed", "rounds", "stay"), [(101, 0, True), (97, 0, True), (90, 0, False), (101, 3, False)]
+)
+def test_shortcuts_stay_in_use_until_they_are_beaten(speed, rounds, stay):
+    cached = GIVEN.change(call_cache=True)
+    trials = [trial(cached, speed), trial(GIVEN, 100)]
+    trials += [trial(GIVEN, 100, "confirm"), trial(cached, speed, "confirm")] * rounds
+    decided = Rounds(DEFAULT_POLICY).decide(ranked(*trials), began_with_others=True)
+    assert decided == (cached if stay else GIVEN)
+
+
 def test_little_is_hoped_of_no_workers_where_workers_have_slots():
     def hoped(settings):
         timed = [trial(settings, 100)]
