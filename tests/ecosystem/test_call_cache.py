@@ -97,6 +97,15 @@ def scribbled(name):
     return np.hstack([image.resize((12, 8)), twin.resize((12, 8))])
 
 
+def cropped_and_drawn_on(name):
+    """Neither the image nor its crop sees a write to the other."""
+    image = Image.open(name)
+    first, second = image.crop((0, 0, 60, 9)), image.crop((0, 0, 60, 9))
+    ImageDraw.Draw(first).line((0, 0, 50, 9), width=3)
+    ImageDraw.Draw(image).line((0, 9, 50, 0), width=3)
+    return np.vstack([image, first, second])
+
+
 def dotted(name):
     image = Image.open(name)
     image.load()[0, 0] = 7
@@ -127,6 +136,14 @@ IMAGES = [
     lambda name: np.array(Image.open(name)),
     lambda name: np.array(Image.open(name).convert("RGB")),
     lambda name: np.array(dotted(name)),
+    lambda name: Image.open(name).crop((3, 2, 50, 31)),
+    lambda name: Image.open(name).crop((0, 0, 60, 40)),
+    lambda name: Image.open(name).crop((-1, 2, 50, 41)),
+    lambda name: Image.open(name).crop((3.5, 2, 50, 31)),
+    lambda name: Image.open(name).convert("RGB").crop([3, 2, 50, 31]).rotate(9),
+    lambda name: np.array(Image.open(name).crop((3, 2, 50, 31)).crop((1, 2, 9, 7))),
+    lambda name: Image.open(name).crop((3, 2, 50, 31)).resize((12, 8)),
+    cropped_and_drawn_on,
     scribbled,
     dotted,
     pasted,

@@ -152,7 +152,9 @@ def test_any_pipeline_on_the_pixels_of_the_call_store(library, mode, monkeypatch
         pipeline = random_pipeline(draw, library, len(mode))
 
         def read(_, pipeline=pipeline, file=file):
-            result = pipeline(Image.open(file).convert(mode))
+            image = Image.open(file).convert(mode)
+            box = random.randrange(image.width), random.randrange(image.height), *image.size
+            result = pipeline(image.crop(box) if random.random() < 0.3 else image)
             if isinstance(result, Image.Image):
                 result.putpixel((0, 0), 7)  # it is not the store's
             return result

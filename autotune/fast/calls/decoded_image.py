@@ -11,12 +11,14 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from autotune.fast import pixels
 from autotune.fast.calls.answers import Answers, Source, is_unchanged, is_worth_a_hit, key_of
+from autotune.fast.kernels.build import kernels
+from autotune.fast.kernels.geometry import widened
 from autotune.loaders.patches import item_slot, patched, to
 
 DECODER, RESIZE = "Pillow's decoder", "Image.resize"
@@ -83,7 +85,7 @@ class DecodedImage:
         return self._twin._new(self._twin.im)
 
     def _unpacked(self, array: np.ndarray) -> Any:
-        return sys.modules["PIL.Image"].frombytes(self._mode, array.shape[1::-1], array)
+        return sys.modules["PIL.Image"].Image()._new(_core_of(array, self._mode))
 
     def _keep(self, key: int, array: np.ndarray) -> None:
         source_bytes, self._is_new = self._source.bytes * self._is_new, False
@@ -104,6 +106,11 @@ class DecodedImage:
             self._keep_whole()
             or (self._image() if self._stored is None else self._stored).tobytes()
         )
+
+    def part(self, rows: slice, columns: slice) -> Part | None:
+        """None unless the store holds the pixels."""
+        self._keep_whole()
+        return None if self._stored is None else Part(self._stored[rows, columns], self._mode)
 
     def view(self) -> np.ndarray:
         self._keep_whole()
@@ -136,6 +143,32 @@ class DecodedImage:
         if is_kept and self._is_new:
             self._keep(self._key("it decodes"), _NOTHING)
         return result
+
+
+class Part(NamedTuple):
+    """A crop of pixels that the store holds."""
+
+    array: np.ndarray
+    mode: str
+
+    def part(self, rows: slice, columns: slice) -> Part:
+        return Part(self.array[rows, columns], self.mode)
+
+    def tobytes(self) -> bytes:
+        return self.array.tobytes()
+
+    def view(self) -> np.ndarray:
+        return self.array
+
+    def core(self) -> Any:
+        return _core_of(self.array, self.mode)
+
+
+def _core_of(array: np.ndarray, mode: str) -> Any:
+    if mode == "RGB" and kernels():
+        return pixels.core_of(widened(array), mode)
+    content = np.ascontiguousarray(array)
+    return sys.modules["PIL.Image"].frombytes(mode, array.shape[1::-1], content).im
 
 
 def _packed(image: Any, content: bytes | None = None) -> np.ndarray:

@@ -14,7 +14,7 @@ from typing import Any
 
 from autotune.fast import pixels
 from autotune.fast.calls.answers import Answers, Source, content, is_simple
-from autotune.fast.calls.decoded_image import RESIZE, DecodedImage
+from autotune.fast.calls.decoded_image import RESIZE, DecodedImage, Part
 from autotune.platform.bytecode import drops_the_result
 
 SHRUNK = 4  # times fewer pixels, from which a resize is worth the digest of its input
@@ -90,10 +90,35 @@ def tobytes(
     """By which NumPy reads an image. The store holds these very bytes."""
     if not (given or named) and _is_stock(image) and image.mode in ("L", "RGB"):
         pixels.load(image)
-        if isinstance(unread := pixels.unread_pixels(image), DecodedImage):
-            if (image.mode, image.size) == (image.im.mode, image.im.size):
-                return unread.tobytes()
+        if unread := _unread_as_it_is(image):
+            return unread.tobytes()
     return usual(image, *given, **named)
+
+
+def crop(
+    answers: Answers, usual: Callable[..., Any], image: Any, /, *given: Any, **named: Any
+) -> Any:
+    """Of the store's pixels, only those inside the box are ever copied."""
+    box: Any = given[0] if len(given) == 1 and not named else None
+    is_box = type(box) in (tuple, list) and list(map(type, box)) == [int] * 4
+    if is_box and _is_stock(image):
+        left, top, right, bottom = box
+        if 0 <= left < right <= image.width and 0 <= top < bottom <= image.height:
+            pixels.load(image)
+            unread = _unread_as_it_is(image)
+            if unread and (part := unread.part(slice(top, bottom), slice(left, right))):
+                twin = image._new(image.im)
+                twin._size = right - left, bottom - top
+                twin.im = pixels.Unread(twin, part)
+                return twin
+    return usual(image, *given, **named)
+
+
+def _unread_as_it_is(image: Any) -> DecodedImage | Part | None:
+    unread = pixels.unread_pixels(image)
+    if not isinstance(unread, DecodedImage | Part):
+        return None
+    return unread if (image.mode, image.size) == (image.im.mode, image.im.size) else None
 
 
 def _is_stock(image: Any) -> bool:
@@ -107,7 +132,7 @@ def _source(answers: Answers, file: Any) -> Source | None:
 def is_worth_keeping(answers: Answers, image: Any, size: tuple[int, int]) -> bool:
     """A resize of an image that is loaded."""
     before, after = image.width * image.height, size[0] * size[1]
-    if pixels.unread_pixels(image):
+    if isinstance(pixels.unread_pixels(image), DecodedImage):
         return 0 < after < before
     return image.size in answers.decoded and 0 < SHRUNK * after <= before
 
@@ -142,6 +167,7 @@ def resize(
 CALLS = {
     "PIL.ImageFile:ImageFile.load": load,
     "PIL.Image:Image.convert": convert,
+    "PIL.Image:Image.crop": crop,
     "PIL.Image:Image.resize": resize,
     "PIL.Image:Image.tobytes": tobytes,
 }

@@ -39,14 +39,10 @@ class Picture:
 
     def rows(self) -> np.ndarray:
         """In Pillow's layout, apart from any gap between them."""
-        array, library = self.array, kernels()
-        height, width, pixel = array.shape
+        array, pixel = self.array, self.array.shape[2]
         if pixel == 1 or array.strides[1] == 4:
             return array if array.strides[1] == pixel else np.ascontiguousarray(array)
-        wide = np.empty((height, width, 4), np.uint8)
-        assert library
-        library.widen(array.ctypes.data, *array.strides[:2], width, height, wide.ctypes.data)
-        return wide
+        return widened(array)
 
     def image(self) -> Any:
         if self.array is self._first:
@@ -71,6 +67,15 @@ class Picture:
         else:
             image = pixels.image_like(self.source, self.rows())
             self.array = pixels.array_of(image.resize((width, height), resizing.FILTERS[name]))
+
+
+def widened(array: np.ndarray) -> np.ndarray:
+    """RGB in Pillow's layout."""
+    (height, width, _), library = array.shape, kernels()
+    wide = np.empty((height, width, 4), np.uint8)
+    assert library
+    library.widen(array.ctypes.data, *array.strides[:2], width, height, wide.ctypes.data)
+    return wide
 
 
 @functools.lru_cache(maxsize=256)
