@@ -168,9 +168,9 @@ def _look_for_effects(
     found.effects = writes.outcome(found.second_read_is_cached, digests == again, in_training)
     if _handles() == handles:
         saved = found.warm_seconds * (plan.indices_per_entry if plan else 1)
-        found.loaded_once = (
-            {} if objection(writes.judge.last.walk, saved) else writes.judge.loaded_once
-        )
+        walk = writes.judge.last.walk
+        can_be_inherited = not (walk.services or objection(walk, saved))
+        found.loaded_once = writes.judge.loaded_once if can_be_inherited else {}
         found.leaves_no_trace = writes.judge.only_overwrites or bool(found.loaded_once)
     found.steady_parts = {p for p in digests[0] if all(a.get(p) == b.get(p) for a, b in pairs)}
 

@@ -18,9 +18,12 @@ from autotune.cli import app
 from autotune.fast.calls import answers
 from autotune.fast.calls.store_files import kept_store, private_store
 from autotune.fast.library_stage import LibraryStage
+from autotune.live.shortcuts import LiveShortcuts
 from autotune.platform import files
+from autotune.schema.records import Shortcuts
 from autotune.state.files import UNTRUSTED, settled_signature_of
 from kit import FIXTURES, Rows, adaptive, wait_for
+from search_spaces import SearchSpace
 
 
 def key(number):
@@ -119,6 +122,18 @@ def test_each_loader_counts_its_own_calls(tmp_path, workers, monkeypatch):
         list(loader)
     counts = [loader._autotune_tuner.shortcuts.untuned.call_counts() for loader in loaders]
     assert [(one["new"], one["hits"]) for one in counts] == [(4, 8), (2, 2)]
+
+
+def test_the_reported_size_counts_a_file_that_samples_share_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(answers, "WORTH_A_HIT", (-1, 0))
+    np.savez_compressed(file := tmp_path / "a.npz", whole=np.ones(100_000))
+    wait_for(lambda: settled_signature_of(str(file), waits=False) != UNTRUSTED)
+    plain = DataLoader(Rows(100, lambda index: np.load(file)["whole"][index]), 4)
+    shortcuts = LiveShortcuts(SearchSpace(call_cache=True))
+    list(shortcuts.open_untuned(plain, iter, None))
+    shortcuts.reads = shortcuts.untuned
+    guess = Shortcuts(rows=100, calls=("NpzFile",), sample_bytes=800_000)
+    assert shortcuts.as_stored(guess).sample_bytes == 8000
 
 
 @pytest.mark.parametrize("seed", range(5))

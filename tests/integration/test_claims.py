@@ -1,6 +1,7 @@
 """Reports on real loaders: which figures are measured, and which function is named."""
 
 import json
+import os
 import time
 
 import pytest
@@ -126,7 +127,7 @@ def test_reads_that_leave_a_trace_never_run_here_and_are_estimated_by_whole_batc
 ):
     class Table(Counting):
         def __getitems__(self, indices):
-            self.connection = getattr(self, "connection", None) or object()
+            self.connection = getattr(self, "connection", None) or os.open(__file__, os.O_RDONLY)
             time.sleep(pause * (64 in indices))
             return [self[indices[0]]] * len(indices)
 
