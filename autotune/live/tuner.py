@@ -53,6 +53,7 @@ from autotune.schema.records import (
 from autotune.schema.wording import describe_settings, describe_trial
 from autotune.search.policy import DEFAULT_POLICY, SearchPolicy
 from autotune.search.proposals import propose
+from autotune.state.probes import is_within
 from autotune.state.walk import ReadWalk
 from search_spaces import SearchSpace
 
@@ -284,7 +285,9 @@ class LiveTuner:
 
     def new_watch(self, loader: DataLoader) -> Watch:
         checks = self.checks
-        return Watch(loader, checks.known_writes, self.space.static_data, checks.inline_seconds())
+        # Workers inherit what is loaded once, so any write to it is news.
+        known = [path for path in checks.known_writes if not is_within(path, checks.loaded_once)]
+        return Watch(loader, known, self.space.static_data, checks.inline_seconds())
 
     def seconds_at_stake(self) -> float:
         """That other workers might save in an epoch, by a low guess."""

@@ -223,9 +223,9 @@ class Added(_Answering):
         lasting = [
             path for path in inputs.written_tables() if not is_within(path, self._known_writes)
         ]
-        lasting += self._cached.edited()
         stock = reads.fetch  # type: ignore[attr-defined]  # a cache would hide that a write repeats
-        lasting += self._lasting_writes(reads, partial(self._read, request, stock))
+        read_again = partial(self._read, request, stock)
+        lasting += self._cached.edited(read_again) + self._lasting_writes(reads, read_again)
         files, rows = self._tracer.manifest_of(inputs)
         return Delivery(
             batch,

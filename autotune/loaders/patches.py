@@ -7,7 +7,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import _lru_cache_wrapper, partial, wraps
 from multiprocessing.reduction import ForkingPickler
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -79,7 +79,7 @@ class Replacement:
 
 def _by_name(value: Any) -> Any:
     """Pickle refuses a function whose name stands for something else."""
-    if type(value) not in (FunctionType, BuiltinFunctionType):
+    if type(value) not in (FunctionType, BuiltinFunctionType, _lru_cache_wrapper):
         return NotImplemented
     for module in [value.__module__] if value.__module__ else list(sys.modules):
         slot = library_slot(path := f"{module}:{value.__qualname__}")

@@ -7,14 +7,13 @@ import itertools
 import math
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from autotune.loaders.batches import leaves
 from autotune.loaders.patches import Call, Patch, Replacement
-from autotune.loaders.reachable import is_users
 from autotune.platform.signal_errors import suppress
 from autotune.state.libraries import names_of
 from autotune.state.probes import holder_of, name_in
@@ -25,11 +24,19 @@ MOST_VALUES = 2**22  # in an array that is watched
 MOST_MEMBERS, MOST_PARTS, LEVELS = 4096, 32, 4
 
 
+class _Seen(NamedTuple):
+    path: str  # of its cache
+    sample: object
+    digests: dict[str, int]
+
+
 class CachedSamples:
     """`written` are the paths that reads are known to write."""
 
     def __init__(self, walk: ReadWalk, written: Collection[str]) -> None:
-        self._seen: dict[int, tuple[str, object, dict[str, int]]] = {}
+        self._seen: dict[int, _Seen] = {}
+        self._last: dict[int, _Seen] = {}  # as the last batch left them, which spares a digest
+        self._added: set[tuple[str, str]] = set()  # caches, and parts that reads add to samples
         caches = {holder_of(path) for path in written}
         self.patches: list[Patch] = [
             (probe.source, partial(self._recorder, path))
@@ -43,7 +50,8 @@ class CachedSamples:
                 partial(Call, instead=partial(self._noting_the_result, probe.place.path)),
             )
             for probe in walk.probes
-            if probe.kind == "reference" and _is_a_cached_function(probe.read())
+            if probe.kind == "reference" and probe.place.is_users
+            if type(probe.read()) is functools._lru_cache_wrapper
         ]
 
     def _noting_the_result(
@@ -57,21 +65,25 @@ class CachedSamples:
 
     def _note(self, path: str, sample: object) -> None:
         if id(sample) not in self._seen:
-            self._seen[id(sample)] = path, sample, _digests_of(sample)
+            known = self._last.get(id(sample))
+            self._seen[id(sample)] = known or _Seen(path, sample, _digests_of(sample))
 
-    def edited(self) -> list[str]:
-        """The paths of the caches, since the last call. A part that is added is no edit."""
-        seen, self._seen = self._seen.values(), {}
-        return sorted({path for path, sample, then in seen if _has_changed(sample, then)})
-
-
-def _is_a_cached_function(value: object) -> bool:
-    return type(value) is functools._lru_cache_wrapper and is_users(value.__module__)
-
-
-def _has_changed(sample: object, then: dict[str, int]) -> bool:
-    now = _digests_of(sample, 2 * MOST_PARTS)
-    return not then.items() <= now.items()
+    def edited(self, read_again: Callable[[], object]) -> list[str]:
+        """The paths of the caches, since the last call. A part that is added is no edit, unless
+        the same reads change it again, as a count would."""
+        seen, self._seen, edited, known = self._seen, {}, set[str](), len(self._added)
+        self._last = {
+            key: one._replace(digests=_digests_of(one.sample, 2 * MOST_PARTS))
+            for key, one in seen.items()
+        }
+        for key, (path, _, then) in seen.items():
+            now = self._last[key].digests
+            edited.update([] if then.items() <= now.items() else [path])
+            self._added.update((path, part) for part in now.keys() - then.keys())
+        if edited or len(self._added) == known:
+            return sorted(edited)
+        read_again()
+        return self.edited(lambda: None)
 
 
 def _digests_of(sample: object, most: int = MOST_PARTS) -> dict[str, int]:

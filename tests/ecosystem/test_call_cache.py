@@ -494,6 +494,13 @@ def test_a_function_that_a_read_has_kept_is_the_librarys_afterwards():
     assert not stage.answers.stored
 
 
+def test_a_filter_bank_that_warns_does_so_each_time():
+    with LibraryStage(private_store(2**22), False).opened(NO_READS):
+        for _ in range(2):
+            with pytest.warns(UserWarning, match="Empty filters"):
+                librosa.filters.mel(sr=8000, n_fft=32, n_mels=128)
+
+
 def test_text_with_a_converter_of_the_users_is_always_parsed():
     write("h.txt", 0)
     time.sleep(0.03)

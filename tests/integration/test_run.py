@@ -263,7 +263,7 @@ def test_added_workers_find_what_a_read_imports_already_there(tmp_path):
             def __len__(self): return 200
             def __getitem__(self, index):
                 if self.was_there is None:
-                    self.was_there = ["ftplib" in sys.modules]
+                    self.was_there = ["ftplib" in sys.modules, open(__file__)]  # keeps reads out
                 import ftplib
                 time.sleep(0.005)
                 return self.was_there[0], torch.utils.data.get_worker_info() is not None

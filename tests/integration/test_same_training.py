@@ -4,6 +4,7 @@ import csv
 import functools
 import gc
 import itertools
+import json
 import multiprocessing
 import os
 import random
@@ -207,6 +208,42 @@ def test_a_rare_write_to_a_result_of_an_lru_cache_lasts(room, samples_a_result):
         return [train(loader) for _ in range(2)]
 
     assert run(adaptive) == run(lambda loader: loader)
+
+
+@pytest.mark.parametrize("is_a_count", [False, True])
+def test_a_part_that_a_read_adds_to_a_librarys_cached_result(is_a_count):
+    def run(wrap):
+        parse = functools.lru_cache(None)(json.loads)
+
+        def read(index):
+            row = parse(f'{{"index": {index}}}')
+            if index == 170:
+                row["seen"] = row.get("seen", 0) + 1 if is_a_count else 1
+            return row.get("seen", 0), workers()
+
+        loader = wrap(DataLoader(Rows(200, read), 4))
+        epochs = [list(loader) for _ in range(2)]
+        return [[seen.tolist() for seen, _ in one] for one in epochs], epochs[-1][-1][1].all()
+
+    seen, has_workers = run(adaptive)
+    assert seen == run(lambda loader: loader)[0] and has_workers != is_a_count
+
+
+@pytest.mark.parametrize("rows", [200, 20_000], ids=["digested whole", "checked by rows"])
+def test_a_rare_write_to_what_reads_load_once_lasts(rows):
+    class Lazy(Rows):
+        boxes = None
+
+        def __getitem__(self, index):
+            if self.boxes is None:
+                self.boxes = np.ones((rows, 40))
+            box = self.boxes[index]
+            if index == 170:
+                box *= 2
+            return slow(box[0])
+
+    loader = adaptive(DataLoader(Lazy(200), 4))
+    assert [train(loader)[170] for _ in range(3)] == [2, 4, 8]
 
 
 @pytest.mark.parametrize("kept_in", ["an attribute", "an lru_cache"])

@@ -40,6 +40,7 @@ def mel(answers: Answers, usual: Callable[..., Any], /, *given: Any, **named: An
         Source(None, 0),
         (sys.modules["librosa"].__version__, np.__version__, given, sorted(named.items())),
         partial(usual, *given, **named),
+        lambda bank: packed_array(bank) if bank.any(axis=1).all() else None,  # else it has warned
     )
 
 

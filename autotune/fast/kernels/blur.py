@@ -23,7 +23,7 @@ def known_arguments(filter: Any = None, *more: Any, **named: Any) -> dict[str, A
     library = sys.modules.get("PIL.ImageFilter")
     if more or named or not library or type(filter) is not library.GaussianBlur:
         return {}
-    is_plain = vars(filter).keys() == {"radius"} and isinstance(filter.radius, int | float)
+    is_plain = vars(filter).keys() == {"radius"} and type(filter.radius) in (int, float)
     return {"filter": filter} if is_plain and LEAST_RADIUS <= filter.radius <= MOST_RADIUS else {}
 
 
