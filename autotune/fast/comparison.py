@@ -30,8 +30,8 @@ from autotune.platform.signal_errors import suppress
 from autotune.process.failures import failure_of
 from autotune.schema.records import Shortcuts
 from autotune.state.snapshot import Snapshot
-from autotune.state.trace import MAX_HELD, UNSEEN, Inputs, Stopped, Tracer
-from autotune.state.unseen_opens import works_with_seen_opens_alone
+from autotune.state.trace import MAX_HELD, Inputs, Stopped, Tracer
+from autotune.state.unseen_opens import why_opens_go_unseen
 from autotune.state.walk import ReadWalk
 
 SEEDS = (11, 12)
@@ -178,7 +178,7 @@ class ReadComparison:
         reasons = [inputs.outside for inputs in traced if inputs.outside]
         if 2 * len(reasons) > len(traced) or self._tracer.holds_too_many:
             return "".join(reasons[-1:]) or f"reads keep over {MAX_HELD} files open"
-        return "" if works_with_seen_opens_alone(self._tracer, repeats) else UNSEEN
+        return why_opens_go_unseen(self._tracer, repeats)
 
     def slowest_helpers(self, least_seconds: float) -> list[str]:
         """Those that take this long in a read, the slowest first."""

@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
+import threading
 from collections.abc import Callable
+from time import perf_counter
 from types import FrameType
 
 from autotune.platform.system import allow_new_descriptors
 from autotune.state import file_events
-from autotune.state.trace import Tracer
+from autotune.state.trace import UNSEEN, Tracer
+
+LASTING_THREADS = "reads work on threads that stay"
+LEAST_PATIENCE, PATIENCE = 0.3, 5  # seconds, and times those of a read
 
 
-def works_with_seen_opens_alone(tracer: Tracer, is_right: Callable[[], bool]) -> bool:
+def why_opens_go_unseen(tracer: Tracer, is_right: Callable[[], bool]) -> str:
     """Runs `is_right` in a fork, in which only the opens that a trace hears of can succeed."""
+    patience, began = 0.0, perf_counter()
+    if threading.active_count() > 1:  # which the fork lacks, and may wait for without end
+        is_right()
+        patience = LEAST_PATIENCE + PATIENCE * (perf_counter() - began)
     if pid := os.fork():
-        return os.waitpid(pid, 0)[1] == 0
+        code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        return LASTING_THREADS if code == -signal.SIGALRM else UNSEEN * bool(code)
     try:
+        if patience:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.setitimer(signal.ITIMER_REAL, patience)
         with tracer.opened(), file_events.listening(_allow):
             sys.setprofile(_forbid_after_the_call)
             allow_new_descriptors(False)

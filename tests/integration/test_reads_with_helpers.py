@@ -3,6 +3,7 @@
 import multiprocessing
 import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 
@@ -14,11 +15,14 @@ from torch.utils.data import DataLoader
 
 from autotune.engine.passes import Passes
 from autotune.fast.calls.store_files import private_store
+from autotune.fast.fast_reads import FastReads
 from autotune.fast.library_stage import LibraryStage
+from autotune.fast.options import fast_options_of
 from autotune.fast.randomness import Draws
 from autotune.platform import system
 from autotune.schema.records import Settings
-from kit import Rows
+from kit import Rows, slow
+from search_spaces import SearchSpace
 
 
 def test_entropy_counts_on_any_thread_of_a_read():
@@ -26,6 +30,14 @@ def test_entropy_counts_on_any_thread_of_a_read():
         (thread := threading.Thread(target=np.random.default_rng)).start()
         thread.join()
     assert draws.happened
+
+
+@pytest.mark.skipif(not system.FORKS, reason="it needs a fork")
+def test_a_pool_that_a_read_starts_leaves_the_other_knobs_open():
+    with ThreadPoolExecutor(2) as pool:
+        data = Rows(40, lambda index: pool.submit(slow, index).result())
+        found = FastReads(fast_options_of(SearchSpace.of("fast"))).survey(DataLoader(data, 4))
+    assert found.read_blocked and found.why_no_cache.startswith("reads work on threads that stay")
 
 
 def test_handing_a_tensor_over_is_no_draw():
