@@ -42,6 +42,11 @@ def workers(index=None):
     return slow(info.num_workers if info else 0, 0.008)
 
 
+def had_workers(batches):
+    """In any of them, since a confirmation may go back to none."""
+    return any(counts.any() for _, counts in batches)
+
+
 @pytest.fixture
 def connection():
     """To a server that numbers its replies, as TLS does."""
@@ -223,7 +228,7 @@ def test_a_part_that_a_read_adds_to_a_librarys_cached_result(is_a_count):
 
         loader = wrap(DataLoader(Rows(200, read), 4))
         epochs = [list(loader) for _ in range(2)]
-        return [[seen.tolist() for seen, _ in one] for one in epochs], epochs[-1][-1][1].all()
+        return [[seen.tolist() for seen, _ in one] for one in epochs], had_workers(epochs[-1])
 
     seen, has_workers = run(adaptive)
     assert seen == run(lambda loader: loader)[0] and has_workers != is_a_count
@@ -270,7 +275,7 @@ def test_what_reads_load_once_is_not_loaded_anew_by_workers(tmp_path, kept_in, s
             data.labels = labels.cache_clear()
         batches = list(loader)
         seen.append(set(torch.cat([label for label, _ in batches]).tolist()))
-    assert seen == [{0}, {0}, {0}, {3}, {3}] and batches[-1][1].all()
+    assert seen == [{0}, {0}, {0}, {3}, {3}] and had_workers(batches)
 
 
 def test_a_batch_of_ints_and_floats_gets_workers():
@@ -278,7 +283,8 @@ def test_a_batch_of_ints_and_floats_gets_workers():
         return torch.tensor(index / 4 if index % 2 else index), workers()
 
     batches = list(adaptive(DataLoader(Rows(240, read), 4)))
-    assert batches[-1][0].tolist() == [236, 59.25, 238, 59.75] and batches[-1][1].all()
+    values = torch.cat([values for values, _ in batches]).tolist()
+    assert values == [n / 4 if n % 2 else n for n in range(240)] and had_workers(batches[30:])
 
 
 def test_what_reads_print_comes_out_in_its_place(capsys):
