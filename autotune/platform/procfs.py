@@ -58,6 +58,13 @@ def thread_count() -> int:
     return len(os.listdir("/proc/self/task"))
 
 
+def is_a_fork() -> bool:
+    """Whether this process has run no program of its own since it was forked."""
+    with suppress(OSError), open("/proc/self/stat", "rb") as status:
+        return bool(int(status.read().rpartition(b")")[2].split()[6]) & 0x40)  # PF_FORKNOEXEC
+    return False
+
+
 def memory_totals(pid: int) -> dict[str, int]:
     """In KiB, by the kernel's names."""
     if not system.HAS_PROCFS:

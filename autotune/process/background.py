@@ -91,8 +91,7 @@ def _serve(
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, lambda *_: _wanted_by.append(0))
         signal.pthread_sigmask(signal.SIG_SETMASK, mask - {signal.SIGTERM})
-        if not is_released:
-            openmp.avoid_broken_pool()
+        openmp.enter_fork(is_released)
         sender.send(("done", task(lambda: sender.send(("signal", None)))))
     except Exception as error:
         sender.send(("failed", failure_of(error).reason))

@@ -84,8 +84,7 @@ def _fork(task: Task, messages: MessageFile, quarantine: Quarantine) -> int:
         isolate(messages.scratch, messages.path.with_suffix(".log"))
         leave_parent()
         signal.pthread_sigmask(signal.SIG_SETMASK, mask | {signal.SIGINT})
-        if not is_released:
-            openmp.avoid_broken_pool()
+        openmp.enter_fork(is_released)
         _serve(task, messages)
     finally:
         os._exit(1)

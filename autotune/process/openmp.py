@@ -1,5 +1,6 @@
 """A fork of a thread that has a GNU OpenMP pool hangs in its first parallel operation."""
 
+import os
 import sys
 import threading
 from collections.abc import Callable
@@ -11,13 +12,19 @@ from typing import TypeVar
 import threadpoolctl
 import torch
 
+from autotune.platform import procfs
+
 Outcome = TypeVar("Outcome")
 _PAUSE_SOFT = 1
 _threads_given_up: list[int] = []  # in a fork whose pool is broken
+_released_for: set[int] = set()  # the forks of ours that have inherited no pool
 
 
 def release_pool() -> bool:
-    """Before a fork. It comes back when next needed. False where the library is too old."""
+    """Before a fork. It comes back when next needed. False where the library is too old, and in a
+    fork of the program's, which would wait for its parent's threads."""
+    if os.getpid() not in _released_for and procfs.is_a_fork():
+        return False
     return all(pause and pause(_PAUSE_SOFT) == 0 for pause in _pauses(len(sys.modules)))
 
 
@@ -27,8 +34,10 @@ def _pauses(modules_loaded: int) -> list[Callable[[int], int] | None]:
     return [getattr(library.dynlib, "omp_pause_resource_all", None) for library in libraries]
 
 
-def avoid_broken_pool() -> None:
-    """In a fork for which the pool could not be released."""
+def enter_fork(is_released: bool) -> None:
+    """With what `release_pool` said before it."""
+    if is_released:
+        return _released_for.add(os.getpid())
     _threads_given_up.append(torch.get_num_threads())
     torch.set_num_threads(1)
 

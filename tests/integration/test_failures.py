@@ -98,8 +98,10 @@ def tune_in_daemon(_):
 
 
 def test_inside_a_pool():
+    torch.set_num_threads(2)
+    torch.ones(2**22).sum()  # the fork inherits OpenMP's pool without its threads
     with multiprocessing.get_context("fork").Pool(1) as pool:
-        [(workers, found)] = pool.map(tune_in_daemon, [0])
+        [(workers, found)] = pool.map_async(tune_in_daemon, [0]).get(120)
     assert workers == 0 and "daemon-process" in found
 
 
