@@ -11,6 +11,7 @@ import time
 
 import faults
 import pytest
+import torch
 from torch.utils.data import DataLoader
 
 import autotune
