@@ -156,7 +156,7 @@ def _look_for_effects(
         found.effects = writes.outcome(is_a_cache=False, repeats=True, in_training=in_training)
         return
 
-    again: list[Digest] = []
+    again, first_states = list[Digest](), reader.states_after
 
     def read_again() -> None:
         again[:], seconds[:] = reader.seeded(len(digests))
@@ -164,8 +164,12 @@ def _look_for_effects(
     writes.judge.observe(read_again)
     found.warm_seconds = median(seconds[1:] or seconds or [found.cold_seconds])
     pairs = list(zip(digests, again, strict=False))
+    # The very first read may draw to set something up, and a stream may give other samples.
+    keeps_draws = bool(plan) and first_states[1:] != reader.states_after[1:]
     writes.read_elsewhere(messages)
-    found.effects = writes.outcome(found.second_read_is_cached, digests == again, in_training)
+    found.effects = writes.outcome(
+        found.second_read_is_cached, digests == again, in_training, keeps_draws
+    )
     if _handles() == handles:
         saved = found.warm_seconds * (plan.indices_per_entry if plan else 1)
         walk = writes.judge.last.walk
@@ -194,6 +198,7 @@ class _Reader:
     def __init__(self, messages: MessageFile, loader: DataLoader, plan: IndexPlan | None) -> None:
         self.messages, self.loader, self.plan = messages, loader, plan
         self.furthest, self.has_drawn = 0, False
+        self.states_after: list[object] = []  # the generators', for each of the last seeded reads
         self._queued = run_queue_clock()  # its file must be open before handles are counted
 
     def _now(self) -> float:
@@ -231,7 +236,7 @@ class _Reader:
         """The first samples, each read under the same seed, and how long each took."""
         digests: list[Digest] = []
         seconds: list[float] = []
-        collate = self.loader.collate_fn
+        collate, self.states_after = self.loader.collate_fn, []
         owned = rng.owned_generators(self.loader.dataset, collate)
         generators = [*rng.global_generators(), *owned]
         rng.seed_globals(SEED, owned)
@@ -239,7 +244,8 @@ class _Reader:
         for sample in itertools.islice(self.from_start(), count):
             seconds.append(max(1e-7, self._now() - began))
             digests.append(digest_collated(sample, collate))
-            self.has_drawn |= list(map(rng.raw_state_of, generators)) != seeded
+            self.states_after.append(list(map(rng.raw_state_of, generators)))
+            self.has_drawn |= self.states_after[-1] != seeded
             spent = sum(seconds[1:])
             if spent > slow or (len(digests) >= 4 and spent > phase):
                 break

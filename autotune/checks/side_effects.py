@@ -30,7 +30,7 @@ from autotune.loaders.reachable import reachable
 from autotune.loaders.torch_internals import is_plain_tensor, uncollated_reader
 from autotune.platform.bytecode import ITEM
 from autotune.process.messages import MessageFile
-from autotune.state.probes import outermost
+from autotune.state.probes import holder_of, outermost
 from autotune.state.snapshot import SharedWrites
 from autotune.state.walk import ReadWalk
 from autotune.state.writes import WriteJudge
@@ -118,14 +118,18 @@ class SideEffectCheck:
         self._loader.collate_fn(list(samples))
         return exact_digest(kept) != before
 
-    def outcome(self, is_a_cache: bool, repeats: bool, in_training: bool) -> SideEffects:
-        """Of a second read: whether it was much faster, and whether it gave the same."""
+    def outcome(
+        self, is_a_cache: bool, repeats: bool, in_training: bool, keeps_draws: bool = False
+    ) -> SideEffects:
+        """Of a second read: whether it was much faster, whether it gave the same, and whether it
+        did without a draw of the first."""
         judge, found = self.judge, SideEffects()
         lasting = [*judge.lasting(is_a_cache), *judge.used_by_the_script(in_training)]
         lasting += judge.filled_for_the_script()
         shared = self._shared.paths()
         if not repeats:  # the samples may depend on the order of reads
             lasting += [*shared, *judge.history]
+        lasting += map(holder_of, judge.paths.difference(judge.scratch) if keeps_draws else ())
         lasting += ["the dataset's samples, in the collate_fn"] * self._collate_writes
         buffers = ["the buffer of an earlier batch"] if self._reuses_a_buffer else []
         found.lasting_writes, found.written = (

@@ -183,8 +183,8 @@ class Added(_Answering):
             Snapshot(walk, self._known_writes),
             Tracer(walk, self.static_data),
         )
-        self._cached = CachedSamples(walk, self._known_writes)
         self._seeds = BatchSeeds(generators_of(walk.generators), keys)
+        self._cached = CachedSamples(walk, self._known_writes, self._seeds.raw_states)
         self._judge = WriteJudge(reads, is_at_the_start=False)
         read_files = itertools.islice((f for f in self.files if f.is_read), WATCHED_FILES)
         # A duplicate keeps the position if a read closes the file and opens its own.
@@ -225,7 +225,7 @@ class Added(_Answering):
         ]
         stock = reads.fetch  # type: ignore[attr-defined]  # a cache would hide that a write repeats
         read_again = partial(self._read, request, stock)
-        lasting += self._cached.edited(read_again) + self._lasting_writes(reads, read_again)
+        lasting += self._lasting_writes(reads, read_again)
         files, rows = self._tracer.manifest_of(inputs)
         return Delivery(
             batch,
@@ -239,10 +239,13 @@ class Added(_Answering):
         )
 
     def _lasting_writes(self, reads: Reads, read_again: Callable[[], object]) -> list[str]:
-        lasting = []
-        if self._state.changes(only_users=True):
+        first_states = self._seeds.raw_states()
+        lasting = [*self._cached.edited(read_again), *self._cached.with_draws]
+        if changed := self._state.changes(only_users=True):
             self._judge.observe(read_again)
-            lasting = self._judge.lasting(ignored=self._known_writes)
+            lasting += self._judge.lasting(ignored=self._known_writes)
+            if first_states != self._seeds.raw_states():  # so the first read has kept a draw
+                lasting += changed
             lasting += self._judge.used_by_the_script(
                 also_set_once=True, ignored=self._known_writes
             )
@@ -250,7 +253,9 @@ class Added(_Answering):
             if self._has_read and self._judge.made_a_generator:
                 lasting.append("a new generator")
             self._known_writes += self._judge.paths.difference(self._known_writes)
-            self._state = Snapshot(ReadWalk(reads, in_a_fork=True), self._known_writes)
+            walk = ReadWalk(reads, in_a_fork=True)
+            self._state = Snapshot(walk, self._known_writes)
+            self._cached = CachedSamples(walk, self._known_writes, self._seeds.raw_states)
         if not self._has_read and self._known_writes:
             # A list that the first reads fill may be an index. If it grows on, it is a record.
             self._judge = WriteJudge(reads, is_at_the_start=False)

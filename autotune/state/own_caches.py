@@ -1,4 +1,5 @@
-"""Notices a read's write to a sample that the dataset caches. A worker's cache would forget it."""
+"""Notices what a worker's copy of the dataset's own cache would forget: a read's write to a cached
+sample, and a random draw that went into one."""
 
 from __future__ import annotations
 
@@ -31,9 +32,13 @@ class _Seen(NamedTuple):
 
 
 class CachedSamples:
-    """`written` are the paths that reads are known to write."""
+    """`written` are the paths that reads are known to write. `states` gives the generators'."""
 
-    def __init__(self, walk: ReadWalk, written: Collection[str]) -> None:
+    def __init__(
+        self, walk: ReadWalk, written: Collection[str], states: Callable[[], object]
+    ) -> None:
+        self._states = states
+        self.with_draws: set[str] = set()  # the paths of caches
         self._seen: dict[int, _Seen] = {}
         self._last: dict[int, _Seen] = {}  # as the last batch left them, which spares a digest
         self._added: set[tuple[str, str]] = set()  # caches, and parts that reads add to samples
@@ -57,13 +62,17 @@ class CachedSamples:
     def _noting_the_result(
         self, path: str, function: Callable[..., object], /, *given: object, **named: object
     ) -> object:
-        self._note(path, result := function(*given, **named))
+        before = self._states()
+        self._note(path, result := function(*given, **named), before)
         return result
 
     def _recorder(self, path: str, held: object) -> object:
-        return _Recorder(held, partial(self._note, path)) if type(held) in (dict, list) else held
+        is_plain = type(held) in (dict, list)
+        return _Recorder(held, partial(self._note, path), self._states) if is_plain else held
 
-    def _note(self, path: str, sample: object) -> None:
+    def _note(self, path: str, sample: object, states_before_it: object = None) -> None:
+        if states_before_it and states_before_it != self._states():
+            self.with_draws.add(path)
         if id(sample) not in self._seen:
             known = self._last.get(id(sample))
             self._seen[id(sample)] = known or _Seen(path, sample, _digests_of(sample))
@@ -104,20 +113,34 @@ def _is_watched(part: Any) -> bool:
 
 
 class _Recorder(Replacement):
-    __slots__ = ("_note",)
+    __slots__ = ("_at_the_miss", "_note", "_states")
 
-    def __init__(self, original: object, note: Callable[[object], None]) -> None:
-        self.original, self._note = original, note
+    def __init__(
+        self, original: object, note: Callable[..., None], states: Callable[[], object]
+    ) -> None:
+        self.original, self._note, self._states = original, note, states
+        self._at_the_miss: object = None
+
+    def _missed(self) -> None:
+        self._at_the_miss = self._states()
 
     def _noted(self, sample: object) -> object:
+        if sample is None:
+            self._missed()
         self._note(sample)
         return sample
 
     def __getitem__(self, key: object) -> object:
-        return self._noted(self.original[key])
+        try:
+            return self._noted(self.original[key])
+        except KeyError:
+            self._missed()
+            raise
 
     def __setitem__(self, key: object, sample: object) -> None:
-        self.original[key] = self._noted(sample)
+        self.original[key] = sample
+        self._note(sample, self._at_the_miss)
+        self._at_the_miss = None
 
     def get(self, *arguments: object) -> object:
         return self._noted(self.original.get(*arguments))
@@ -126,7 +149,9 @@ class _Recorder(Replacement):
         return self._noted(self.original.setdefault(*arguments))
 
     def __contains__(self, key: object) -> bool:
-        return key in self.original
+        if not (is_there := key in self.original):
+            self._missed()
+        return is_there
 
     def __len__(self) -> int:
         return len(self.original)

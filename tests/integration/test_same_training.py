@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 import warnings
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -192,6 +193,46 @@ def test_a_rare_write_to_the_datasets_own_cache_lasts(is_in_place):
         return [train(loader) for _ in range(2)]
 
     assert run(adaptive) == run(lambda loader: loader)
+
+
+@pytest.mark.parametrize(
+    ("kind", "kept_from", "drawn_from"),
+    [
+        (OrderedDict, 0, 0),
+        (OrderedDict, 140, 140),
+        *((kind, 0, 140) for kind in (dict, list, "lru_cache")),
+        (dict, 100, 140),
+        (dict, 0, None),
+        ("lru_cache", 0, None),
+    ],
+)
+def test_a_draw_that_the_datasets_own_cache_keeps_is_not_drawn_again(kind, kept_from, drawn_from):
+    class Noisy(Rows):
+        def load(self, index):
+            """Most draws leave no mark on the sample."""
+            draws = drawn_from is not None and index >= drawn_from
+            return torch.tensor((random.random() if draws else 1.0) * (index >= 140))
+
+        cached = functools.lru_cache(None)(load)
+
+        def label(self, index):
+            if kind == "lru_cache":
+                return self.cached(index)
+            if self.cache[index] is None if kind is list else index not in self.cache:
+                self.cache[index] = self.load(index)
+            return self.cache[index]
+
+        def __getitem__(self, index):
+            label = self.label(index).item() if index >= kept_from else 0.0
+            return (label, random.random()), workers()
+
+    data = Noisy(160)
+    data.cache = {list: [None] * 160, OrderedDict: OrderedDict()}.get(kind, {})
+    loader = adaptive(DataLoader(data, 4))
+    epochs = [list(loader) for _ in range(2)]
+    first, second = (torch.cat([labels for (labels, _), _ in epoch]) for epoch in epochs)
+    assert first.any() and first.equal(second)
+    assert drawn_from is not None or had_workers(epochs[0] + epochs[1])
 
 
 @pytest.mark.parametrize("room", [16, None])
