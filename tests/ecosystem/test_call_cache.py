@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import time
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
@@ -118,6 +119,13 @@ def pasted(name):
     return canvas
 
 
+def from_a_zip(name, then):
+    with zipfile.ZipFile(held := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("member", content(name))
+    with zipfile.ZipFile(held).open("member") as file:
+        return np.append(np.array(then(Image.open(file))), file.tell())
+
+
 def row(name):
     with h5py.File(name) as file:
         return file["rows"][3]
@@ -143,6 +151,8 @@ IMAGES = [
     lambda name: Image.open(name).convert("RGB").crop([3, 2, 50, 31]).rotate(9),
     lambda name: np.array(Image.open(name).crop((3, 2, 50, 31)).crop((1, 2, 9, 7))),
     lambda name: Image.open(name).crop((3, 2, 50, 31)).resize((12, 8)),
+    lambda name: from_a_zip(name, np.array),
+    lambda name: from_a_zip(name, lambda image: image.convert("RGB").resize((12, 8))),
     cropped_and_drawn_on,
     scribbled,
     dotted,
@@ -457,6 +467,17 @@ def test_a_buffered_reader_of_other_bytes_than_a_files(opened):
         with next_run().opened(NO_READS):
             loaded(io.BufferedReader(opened("b.png.gz"))).resize((12, 8))
             assert loaded(io.BufferedReader(opened("b.png.gz"))).tobytes() == expected
+
+
+def test_a_damaged_member_of_a_zip_file_still_raises():
+    write("b.png", 0)
+    with zipfile.ZipFile(held := io.BytesIO(), "w") as archive:
+        archive.write("b.png")
+    with zipfile.ZipFile(held) as archive, next_run().opened(NO_READS):
+        loaded(archive.open("b.png")).tobytes()
+        archive.getinfo("b.png").CRC += 1
+        with pytest.raises(zipfile.BadZipFile):
+            loaded(archive.open("b.png"))
 
 
 def test_a_programs_own_function_in_a_librarys_place_always_runs(monkeypatch):

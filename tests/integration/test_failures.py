@@ -47,7 +47,8 @@ def test_a_helper_thread_from_the_first_read_taints_nothing(run_step):
 
     data = Helped()
     result = tune(DataLoader(data, 8), run_step=run_step)
-    assert result.config.num_workers == 2 and data.requests is None
+    assert {trial.state for trial in result.trials} == {"ok"} and data.requests is None
+    assert 2 in {trial.settings.num_workers for trial in result.trials}
 
 
 def test_a_deadlock_in_workers_is_named(run_step):

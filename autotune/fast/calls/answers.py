@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import thread_time
 from typing import Any, NamedTuple
+from zipfile import ZipExtFile
 
 import numpy as np
 from xxhash import xxh3_128_intdigest
 
 from autotune.fast.calls.store import CallStore
+from autotune.platform.signal_errors import suppress
 from autotune.state import file_events
 from autotune.state.files import UNTRUSTED, settled_signature_of, signature_of
 from autotune.state.values import is_plain
@@ -30,6 +32,7 @@ class Source(NamedTuple):
     identity: object
     bytes: int
     file: str | int | None = None  # a path or a descriptor, which must be the same afterwards
+    content: Any = None  # where there is no file
 
     def part(self, parts: int) -> Source:
         """One of so many, for the count of the files' own bytes."""
@@ -45,7 +48,16 @@ class Lookup(NamedTuple):
 def content(buffer: Any) -> Source:
     """Of bytes, or of a contiguous array."""
     form = (buffer.dtype.str, buffer.shape) if isinstance(buffer, np.ndarray) else ()
-    return Source((xxh3_128_intdigest(buffer), form), memoryview(buffer).nbytes)
+    return Source((xxh3_128_intdigest(buffer), form), memoryview(buffer).nbytes, None, buffer)
+
+
+def zip_member(file: Any) -> Source | None:
+    """It is left at any position."""
+    if type(file) is ZipExtFile:
+        with suppress(Exception):  # the decoder will meet it
+            file.seek(0)
+            return content(file.read())
+    return None
 
 
 def is_simple(value: object) -> bool:

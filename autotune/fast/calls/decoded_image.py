@@ -51,8 +51,8 @@ class DecodedImage:
             self._stored = found[0]
             self._stored.flags.writeable = False  # or an image would take a crop of it over
         elif found := store.get(self._key("it decodes")):
-            held = self._source.file
-            content = image.fp.getvalue() if held is None else os.pread(held, self._source.bytes, 0)  # type: ignore[arg-type]
+            _, size, held, content = self._source
+            content = os.pread(held, size, 0) if isinstance(held, int) else content
             if not is_unchanged(self._source):
                 return False
             self._twin = _twin_of(image, _Content(content))

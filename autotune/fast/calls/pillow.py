@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from autotune.fast import pixels
-from autotune.fast.calls.answers import Answers, Source, content, is_simple
+from autotune.fast.calls.answers import Answers, Source, content, is_simple, zip_member
 from autotune.fast.calls.decoded_image import RESIZE, DecodedImage, Part
 from autotune.platform.bytecode import drops_the_result
 
@@ -126,7 +126,9 @@ def _is_stock(image: Any) -> bool:
 
 
 def _source(answers: Answers, file: Any) -> Source | None:
-    return content(file.getvalue()) if type(file) is io.BytesIO else answers.opened_file(file)
+    if type(file) is io.BytesIO:
+        return content(file.getvalue())
+    return answers.opened_file(file) or zip_member(file)
 
 
 def is_worth_keeping(answers: Answers, image: Any, size: tuple[int, int]) -> bool:
