@@ -273,7 +273,7 @@ class Reader:
         """The record of each read that is repeatable. None if the batch must be read again. In
         one that `is_mixed` with hits, it stops after a read that outdates them."""
         first: list[bytes | None] = []
-        undo_all = self._state.undoing() if self._cut.defers else None
+        undo_all = self._state.undoing()
         self._traced, self._is_clean = {}, True
         if not self._has_read:  # a first read opens handles, so it has no company
             with self._opened(draws):
@@ -302,7 +302,8 @@ class Reader:
             undo_writes()  # the stock reads will make them again
             self._threads = 0
             return None
-        if undo_all and self._state.was_outdated:  # the transforms would all see the last write
+        # The transforms would all see the last write, and a second read the first one's draw.
+        if self._state.was_outdated and (self._cut.defers or draws.happened):
             draws.undo()
             undo_all()
             return None

@@ -13,8 +13,9 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from autotune.fast import batched, handover
 from autotune.fast.capacity import cache_capacity
-from autotune.fast.comparison import SEEDS, Cost, Option, ReadComparison, Unfit
+from autotune.fast.comparison import SEEDS, SPLIT, Cost, Option, ReadComparison, Unfit
 from autotune.fast.cut import read_one
+from autotune.fast.kept_draws import keeper_of_draws
 from autotune.fast.options import FastOptions
 from autotune.fast.pipelines import pipelines_of, stages_of
 from autotune.fast.reader import is_position
@@ -184,11 +185,27 @@ class _Survey:
 
     def _options(self, found: Shortcuts) -> tuple[list[Option], str]:
         """The cuts that work, and else why none does."""
-        options, reasons = [], []
+        if name := keeper_of_draws(self.reads.dataset, self.judge.last.walk):
+            options = list[Option]()
+            reasons = [f"{name} fills a cache of its own, and may be random. {SPLIT}"]
+        else:
+            options, reasons = self._cuts(found)
+        least = HELPER_SHARE * (found.read_cpu + found.read_blocked)
+        for name in self.reads.slowest_helpers(least)[:3] if system.FORKS and not options else ():
+            if names := handover.set_by_a_helper(self.reads.dataset, self.judge, name):
+                reasons.append(f"{name} sets {names[0]} for the rest of the read. Return it")
+                continue
+            with suppress(Exception):
+                return [self.reads.try_helper(name, found)], ""
+        return options, reasons[-1] if reasons else ""
+
+    def _cuts(self, found: Shortcuts) -> tuple[list[Option], list[str]]:
+        """After the whole read, and before a pipeline's stages. Also why the others fail."""
+        options, reasons = list[Option](), list[str]()
         try:
             options.append(self._try_cut(None))
             if _with(found, options[0]).share == 1:
-                return options, ""
+                return options, reasons
         except Unfit as why:
             reasons.append(str(why))
         stages = [
@@ -200,14 +217,7 @@ class _Survey:
             except Unfit as why:
                 reasons.append(str(why))
                 break
-        least = HELPER_SHARE * (found.read_cpu + found.read_blocked)
-        for name in self.reads.slowest_helpers(least)[:3] if system.FORKS and not options else ():
-            if names := handover.set_by_a_helper(self.reads.dataset, self.judge, name):
-                reasons.append(f"{name} sets {names[0]} for the rest of the read. Return it")
-                continue
-            with suppress(Exception):
-                return [self.reads.try_helper(name, found)], ""
-        return options, reasons[-1] if reasons else ""
+        return options, reasons
 
     def _try_cut(self, depth: int | None) -> Option:
         option = self.reads.try_cut(depth)

@@ -48,6 +48,7 @@ class Words:
     dotted: set[tuple[str, str]] = field(default_factory=set)  # as ("cv2", "imread")
     stored: set[str] = field(default_factory=set)  # attributes, and ITEM
     assigned: set[str] = field(default_factory=set)  # globals
+    filled: set[str] = field(default_factory=set)  # as the `rows` of `self.rows[key] = value`
     # By name, the fewest subscripts that follow it: 2 for `self.tables[key][row]`.
     subscripts: dict[str, int] = field(default_factory=dict)
     own_subscripts: dict[str, int] = field(default_factory=dict)  # the same for those of `self`
@@ -182,7 +183,9 @@ def _note(words: Words, steps: Sequence[_Step], place: int) -> None:
             words.members.add((name, str(after[0].name)))
         else:
             known[name] = min(depth, known.get(name, depth))
-        if not (_is_stored_into(steps, place) or _is_tested_for_none(after)):
+        is_stored_into = _is_stored_into(steps, place)
+        words.filled.update([name] * (is_stored_into or after[0].name == "setdefault"))
+        if not (is_stored_into or _is_tested_for_none(after)):
             words.passed_on.update([] if depth or after[0].name == "setdefault" else [name])
             is_counted = after[0].op == "CONTAINS_OP" or _is_argument_of_len(steps, place)
             words.looked_into.update([] if is_counted or after[0].name == "update" else [name])

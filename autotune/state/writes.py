@@ -149,7 +149,7 @@ class WriteJudge:
         code = self.last.walk.code
         only_written = code.users_names - code.looked_into
         records = [path for path in filled if name_in(path) in only_written]
-        caches = {path: one for path, one in filled.items() if not _holds_handles(one)}
+        caches = {path: one for path, one in filled.items() if not holds_handles(one)}
         return records or (named_elsewhere(caches, code.codes) if caches else [])
 
 
@@ -202,7 +202,7 @@ def _is_record(path: str, container: Any) -> bool:
     return all(is_plain(member) and type(member) is not bytes for member in members)
 
 
-def _holds_handles(value: object) -> bool:
+def holds_handles(value: object) -> bool:
     """They are of no use to the rest of the program, which only closes them."""
     kinds = set(map(type, some_members(value) if container_base(value) else [value]))
     closed = (kind for kind in kinds if "PIL.Image" not in names_of(kind))

@@ -1,6 +1,7 @@
 """The shortcuts change how samples are loaded, and never what they are."""
 
 import array
+import functools
 import multiprocessing
 import os
 import random
@@ -131,6 +132,71 @@ def test_rare_randomness_is_read_afresh_and_the_rest_is_cached(num_workers):
 
     reads = as_stock(lambda: Data(read=read), shuffle=False, num_workers=num_workers)
     assert reads.store.is_refused(40) and reads.hit_share > 0.6
+
+
+def cropped(sample):
+    return sample + random.random() if sample[0] == 40 else sample
+
+
+class Keeps(Data):
+    def __init__(self):
+        super().__init__()
+        self.kept = {}
+
+    def __getitem__(self, index):
+        if index not in self.kept:
+            self.kept[index] = cropped(torch.ones(8) * index)
+        return decode(index) + self.kept[index]
+
+
+class KeepsInAList(Data):
+    def __init__(self):
+        super().__init__(noise)
+        self.kept = [None] * len(self)
+
+    def __getitem__(self, index):
+        if index == 40 and self.kept[index] is None:
+            self.kept[index] = self.transform(torch.zeros(8))
+        return decode(index) + (self.kept[index] if index == 40 else 0)
+
+
+class KeepsInAnLruCache(Data):
+    @functools.lru_cache(None)  # noqa: B019
+    def load(self, index):
+        return cropped(torch.ones(8) * index)
+
+    def __getitem__(self, index):
+        return decode(index) + self.load(index)
+
+
+class KeepsAnAttribute(Data):
+    offset = 0.0
+
+    def __getitem__(self, index):
+        if index == 40 and not self.offset:
+            self.offset = random.random()
+        return decode(index) + self.offset
+
+
+@pytest.mark.parametrize("knobs", [ALL, {"sample_cache": True}])
+@pytest.mark.parametrize("make", [Keeps, KeepsInAList, KeepsInAnLruCache, KeepsAnAttribute])
+def test_a_rare_draw_that_the_dataset_keeps_is_drawn_in_its_turn(make, knobs):
+    as_stock(make, knobs=knobs, shuffle=False)
+
+
+def test_a_cache_beside_the_random_steps_leaves_the_cut():
+    class Spelling(Data):
+        def spell(self, index):
+            return self.words.setdefault(index, np.full(2, index)).copy()
+
+        def __getitem__(self, index):
+            return self.transform(decode(index)), self.spell(index)
+
+    def make():
+        (data := Spelling(noise)).words = {}
+        return data
+
+    assert as_stock(make).found.cut == "as it is before noise"
 
 
 @pytest.mark.parametrize("every", [1, 47])
