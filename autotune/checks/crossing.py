@@ -26,7 +26,7 @@ def listed(paths: Sequence[str]) -> str:
 def judge_profile(profile: DatasetProfile, given: Settings) -> Clearance:
     clearance, effects = Clearance(), profile.effects
     if effects.inherited_handles:
-        clearance.add(shared_handle(f"Reads use {listed(effects.inherited_handles)}", given))
+        clearance.add(shared_handle(f"Reads may use {listed(effects.inherited_handles)}", given))
     if effects.lasting_writes:
         clearance.add(lasting_writes(effects.lasting_writes, given))
     if (effects.batches_are_views or effects.batches_hold_originals) and not given.num_workers:

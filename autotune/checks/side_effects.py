@@ -25,6 +25,7 @@ from autotune.loaders.batches import (
     leaves,
     parts_of,
 )
+from autotune.loaders.describe import start_method
 from autotune.loaders.index_plan import Entry, IndexPlan
 from autotune.loaders.reachable import reachable
 from autotune.loaders.torch_internals import is_plain_tensor, uncollated_reader
@@ -177,6 +178,8 @@ class SideEffectCheck:
         """Open before the first read, and still within reach. The few reads here prove nothing."""
         first, last = self.judge.first.walk, self.judge.last.walk
         is_careful = last.code.users_names & {*_CAREFUL, "pread", "preadv"}
+        if self._loader.num_workers and start_method(self._loader) != "fork":
+            return []  # its workers get a pickle
         if is_careful or any(SemLock in type(v).__mro__ for v in reachable(self._loader.dataset)):
             return []
         inherited = set(map(id, first.handles.values()))

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any, Literal
 
 from autotune.loaders.patches import (
@@ -113,6 +114,9 @@ def _is_a_folder(path: str) -> bool:
 
 def _opening(event: Event, function: Callable[..., object], /, *given: Any, **named: Any) -> object:
     """In place of a function that is handed a path, and perhaps a mode."""
+    is_lstat = original_of(function) is original_of(os.lstat)
+    if is_lstat and _is_on_the_way_to_a_file(sys._getframe(2), given):
+        return original_of(function)(*given, **named)
     found = [
         v for v in (*given, *named.values()) if isinstance(v, str | os.PathLike) or _is_name(v)
     ]
@@ -121,6 +125,13 @@ def _opening(event: Event, function: Callable[..., object], /, *given: Any, **na
         writes = event == "read" and mode in ("r+", "w", "w+", "w-", "x", "a")
         tell("write" if writes else event, found[0])
     return function(*given, **named)
+
+
+def _is_on_the_way_to_a_file(caller: FrameType, given: tuple[Any, ...]) -> bool:
+    """`realpath` asks whether each folder is a link, and then reads the links. A log that appears
+    in such a folder changes no read."""
+    is_resolving = caller.f_globals is vars(os.path) and "realpath" in caller.f_code.co_name
+    return is_resolving and _is_a_folder(os.fsdecode(given[0]))
 
 
 def _connecting(connect: Callable[..., Any], /, *given: Any, **named: Any) -> object:

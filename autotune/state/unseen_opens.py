@@ -10,12 +10,14 @@ from collections.abc import Callable
 from time import perf_counter
 from types import FrameType
 
+from autotune.loaders.patches import patched
 from autotune.platform.system import allow_new_descriptors
 from autotune.state import file_events
 from autotune.state.trace import UNSEEN, Tracer
 
 LASTING_THREADS = "reads work on threads that stay"
 LEAST_PATIENCE, PATIENCE = 0.3, 5  # seconds, and times those of a read
+_COPY_A_DESCRIPTOR = ("os:dup", "mmap:mmap")  # as NumPy does, of a file that is open already
 
 
 def why_opens_go_unseen(tracer: Tracer, is_right: Callable[[], bool]) -> str:
@@ -31,7 +33,8 @@ def why_opens_go_unseen(tracer: Tracer, is_right: Callable[[], bool]) -> str:
         if patience:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.setitimer(signal.ITIMER_REAL, patience)
-        with tracer.opened(), file_events.listening(_allow):
+        copies = file_events.patches_for(_COPY_A_DESCRIPTOR, _copying, [])
+        with tracer.opened(), file_events.listening(_allow), patched(copies):
             sys.setprofile(_forbid_after_the_call)
             allow_new_descriptors(False)
             os._exit(0 if is_right() else 1)
@@ -40,6 +43,14 @@ def why_opens_go_unseen(tracer: Tracer, is_right: Callable[[], bool]) -> str:
 
 
 _opener: list[FrameType] = []  # the frame whose call may open
+
+
+def _copying(usual: Callable[..., object], /, *given: object, **named: object) -> object:
+    allow_new_descriptors(True)
+    try:
+        return usual(*given, **named)
+    finally:
+        allow_new_descriptors(bool(_opener))
 
 
 def _allow(event: str, path: str) -> None:

@@ -70,6 +70,9 @@ def random_pipeline(draw, library, bands):
         lambda: library.RandomResizedCrop(size(), interpolation=mode()),
         lambda: library.CenterCrop(size()),
         lambda: library.RandomCrop(size(), draw.choice([None, 0, 4, (1, 2)]), draw.random() < 0.2),
+        lambda: library.RandomCrop(
+            size(), draw.choice([4, 50]), padding_mode=draw.choice(["edge", "reflect", "symmetric"])
+        ),
         lambda: library.RandomHorizontalFlip(),
         lambda: library.RandomVerticalFlip(0.7),
         lambda: library.ColorJitter(
@@ -220,6 +223,17 @@ def test_rotations_and_shears(name):
         timms,
     ):
         assert assert_as_written(stage, images) > 10
+
+
+@pytest.mark.parametrize("library", [v1, v2], ids=["v1", "v2"])
+@pytest.mark.parametrize("mode", ["edge", "reflect", "symmetric"])
+def test_a_crop_that_pads_with_the_images_own_pixels(library, mode):
+    stage = library.RandomCrop((28, 18), 4, padding_mode=mode)
+    image = Image.frombytes("RGB", (10, 20), random.Random(0).randbytes(600))
+    assert geometry.STAGES[type(stage).__module__, "RandomCrop"](
+        stage, picture := geometry.Picture(image)
+    )
+    assert picture.image().tobytes() == stage(image).tobytes()
 
 
 @pytest.mark.parametrize("library", [v1, v2], ids=["v1", "v2"])

@@ -7,15 +7,19 @@ from types import SimpleNamespace
 
 import cv2
 import h5py
+import nibabel
 import numba
 import numpy as np
 import pandas
 import pytest
+import safetensors.torch
 import sentencepiece
 import soundfile
+import tifffile
 import torch
 from fast_kit import HALF, Data, as_stock, decode
 from PIL import Image
+from scipy.io import loadmat, savemat, wavfile
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.data import DataLoader, get_worker_info
 
@@ -48,6 +52,43 @@ FORMATS = {
     "wav": (
         lambda path, value: soundfile.write(path, [value / 8], 8000),
         lambda path: soundfile.read(path)[0][0],
+    ),
+    "scipy.wav": (
+        lambda path, value: wavfile.write(path, 8000, np.int16([value])),
+        lambda path: wavfile.read(path)[1][0],
+    ),
+    "npy": (np.save, np.load),
+    "mapped.npy": (np.save, lambda path: np.load(path, mmap_mode="r")),
+    "npz": (np.savez, lambda path: np.load(path)["arr_0"]),
+    "mat": (lambda path, value: savemat(path, {"x": value}), lambda path: loadmat(path)["x"][0, 0]),
+    "pt": (lambda path, value: torch.save(torch.tensor(value), path), torch.load),
+    "csv": (
+        lambda path, value: pandas.DataFrame({"x": [value]}).to_csv(path),
+        lambda path: pandas.read_csv(path).x[0],
+    ),
+    "parquet": (
+        lambda path, value: pandas.DataFrame({"x": [value]}).to_parquet(path),
+        lambda path: pandas.read_parquet(path).x[0],
+    ),
+    "bmp": (
+        lambda path, value: Image.new("L", (2, 2), value).save(path),
+        lambda path: np.max(Image.open(path)),
+    ),
+    "tif": (
+        lambda path, value: tifffile.imwrite(path, np.full((2, 2), value)),
+        lambda path: tifffile.imread(path).max(),
+    ),
+    "lzw.tif": (
+        lambda path, value: Image.new("L", (2, 2), value).save(path, compression="tiff_lzw"),
+        lambda path: np.max(Image.open(path)),
+    ),
+    "nii": (
+        lambda path, value: nibabel.save(nibabel.Nifti1Image(np.float32([value]), None), path),
+        lambda path: nibabel.load(path).get_fdata().max(),
+    ),
+    "safetensors": (
+        lambda path, value: safetensors.torch.save_file({"x": torch.tensor(value)}, path),
+        lambda path: safetensors.torch.load_file(path)["x"],
     ),
 }
 

@@ -131,6 +131,24 @@ def test_a_file_that_only_the_first_read_opens(kept, num_workers):
     assert as_stock(Lazy, between, count=4, shuffle=False, num_workers=num_workers).found.cut
 
 
+def test_a_path_that_is_resolved_follows_its_link_and_not_its_neighbours(tmp_path):
+    for version in "12":
+        (tmp_path / version).mkdir()
+        (tmp_path / version / "level").write_text(version)
+
+    def read(index):
+        return decode(index) * int((tmp_path / "latest" / "level").resolve().read_text())
+
+    def between(epoch, dataset):
+        os.utime(tmp_path)
+        if epoch % 2 == 0:
+            (tmp_path / "latest").unlink(missing_ok=True)
+            (tmp_path / "latest").symlink_to("2" if epoch else "1")
+        settle()
+
+    assert as_stock(lambda: Data(read=read), between, count=4).hit_share == HALF
+
+
 def through_c(index):
     libc = ctypes.CDLL(None)
     descriptor, byte = libc.open(str(index).encode(), os.O_RDONLY), ctypes.create_string_buffer(1)

@@ -90,3 +90,25 @@ def test_without_fork_a_loader_that_does_not_pickle_is_timed_in_the_caller(monke
     data.lock = threading.Lock()
     result = tune(DataLoader(data, 8))
     assert result.config.num_workers == 0 and "lock" in message(result, "caller-only")
+
+
+def test_spawned_workers_share_no_file_that_their_pickle_leaves_out(tmp_path):
+    script = """
+        from torch.utils.data import DataLoader
+        from kit import Slow, codes, tune
+
+        class Archive(Slow):
+            def __getstate__(self):
+                return {**vars(self), "file": None}
+
+            def __getitem__(self, index):
+                self.file = self.file or open(__file__, "rb")
+                self.file.seek(index % 100)
+                return super().__getitem__(self.file.read(1)[0])
+
+        if __name__ == "__main__":
+            (data := Archive()).file = open(__file__, "rb")
+            loader = DataLoader(data, 8, num_workers=1, multiprocessing_context="spawn")
+            print(*codes(tune(loader, space={"num_workers": [1, 2]}, time_budget=200)))
+    """
+    assert "fork-unsafe" not in python(write(tmp_path / "train.py", script)).stdout

@@ -54,11 +54,15 @@ class Picture:
     def crop(self, top: int, left: int, height: int, width: int) -> None:
         self.array = self.array[top : top + height, left : left + width]
 
-    def pad(self, left: int, top: int, right: int, bottom: int) -> None:
-        """With zeros."""
+    def pad(self, margin: int, mode: str) -> None:
+        """A constant is zero."""
         rows, columns, pixel = self.array.shape
-        padded = np.zeros((top + rows + bottom, left + columns + right, pixel), np.uint8)
-        padded[top : top + rows, left : left + columns] = self.array
+        if mode == "constant":
+            padded = np.zeros((rows + 2 * margin, columns + 2 * margin, pixel), np.uint8)
+            padded[margin:-margin, margin:-margin] = self.array
+        else:
+            padded = self.array.take(_padded_places(columns, margin, mode), 1)
+            padded = padded.take(_padded_places(rows, margin, mode), 0)
         self.array, self.has_info = padded, False
 
     def resize(self, height: int, width: int, name: str) -> None:
@@ -76,6 +80,11 @@ def widened(array: np.ndarray) -> np.ndarray:
     assert library
     library.widen(array.ctypes.data, *array.strides[:2], width, height, wide.ctypes.data)
     return wide
+
+
+@functools.lru_cache(maxsize=256)
+def _padded_places(count: int, margin: int, mode: Any) -> np.ndarray:
+    return np.pad(np.arange(count), margin, mode)
 
 
 @functools.lru_cache(maxsize=256)
@@ -174,18 +183,16 @@ def _random_crop(is_v2: bool, stage: Any, picture: Picture) -> bool:
     padding = stage.padding
     if is_v2 and type(padding) is list and len(set(padding)) == 1:
         padding = padding[0]
+    is_known = stage.padding_mode in ("constant", "edge", "reflect", "symmetric")
     is_simple = padding is None or (
-        type(padding) is int
-        and padding > 0
-        and stage.padding_mode == "constant"
-        and stage.fill == 0
+        type(padding) is int and padding > 0 and is_known and stage.fill == 0
     )
     if stage.pad_if_needed or not is_simple or not is_size(stage.size):
         return False
     if is_v2:
         box = drawn_by_v2(stage, picture)
     if padding:
-        picture.pad(*[padding] * 4)
+        picture.pad(padding, stage.padding_mode)
     if not is_v2:
         picture.crop(*stage.get_params(picture.outline(), stage.size))
     elif box["needs_crop"]:
