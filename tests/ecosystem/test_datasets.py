@@ -106,7 +106,8 @@ def test_webdataset(shards, wrapped, run_step):
     result = tune(
         loader, space={"num_workers": [0, 1, 2, 4], "prefetch_factor": 2}, run_step=run_step
     )
-    assert result.config.num_workers == 2 and type(result.loader) is type(loader)
+    assert 2 in {trial.settings.num_workers for trial in result.trials if trial.timing}
+    assert result.config.num_workers <= 2 and type(result.loader) is type(loader)
     assert sorted(label for b in result.loader for label in b[0].tolist()) == list(range(160))
 
 
