@@ -14,16 +14,19 @@ class Clearance:
     max_workers: float = float("inf")  # more are known to change it
     refused: set[int] = field(default_factory=set)  # so are these counts
     trusted: set[int] | None = None  # where that cannot be told, the only counts to use
+    most_by_draws: float = float("inf")  # more would repeat each other's random numbers
     keeps_side: bool = False  # a loader with no workers gets none, and one with some keeps some
     may_turn_on_persistence: bool = True
     findings: list[Finding] = field(default_factory=list)
 
     @property
-    def limits_workers(self) -> bool:
+    def doubts_the_reads(self) -> bool:
+        """Then they are not skipped either."""
         return self.keeps_side or self.trusted is not None or not self.max_workers
 
     def add(self, other: Clearance) -> None:
         self.max_workers = min(self.max_workers, other.max_workers)
+        self.most_by_draws = min(self.most_by_draws, other.most_by_draws)
         self.refused |= other.refused
         if other.trusted is not None:
             self.trusted = other.trusted & (other.trusted if self.trusted is None else self.trusted)
@@ -38,6 +41,8 @@ class Clearance:
         if workers > self.max_workers or workers in self.refused:
             return False
         if self.trusted is not None and workers not in {*self.trusted, pinned.num_workers}:
+            return False
+        if workers > self.most_by_draws and workers != pinned.num_workers:
             return False
         crosses = bool(workers) not in (bool(given.num_workers), bool(pinned.num_workers))
         if self.keeps_side and crosses and self.max_workers:

@@ -146,7 +146,7 @@ class Preflight:
             return self.summary(failure=outcomes), None
         profile, reads, probed = cast(tuple[DatasetProfile, WorkerReads, Measured], outcomes)
         clearance = self._adopt_profile(profile)
-        clearance.add(self._judge_samples(reads, asked))
+        clearance.add(self._judge_samples(reads, asked, in_training=True))
         check = self.summary(clearance)
         # The children's reads were mixed in time, so only memory shows whose cache it is.
         if profile.growth.kept_per_sample:
@@ -200,11 +200,15 @@ class Preflight:
         elsewhere = [s for t in reads.workers.values() for s in sorted(t.seconds[1:])[1:2]]
         return self._with_cache_state(check, min(elsewhere, default=0.0))
 
-    def _judge_samples(self, reads: WorkerReads, asked: dict[int, list[int]]) -> Clearance:
+    def _judge_samples(
+        self, reads: WorkerReads, asked: dict[int, list[int]], in_training: bool = False
+    ) -> Clearance:
         self.workload = reads.added_to(self.workload)
         self.profile.effects.written += reads.shared_writes
         has_init = self.source.inner.worker_init_fn is not None
-        return same_samples.judge_samples(self.profile, reads, asked, self.source.given, has_init)
+        return same_samples.judge_samples(
+            self.profile, reads, asked, self.source.given, has_init, in_training
+        )
 
     def _with_cache_state(self, check: Check, elsewhere: float = 0.0) -> Check:
         """`elsewhere` is how long another process took for a sample that had been read."""

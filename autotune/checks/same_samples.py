@@ -1,11 +1,13 @@
 """Whether workers give the samples that one process gives. Judges reads; makes none."""
 
+import math
 import os
+from collections.abc import Iterator
 
 from autotune.checks.clearance import Clearance
 from autotune.checks.crossing import OVERRIDE, needs_workers
 from autotune.checks.dataset_profile import DatasetProfile
-from autotune.checks.worker_reads import WorkerReads
+from autotune.checks.worker_reads import Draw, WorkerReads
 from autotune.platform import system
 from autotune.schema.records import Finding, Settings
 
@@ -60,6 +62,7 @@ def judge_samples(
     asked: dict[int, list[int]],
     given: Settings,
     has_init: bool,
+    in_training: bool,
 ) -> Clearance:
     """`asked` says which of the profile's samples each worker read, in order."""
     clearance = judge_workers(reads, given)
@@ -99,10 +102,23 @@ def judge_samples(
         message = f"Samples from workers were not compared with those read without them: {why}."
         clearance.add(Clearance(findings=[Finding("unverified-data", message)]))
 
-    if kind := shared_generator(reads, is_stream=False):
-        trusted = set(range(given.num_workers + 1))
-        clearance.add(repeated_augmentation(kind, " No workers were added.", trusted))
+    clearance.add(_judge_generators(reads, given, in_training))
     return clearance
+
+
+def _judge_generators(reads: WorkerReads, given: Settings, in_training: bool) -> Clearance:
+    shared = list(shared_generators(reads, is_stream=False))
+    if unseeded := [one for one in shared if not (in_training and one.follows_the_batch)]:
+        return repeated_augmentation(unseeded[0].kind, " No workers were added.", given.num_workers)
+    if not shared:
+        return Clearance()
+    message = (
+        f"Loading draws from {shared[0].kind}, which every worker of a stock loader starts with in"
+        " the same state, so that all repeat the same random numbers. Tuning during training seeds"
+        " it for each batch, unless it is exact. For workers of your own, seed it in worker_init_fn"
+        " from get_worker_info().seed."
+    )
+    return Clearance(findings=[Finding("shared-generator", message)])
 
 
 def _agree(reads: WorkerReads, asked: dict[int, list[int]], parts: list[str]) -> bool:
@@ -126,8 +142,8 @@ def _ignore_their_indices(reads: WorkerReads, steady_parts: set[str]) -> bool:
     return False
 
 
-def shared_generator(reads: WorkerReads, is_stream: bool) -> str | None:
-    """The kind of one that is drawn from, and that all workers have in the same state."""
+def shared_generators(reads: WorkerReads, is_stream: bool) -> Iterator[Draw]:
+    """Those that are drawn from, and that all workers have in the same state."""
     by_worker = [list(zip(*t.draws, strict=True)) for _, t in sorted(reads.workers.items())]
     for same in zip(*by_worker, strict=False) if len(by_worker) > 1 else ():
         first, *later = same[0]
@@ -137,14 +153,14 @@ def shared_generator(reads: WorkerReads, is_stream: bool) -> str | None:
         # The first worker reads one sample twice, from different states.
         seeded_by_sample = bool(later) and first.before != first.after == later[0].after
         if alike and any(d.before != d.after for d in counted) and not seeded_by_sample:
-            return first.kind
-    return None
+            yield first
 
 
-def repeated_augmentation(kind: str, outcome: str, trusted: set[int] | None) -> Clearance:
+def repeated_augmentation(kind: str, outcome: str, most: float = math.inf) -> Clearance:
     message = (
         f"Loading draws from {kind}, and every worker starts with it in the same state,"
         f" so all repeat the same random numbers, every epoch.{outcome} Seed it in worker_init_fn"
-        f" from get_worker_info().seed, then tune again. {OVERRIDE if trusted == {0} else ''}"
+        f" from get_worker_info().seed, then tune again. {'' if most else OVERRIDE}"
     )
-    return Clearance(findings=[Finding("repeated-augmentation", message.strip())], trusted=trusted)
+    finding = Finding("repeated-augmentation", message.strip())
+    return Clearance(findings=[finding], most_by_draws=most)

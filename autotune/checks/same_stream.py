@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import combinations
 
 from autotune.checks.clearance import Clearance
-from autotune.checks.same_samples import repeated_augmentation, shared_generator
+from autotune.checks.same_samples import repeated_augmentation, shared_generators
 from autotune.checks.worker_reads import WorkerReads
 from autotune.loaders.batches import Digest
 from autotune.schema.records import Finding, Settings
@@ -16,9 +16,9 @@ _SHARD = "Split it by torch.utils.data.get_worker_info() in __iter__"
 
 def judge_stream_generators(reads: WorkerReads) -> Clearance:
     """Workers of a stream may draw alike on purpose, to split one shuffled order."""
-    kind = shared_generator(reads, is_stream=True)
+    shared = next(shared_generators(reads, is_stream=True), None)
     outcome = " That is harmless for ordering, but not for augmentation."
-    return repeated_augmentation(kind, outcome, None) if kind else Clearance()
+    return repeated_augmentation(shared.kind, outcome) if shared else Clearance()
 
 
 def _overlap_exceeds_chance(reads: WorkerReads) -> bool:

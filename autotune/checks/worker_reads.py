@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from time import perf_counter, process_time, thread_time
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import psutil
@@ -13,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate, default_convert, get_worker_info
 
 from autotune.checks.file_writes import stop_before_writes
+from autotune.engine.seeding import generators_of
 from autotune.loaders import rng, torch_internals
 from autotune.loaders.batches import Digest, digest
 from autotune.loaders.describe import start_method
@@ -27,6 +29,7 @@ from autotune.process.open_files import OpenFile, open_files, positions_in
 from autotune.schema.records import Workload
 from autotune.state.file_events import noting_inputs
 from autotune.state.snapshot import SharedWrites
+from autotune.state.walk import ReadWalk
 
 SEED = 7
 WATCHED_BATCHES = 3  # of a stream
@@ -40,6 +43,7 @@ class Draw(NamedTuple):
     kind: str
     before: int
     after: int
+    follows_the_batch: bool  # during training, where each batch is seeded
 
 
 @dataclass
@@ -88,6 +92,7 @@ class _Recorder:
         self.asked_worker_count = False
         self.owned: list[rng.Generator] = []
         self.watched: list[tuple[rng.Generator, str]] = []  # generators, and what to call them
+        self.following: list[rng.Generator] = []  # see `Draw`
         self.states: list[int] = []
         self.positions: dict[OpenFile, int] = {}  # before the workers started
         self.inputs: set[str] = set()
@@ -113,10 +118,20 @@ class _Recorder:
             self.watched += [(generator, seeded) for generator in rng.global_generators()]
         elif not self.stream:
             self.watched += [(generator, generator.name) for generator in NATIVE_GENERATORS]
+        if self.watched and not self.stream:
+            reads = SimpleNamespace(dataset=info.dataset, collate_fn=self.user_collate)
+            found = ReadWalk(reads, in_a_fork=True).generators if self.owned else []
+            self.following = generators_of(found)
         self.states, self.since = self._hashes(), perf_counter()
 
     def _hashes(self) -> list[int]:
         return [rng.state_hash(generator) for generator, _ in self.watched]
+
+    def _draws(self) -> list[Draw]:
+        return [
+            Draw(kind, before, rng.state_hash(one), any(one is other for other in self.following))
+            for (one, kind), before in zip(self.watched, self.states, strict=True)
+        ]
 
     def collate(self, samples: Any) -> tuple[int, OneWorkersReads]:
         seconds, self.reads = perf_counter() - self.since, self.reads + 1
@@ -132,8 +147,7 @@ class _Recorder:
         if not self.stream or self.reads <= WATCHED_BATCHES:
             collated = digest_collated(samples, self.user_collate)
             own.digests = own.digests if self.stream else [collated]
-            pairs = zip(self.watched, self.states, strict=True)
-            own.draws = [[Draw(kind, state, rng.state_hash(g)) for (g, kind), state in pairs]]
+            own.draws = [self._draws()]
             if not self.stream:
                 rng.seed_globals(self.seed, self.owned)
             self.states = self._hashes()

@@ -181,7 +181,10 @@ class _Crew:
 
     def can_serve(self, loader: DataLoader, stages: Sequence[Stage]) -> bool:
         is_there = self.is_running() and self.has_same_settings(loader, stages)
-        is_same = is_there and self._reads_the_same(loader) and not self._point.has_moved()
+        are_seeded = any(stage.seeds_batches for stage in stages)
+        is_same = (
+            is_there and self._reads_the_same(loader) and not self._point.has_moved(are_seeded)
+        )
         return is_same and self.all_say_yes()  # to whether their first files are as they were
 
     def _reads_the_same(self, loader: DataLoader) -> bool:

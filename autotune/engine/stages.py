@@ -33,6 +33,7 @@ class Stage:
     """It must pickle, for workers that are spawned. Each worker gets a copy of its own."""
 
     layer: Layer
+    seeds_batches = False  # from their requests, whatever state a worker's generators began in
 
     def start(self, worker: int, init: Callable[[], None]) -> None:
         """In a worker, before its first batch. `init` runs the user's `worker_init_fn`."""

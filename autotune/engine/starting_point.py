@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 import torch
 
+from autotune.engine.seeding import generators_of
 from autotune.loaders import rng
 from autotune.loaders.native_rng import NATIVE_GENERATORS
 from autotune.loaders.reachable import is_users
@@ -42,18 +43,21 @@ class StartingPoint:
         self.memory = None if is_blind or runs_once else Snapshot(walk)
         self._folder, self._environment = os.getcwd(), dict(os.environ)
         self._first_surroundings, self._first_outlets = self._surroundings(), _outlets()
+        self._first_states = list(map(rng.raw_state_of, self.generators))
 
     def _surroundings(self) -> object:
         modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
         raises = any(action == "error" for action, *_ in warnings.filters)
         errors = np.geterr(), list(warnings.filters) * raises
-        states = list(map(rng.raw_state_of, self.generators))
-        return modes, errors, os.getcwd(), dict(os.environ), states, _outlets()
+        return modes, errors, os.getcwd(), dict(os.environ), _outlets()
 
-    def has_moved(self) -> bool:
+    def has_moved(self, batches_are_seeded: bool = False) -> bool:
         """In the training process."""
+        seeded = set(map(id, generators_of(self.generators) if batches_are_seeded else ()))
+        states = zip(self.generators, self._first_states, strict=True)
         return (
             not self.memory
+            or any(id(one) not in seeded and rng.raw_state_of(one) != then for one, then in states)
             or bool(self.memory.changes())
             or self._first_surroundings != self._surroundings()
         )

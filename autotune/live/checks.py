@@ -60,7 +60,7 @@ class Verdict(NamedTuple):
 
     @property
     def why_no_samples(self) -> str:
-        return HELD_BACK * self.check.clearance.limits_workers
+        return HELD_BACK * self.check.clearance.doubts_the_reads
 
 
 class LiveChecks:
@@ -142,7 +142,7 @@ class LiveChecks:
         is_a_fork = os.getpid() != program
 
         def look_at(profile: Any) -> None:
-            if profile.leaves_no_trace and not judge_profile(profile, given).limits_workers:
+            if profile.leaves_no_trace and not judge_profile(profile, given).doubts_the_reads:
                 on_harmless()
             if is_a_fork and profile.imported:  # once, for all the children that follow
                 silence_output()

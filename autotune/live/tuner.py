@@ -324,7 +324,10 @@ class LiveTuner:
         """Once, for a report to say what a space that opens them might gain."""
         report = self.reporter.report
         is_due = report and self.settled and not (self.workload.shortcuts or self.why_untuned)
-        if not (is_due and RunDirectory.of_this_program()) or self.checks.clearance.limits_workers:
+        if (
+            not (is_due and RunDirectory.of_this_program())
+            or self.checks.clearance.doubts_the_reads
+        ):
             return
         if report and report.run.recommended.waiting > self.policy.idle_waiting:
             self._adopt_shortcuts(loader)

@@ -145,6 +145,7 @@ class InPlaceOfWorkers(_Answering):
 class Added(_Answering):
     """For workers that stand in for reads in the training process."""
 
+    seeds_batches = True
     tables: frozenset[int]  # that the training process checks row by row
     known_writes: Sequence[str]  # paths that reads are known to write
     static_data: bool

@@ -166,7 +166,7 @@ class RankRunner:
         """After the check of the first workers. A shortcut needs every rank to have it."""
         each = [none_because(HELD_BACK)]
         if not self.executor.skips_checks:
-            why, workers = HELD_BACK * self.clearance.limits_workers, any(self._checked.values())
+            why, workers = HELD_BACK * self.clearance.doubts_the_reads, any(self._checked.values())
             each = self._everywhere(
                 partial(
                     TrialExecutor.survey,

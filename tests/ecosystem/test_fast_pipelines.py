@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from autotune.state.snapshot import Snapshot
 from autotune.state.walk import ReadWalk
+from kit import adaptive
 
 
 @pytest.fixture(scope="module")
@@ -65,8 +66,14 @@ def test_albumentations(files, monkeypatch):
         def __getitem__(self, index):
             return self.transform(image=np.array(Image.open(files[index])))["image"], index
 
-    reads = as_stock(Photos)
-    assert reads.found.cut == "as it is before RandomCrop" and reads.hit_share > 0.6
+    for workers in (0, 2):
+        reads = as_stock(Photos, num_workers=workers)
+        assert reads.found.cut == "as it is before RandomCrop" and reads.hit_share > 0.6
+    batches = iter(adaptive(DataLoader(Photos(), 4, num_workers=2), space="fast"))
+    list(batches)
+    clearance = batches._tuner.checks.clearance
+    assert [finding.code for finding in clearance.findings] == ["shared-generator"]
+    assert not clearance.doubts_the_reads and clearance.most_by_draws > 2
 
 
 def test_a_label_in_a_data_frame_changes():

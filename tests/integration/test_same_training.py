@@ -319,6 +319,29 @@ def test_what_reads_load_once_is_not_loaded_anew_by_workers(tmp_path, kept_in, s
     assert seen == [{0}, {0}, {0}, {3}, {3}] and had_workers(batches)
 
 
+@pytest.mark.parametrize("space", ["default", "fast"])
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng])
+def test_reads_that_draw_from_a_generator_of_their_own_get_workers(make, space, capsys):
+    def run(**knobs):
+        generator = make(0)
+        data = Rows(120, lambda index: (generator.random(), workers()))
+        loader = adaptive(DataLoader(data, 4), space=knobs or space)
+        return [batch for _ in range(3) for batch in loader]
+
+    batches = run()
+    drawn = torch.cat([values for values, _ in batches])
+    assert len(drawn.unique()) == 360 and had_workers(batches)
+    assert "shared-generator" in capsys.readouterr().err
+    assert drawn.equal(torch.cat([values for values, _ in run(num_workers=[1, 2])]))
+
+
+def test_more_generators_than_a_batch_can_seed_keep_workers_out(capsys):
+    generators = tuple(tuple(random.Random(9 * m + n) for n in range(9)) for m in range(9))
+    data = Rows(120, lambda index: (sum(g.random() for row in generators for g in row), workers()))
+    assert not had_workers(list(adaptive(DataLoader(data, 4))))
+    assert "repeated-augmentation" in capsys.readouterr().err
+
+
 def test_a_batch_of_ints_and_floats_gets_workers():
     def read(index):
         return torch.tensor(index / 4 if index % 2 else index), workers()

@@ -1,6 +1,7 @@
 """What a worker may undo, to be as a fresh one."""
 
 import os
+import random
 import sys
 import warnings
 from types import ModuleType, SimpleNamespace
@@ -62,6 +63,13 @@ def test_the_training_process_has_moved_once_its_environment_has(monkeypatch):
     assert not point.has_moved()
     monkeypatch.setenv("A_NEW_VARIABLE", "1")
     assert point.has_moved()
+
+
+def test_a_generators_state_counts_unless_each_batch_seeds_it():
+    generator = random.Random(0)
+    point = StartingPoint(SimpleNamespace(dataset=[generator], collate_fn=None), None)
+    generator.random()
+    assert point.has_moved() and not point.has_moved(batches_are_seeded=True)
 
 
 def test_it_has_moved_once_a_warning_would_raise():
