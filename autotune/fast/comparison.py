@@ -17,7 +17,8 @@ from autotune.fast.cut import Cut, are_alike, read_one
 from autotune.fast.deferred import NeedsTheResult, WroteToAnArgument
 from autotune.fast.handover import overwritten_by
 from autotune.fast.helper_cache import HelperCache
-from autotune.fast.pipelines import helpers_of, standing_in
+from autotune.fast.helpers import Helper, helpers_of
+from autotune.fast.pipelines import standing_in
 from autotune.fast.randomness import Draws, entropy_from
 from autotune.fast.state import DatasetAlone, DatasetState
 from autotune.fast.store import Field, SampleStore
@@ -180,25 +181,25 @@ class ReadComparison:
             return "".join(reasons[-1:]) or f"reads keep over {MAX_HELD} files open"
         return why_opens_go_unseen(self._tracer, repeats)
 
-    def slowest_helpers(self, least_seconds: float) -> list[str]:
+    def slowest_helpers(self, least_seconds: float) -> list[Helper]:
         """Those that take this long in a read, the slowest first."""
-        sites, seconds = helpers_of(self.dataset), dict[str, float]()
+        helpers, seconds = helpers_of(self.dataset), dict[int, float]()
 
         def clocked(
             site: int, usual: Any, values: tuple[Any, ...], named: dict[str, Any]
         ) -> object:
             began = perf_counter()
             result = usual(*values, **named)
-            seconds[sites[site].name] = seconds.get(sites[site].name, 0.0) + perf_counter() - began
+            seconds[site] = seconds.get(site, 0.0) + perf_counter() - began
             return result
 
-        with suppress(Exception), standing_in(sites, clocked):
+        with suppress(Exception), standing_in([one.site for one in helpers], clocked):
             read_one(self.dataset, self.indices[0])
-        slow = [name for name in seconds if seconds[name] > least_seconds]
-        return sorted(slow, key=lambda name: -seconds[name])
+        slow = [site for site in seconds if seconds[site] > least_seconds]
+        return [helpers[site] for site in sorted(slow, key=lambda site: -seconds[site])]
 
-    def try_helper(self, name: str, found: Shortcuts) -> Option:
-        count, site = len(self.indices), next(s for s in helpers_of(self.dataset) if s.name == name)
+    def try_helper(self, helper: Helper, found: Shortcuts) -> Option:
+        count, (site, name, title) = len(self.indices), helper
         store = SampleStore.open(str(os.getpid()), found.rows, 2**36)
         state = DatasetState(self.dataset, found, static_data=True)  # so that all are stored
         cache, start = HelperCache(self.dataset, name, store, state), store.header[Field.END]
@@ -225,7 +226,7 @@ class ReadComparison:
         if any(reasons) or cache.hits < count:
             raise Unfit(f"{name} is random too")
         size = (store.header[Field.END] - start) // count
-        words = f"as {type(site.holder).__name__}.{name} returns it"
+        words = f"as {title} returns it"
         return Option(
             words,
             None,

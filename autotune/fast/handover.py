@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from autotune.fast.cut import Cut
 from autotune.fast.deferred import NeedsTheResult
-from autotune.fast.pipelines import helpers_of
+from autotune.fast.helpers import Helper, helpers_of
 from autotune.fast.state import DatasetAlone
 from autotune.loaders.patches import patched, to
 from autotune.platform.bytecode import words_in
@@ -34,15 +34,20 @@ def set_for_the_stages(loader: DataLoader, judge: WriteJudge, depth: int | None)
     return sorted((_stored_by(skipped) & _watched_by(later)) | (passed & _named_by(skipped)))
 
 
-def set_by_a_helper(dataset: Any, judge: WriteJudge, name: str) -> list[str]:
-    """As in `self.rate = rate`, or `self.rates[path] = rate`."""
-    whole = judge.last.walk
-    functions = [getattr(site.holder, name) for site in helpers_of(dataset) if site.name == name]
-    skipped = ReadWalk(DatasetAlone(functions)).code.codes
+def why_not_skipped(dataset: Any, judge: WriteJudge, helper: Helper) -> str:
+    """As with `self.rate = rate` or `self.rates[path] = rate`, inside it or before it."""
+    functions = [one.site.function for one in helpers_of(dataset) if one.name == helper.name]
+    whole, own = judge.last.walk, ReadWalk(DatasetAlone(functions))
+    skipped, name = own.code.codes, helper.name.removeprefix("self.")
     used = _named_by(whole.code.codes - skipped)
     used |= {_name_in(probe.place.path) for probe in whole.probes if not probe.place.is_users}
     written = _stored_by(skipped) | (set(map(name_in, _filled(judge))) & _named_by(skipped))
-    return sorted(written & used & _watched_by(whole))
+    if names := written & used & _watched_by(whole):
+        return f"{name} sets {min(names)} for the rest of the read. Return it"
+    given = _stored_by(whole.code.codes - skipped).intersection(map(_name_in, judge.scratch))
+    if names := given & _watched_by(own):
+        return f"the read sets {min(names)} for {name}. Pass it as an argument"
+    return ""
 
 
 def _tables_of(walk: ReadWalk) -> dict[str, object]:

@@ -1,8 +1,7 @@
-"""Caches what one of a dataset's own functions returns, for a read that has no pipeline to cut."""
+"""Caches the results of one function that a read calls, for a read that has no pipeline to cut."""
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,13 +9,13 @@ from typing import Any
 from autotune.fast import codec
 from autotune.fast.checked_store import CheckedStore, New
 from autotune.fast.cut import are_alike, read_one
-from autotune.fast.pipelines import helpers_of, standing_in
+from autotune.fast.helpers import helpers_of, holds_an_argument, stamp_of
+from autotune.fast.pipelines import Site, standing_in
 from autotune.fast.randomness import Draws
 from autotune.fast.state import DatasetState
 from autotune.fast.store import SampleStore
 from autotune.platform.signal_errors import raise_if_from_a_handler
 from autotune.state.trace import Inputs
-from autotune.state.values import digest, is_plain
 
 
 class HelperCache:
@@ -25,7 +24,7 @@ class HelperCache:
     def __init__(self, dataset: object, name: str, store: SampleStore, state: DatasetState) -> None:
         self._dataset, self._store, self._state = dataset, store, state
         self.checked = CheckedStore(store, state.tracer)
-        self._sites = [site for site in helpers_of(dataset) if site.name == name]
+        self._name, self._sites = name, list[Site]()
         self._index: int | None = None
         self.new: list[New] = []
         self.hits = self.checks_due = 0
@@ -34,6 +33,8 @@ class HelperCache:
     def read(self, indices: Sequence[int]) -> list[object]:
         self.new, self.hits, samples = [], 0, []
         self._thread = threading.get_ident()
+        if not self._sites:  # a library may bring a function in at its first use
+            self._sites = [one.site for one in helpers_of(self._dataset) if one.name == self._name]
         with standing_in(self._sites, self._answer):
             self._is_outdated = self._state.watch_reads()
             for self._index in indices:
@@ -46,12 +47,12 @@ class HelperCache:
         if threading.get_ident() != self._thread:
             return usual(*values, **named)
         index, self._index, store = self._index, None, self._store
-        is_known = all(
-            is_plain(v) or isinstance(v, os.PathLike) for v in (*values, *named.values())
-        )
-        if index is None or not is_known or self.has_differed or store.is_refused(index):
+        if index is None or self.has_differed or store.is_refused(index):
             return usual(*values, **named)
-        stamp = digest(ascii((site, values, named))) // 2
+        arguments = site, values, named
+        # Other arguments than the first time may be random ones, which would fill the store.
+        if (stamp := stamp_of(arguments)) is None or store.has_another(int(index), stamp):
+            return usual(*values, **named)
         record = self.checked.get(int(index), stamp)
         if record and (not self._state.is_quick or self._is_outdated()):  # by an earlier read
             return usual(*values, **named)
@@ -64,8 +65,9 @@ class HelperCache:
         with tracer.opened(), draws.watching(), tracer.tracing(inputs, notes_errors=True):
             result = usual(*values, **named)
         try:
-            is_random = draws.happened or inputs.drew
-            fresh = None if is_random else b"".join(codec.encode(result, is_in_use=True))
+            is_pure = not (draws.happened or inputs.drew) and stamp_of(arguments) == stamp
+            is_pure = is_pure and result is not None and not holds_an_argument(result, arguments)
+            fresh = b"".join(codec.encode(result, is_in_use=True)) if is_pure else None
         except Exception:
             raise_if_from_a_handler()
             fresh = None

@@ -1,4 +1,4 @@
-"""A dataset's transform pipelines and helper functions, and standing in for them during a read."""
+"""A dataset's transform pipelines, and standing in for what a read calls."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import wraps
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -67,17 +68,6 @@ def pipelines_of(dataset: object) -> list[Site]:
     return sites
 
 
-def helpers_of(dataset: object) -> list[Site]:
-    """Its methods, and the functions among its attributes."""
-    return [
-        Site(holder, name)
-        for holder in datasets_in(dataset)
-        for name in dir(holder)
-        if not name.startswith("__")
-        and type(inspect.getattr_static(holder, name, None)) is FunctionType
-    ]
-
-
 def _stage_attribute(pipeline: object) -> str | None:
     for name, value in attributes_of(pipeline).items() if callable(pipeline) else ():
         if type(value) in (list, tuple) and value and all(map(callable, value[:64])):
@@ -108,7 +98,10 @@ def standing_in(sites: Sequence[Site], stand_in: StandIn) -> Iterator[None]:
     patches: list[Patch] = []
     methods: dict[tuple[type, str], dict[int, int]] = {}
     for number, (holder, name) in enumerate(sites):
-        if name in (own := attributes_of(holder)) and name != "__call__":
+        if issubclass(type(holder), type):  # a static method
+            function = _function(stand_in, number, sites[number].function)
+            patches.append(to(class_slot(holder, name), staticmethod(function)))
+        elif name in (own := attributes_of(holder)) and name != "__call__":
             function = _function(stand_in, number, sites[number].function)
             patches.append(
                 to(item_slot(own, name), [function] if type(own[name]) is list else function)
@@ -122,7 +115,10 @@ def standing_in(sites: Sequence[Site], stand_in: StandIn) -> Iterator[None]:
 
 
 def _function(stand_in: StandIn, number: int, usual: Any) -> Callable[..., object]:
-    return lambda *arguments, **named: stand_in(number, usual, arguments, named)
+    def function(*arguments: object, **named: object) -> object:
+        return stand_in(number, usual, arguments, named)
+
+    return wraps(usual)(function) if type(usual) is FunctionType else function
 
 
 def _method(stand_in: StandIn, numbers: dict[int, int], usual: Any) -> Callable[..., object]:

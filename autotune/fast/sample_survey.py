@@ -43,6 +43,7 @@ MOST_SAMPLES, READ_SECONDS = 12, 0.02  # of one pass over the samples that are c
 WORTH_CACHING = 0.9  # of a read's time, the most that may be left on a hit
 AS_GOOD = 1.15  # times the best cut's time: among those, the smallest wins
 HELPER_SHARE = 0.3  # of a read, that a function must take for its result to be cached
+MOST_HELPERS = 4  # that are tried
 MOST_THREADS, LEAST_WAIT = 32, 5e-4  # seconds that a read must wait, to be worth a thread
 
 
@@ -191,12 +192,13 @@ class _Survey:
         else:
             options, reasons = self._cuts(found)
         least = HELPER_SHARE * (found.read_cpu + found.read_blocked)
-        for name in self.reads.slowest_helpers(least)[:3] if system.FORKS and not options else ():
-            if names := handover.set_by_a_helper(self.reads.dataset, self.judge, name):
-                reasons.append(f"{name} sets {names[0]} for the rest of the read. Return it")
+        slowest = self.reads.slowest_helpers(least) if system.FORKS and not options else []
+        for helper in slowest[:MOST_HELPERS]:
+            if why := handover.why_not_skipped(self.reads.dataset, self.judge, helper):
+                reasons.append(why)
                 continue
             with suppress(Exception):
-                return [self.reads.try_helper(name, found)], ""
+                return [self.reads.try_helper(helper, found)], ""
         return options, reasons[-1] if reasons else ""
 
     def _cuts(self, found: Shortcuts) -> tuple[list[Option], list[str]]:

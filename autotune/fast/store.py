@@ -93,6 +93,9 @@ class SampleStore:
             return None
         return self._read(offset + _ENTRY.size, length)
 
+    def has_another(self, index: int, stamp: int) -> bool:
+        return self._offsets[index] > NEVER and self.get(index, stamp) is None
+
     def _read(self, offset: int, length: int) -> memoryview:
         if offset < len(self._bytes):
             return self._bytes[offset : offset + length]

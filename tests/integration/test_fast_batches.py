@@ -8,6 +8,7 @@ import random
 import threading
 import time
 
+import fast_kit
 import numpy as np
 import pytest
 import torch
@@ -16,7 +17,7 @@ from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, get_worker_info
 
 from autotune import LoaderConfig
-from kit import Rows
+from kit import Rows, slow
 
 WORKERS = pytest.mark.parametrize("num_workers", [0, 2])
 
@@ -125,6 +126,84 @@ def test_a_read_with_no_pipeline_keeps_what_its_helper_returns():
     assert as_stock(lambda: GoesOn(noise)).found.cut == "as GoesOn.read returns it"
 
 
+def load_row(row):
+    return decode(row["index"])
+
+
+def load_and_shake(row):
+    return noise(load_row(row))
+
+
+class Slowly(Scale):
+    def __call__(self, sample):
+        return super().__call__(sample + decode(0))
+
+
+class Calling(Data):
+    @staticmethod
+    def static(index, size):
+        return torch.arange(size[0]) + slow(index, 0.001)
+
+    def of_a_row(self, row):
+        return torch.arange(8.0) + slow(row["index"], 0.001)
+
+    def writing(self, sample):
+        return slow(sample.add_(1) if sample[0] == 40 else sample, 0.001).clone()
+
+    def viewing(self, sample):
+        return slow(sample[2:] if sample[0] == 40 else sample.clone(), 0.001)
+
+    def by_chance(self, index):
+        return torch.arange(8.0) + slow(index, 0.001) * (self.chance > 0.03)
+
+
+CALLERS = {
+    "as Read.static returns it": lambda self, index: self.static(index, (8.0, "rows")),
+    "as Read.of_a_row returns it": lambda self, index: self.of_a_row({"index": index}),
+    "as Read.scale returns it": lambda self, index: self.scale(torch.ones(8) * index),
+    "as load_row returns it": lambda self, index: load_and_shake({"index": index}),
+    "as fast_kit.decode returns it": lambda self, index: fast_kit.decode(index),
+}
+
+
+def reading_by(read):
+    class Read(Calling):
+        def __init__(self):
+            super().__init__()
+            self.read, self.scale = read, Slowly(2)
+
+        def __getitem__(self, index):
+            return self.read(self, index), random.random()
+
+    return Read
+
+
+@WORKERS
+@pytest.mark.parametrize("cut", CALLERS)
+def test_any_function_of_data_that_a_random_read_calls(cut, num_workers):
+    reads = as_stock(reading_by(CALLERS[cut]), num_workers=num_workers)
+    assert reads.found.cut == cut and reads.hit_share > 0.5
+
+
+@pytest.mark.parametrize("helper", ["writing", "viewing"])
+def test_a_function_that_writes_to_its_argument_or_views_it_always_runs(helper):
+    def read(self, index):
+        sample = torch.ones(8) * index
+        return getattr(self, helper)(sample).add_(1).sum() + sample
+
+    reads = as_stock(reading_by(read), shuffle=False)
+    assert reads.found.cut == f"as Read.{helper} returns it" and reads.store.is_refused(40)
+
+
+def test_a_function_that_uses_what_the_read_has_drawn_for_it_always_runs():
+    class Drawing(Calling):
+        def __getitem__(self, index):
+            self.chance = random.random()
+            return self.by_chance(index)
+
+    as_stock(Drawing)
+
+
 @WORKERS
 def test_rare_randomness_is_read_afresh_and_the_rest_is_cached(num_workers):
     def read(index):
@@ -219,11 +298,11 @@ def test_randomness_with_no_seed_is_never_frozen(unseeded, every):
 
 def test_randomness_from_the_clock_is_not_cached():
     def read(index):
-        return decode(index) + (time.time() if index == 40 else 0)
+        return decode(index).double() + (time.time() if index == 40 else 0)
 
     loader = fast(DataLoader(Data(read=read), 8))
-    list(loader)
-    assert reads_of(loader).why_off == "read may be random"
+    first, second = (list(loader)[5][0][0] for _ in range(2))
+    assert reads_of(loader).found.cut == "as decode returns it" and not first.equal(second)
 
 
 def set_factor(dataset, value):
@@ -569,7 +648,7 @@ class NotesARate(Data):
     ("make", "cut"),
     [
         (lambda: SetsItsTransform(noise, Scale(2)), "as SetsItsTransform.read returns it"),
-        (NotesARate, ""),
+        (NotesARate, "as decode returns it"),
     ],
 )
 def test_a_hit_never_skips_setting_what_the_rest_uses(make, cut):
