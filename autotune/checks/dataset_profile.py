@@ -113,11 +113,13 @@ def profile_dataset(
             found.growth = measure_growth(loader, plan, unread, phase / 2)
     found.indices_read = reader.furthest
     if in_training and threads > 1 and not found.draws:
-        with answered_from(store, loader):
+        found.rounds_by_threads = True
+        # This may take another thread, which a handle such as SQLite's refuses.
+        with answered_from(store, loader), suppress(Exception):
             threaded, _ = openmp.with_threads(threads, lambda: reader.seeded(len(digests)))
+            pairs = itertools.product(zip(digests, threaded, strict=False), found.steady_parts)
+            found.rounds_by_threads = any(a.get(part) != b.get(part) for (a, b), part in pairs)
         torch.set_num_threads(1)
-        pairs = itertools.product(zip(digests, threaded, strict=False), found.steady_parts)
-        found.rounds_by_threads = any(a.get(part) != b.get(part) for (a, b), part in pairs)
     if plan and found.warm_seconds < found.cold_seconds / 2 and not _bounds_a_cache(loader, plan):
         found.stays_warm = median(reader.seeded(len(digests))[1]) < found.cold_seconds / 2
     # Only a setter is called: another hook may rotate files.

@@ -16,7 +16,7 @@ from autotune.loaders.patches import patched
 from autotune.platform.signal_errors import suppress
 from autotune.process.open_files import release_locks_and_ports
 from autotune.state import file_events, libraries
-from autotune.state.files import Signature, settled_signature_of, signature_of
+from autotune.state.files import Signature, is_a_file, settled_signature_of, signature_of
 from autotune.state.walk import Reads
 
 FIRST_FILES = 32  # that a worker reads, whose content a library may have kept
@@ -62,7 +62,7 @@ class Restarting(Stage):
 
         def opening(usual: Callable[..., object], /, *given: Any, **named: Any) -> object:
             if given and isinstance(given[0], str | os.PathLike) and len(files) < FIRST_FILES:
-                if file_events.is_data(path := os.fsdecode(given[0])) and os.path.isfile(path):
+                if file_events.is_data(path := os.fsdecode(given[0])) and is_a_file(path):
                     files[path] = settled_signature_of(path, waits=True)
             return usual(*given, **named)
 

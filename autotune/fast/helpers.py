@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from autotune.state.reading_code import CONSTRUCTORS
 from autotune.state.values import as_array, digest, is_ordinary, is_plain
 
 MOST_MEMBERS, LEVELS = 256, 4  # of a container among the arguments
+Held = dict[str, list[tuple[str, Any]]]  # by an attribute's name: its holder's class, and its value
 
 
 class Helper(NamedTuple):
@@ -32,10 +34,13 @@ class Helper(NamedTuple):
 
 
 def helpers_of(dataset: object) -> list[Helper]:
-    """Its methods, what it holds that can be called, and the functions that those name."""
+    """Its methods, the functions and objects that it holds, and the functions that those name."""
     found: dict[tuple[int, str], Helper] = {}
     functions: list[Any] = []
+    held: Held = defaultdict(list)
     for holder in datasets_in(dataset):
+        for name, member in attributes_of(holder).items():
+            held[name] += [(type(holder).__name__, member)] * (not issubclass(type(member), type))
         for name in dir(holder):
             member = inspect.getattr_static(holder, name, None)
             if name not in CONSTRUCTORS:
@@ -44,7 +49,7 @@ def helpers_of(dataset: object) -> list[Helper]:
                 helper = Helper(site, f"self.{name}", f"{type(holder).__name__}.{name}")
                 found.setdefault((id(site.holder), site.name), helper)
     for function in functions:  # which grows
-        for helper in _named_by(function):
+        for helper in (*_named_by(function), *_methods_called_by(function, held)):
             if (key := (id(helper.site.holder), helper.site.name)) not in found:
                 found[key] = helper
                 functions.append(helper.site.function)
@@ -62,8 +67,24 @@ def _site_of(holder: object, name: str, member: object) -> Site | None:
     return None
 
 
+def _is_users_function(value: Any) -> bool:
+    return type(value) is FunctionType and is_users(value.__globals__.get("__name__"))
+
+
+def _methods_called_by(function: Any, held: Held) -> Iterator[Helper]:
+    """As in `self.tokenizer.encode(text)`."""
+    dotted = sorted(words_in(function.__code__).dotted) if _is_users_function(function) else []
+    for name, method in dotted:
+        for owner, member in held.get(name, ()):
+            is_a_method = type(inspect.getattr_static(type(member), method, None)) is FunctionType
+            if is_a_method and method not in attributes_of(member):
+                yield Helper(
+                    Site(member, method), f"self.{name}.{method}", f"{owner}.{name}.{method}"
+                )
+
+
 def _named_by(function: Any) -> Iterator[Helper]:
-    if type(function) is not FunctionType or not is_users(function.__globals__.get("__name__")):
+    if not _is_users_function(function):
         return
     words, home = words_in(function.__code__), sys.modules.get(function.__globals__["__name__"])
     if attributes_of(home) is not function.__globals__:

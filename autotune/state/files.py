@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import time
 from os import stat  # `os.stat` itself is replaced during reads
+from stat import S_ISREG
 
 from autotune.machine.ranks import number_in_environment, process_group
 from autotune.platform.mappings import inodes_mapped_for_writing
-from autotune.platform.signal_errors import raise_if_from_a_handler
+from autotune.platform.signal_errors import raise_if_from_a_handler, suppress
 
 TICK_NS = 12_000_000  # within which a second write may leave a file's times as they were
 COARSE_TICK_NS = 2_000_000_000  # on a file system that counts whole seconds
@@ -24,6 +25,13 @@ def signature_of(path: str | os.PathLike[str]) -> Signature:
         raise_if_from_a_handler()
         return ()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, status.st_dev
+
+
+def is_a_file(path: str) -> bool:
+    """A trace would take `os.path.isfile` for the read's own question."""
+    with suppress(OSError, ValueError):
+        return S_ISREG(stat(path).st_mode)
+    return False
 
 
 def settled_signature_of(path: str | os.PathLike[str], waits: bool) -> Signature:

@@ -138,6 +138,9 @@ class Slowly(Scale):
     def __call__(self, sample):
         return super().__call__(sample + decode(0))
 
+    def at(self, index):
+        return decode(index) * self.factor
+
 
 class Calling(Data):
     @staticmethod
@@ -161,6 +164,7 @@ CALLERS = {
     "as Read.static returns it": lambda self, index: self.static(index, (8.0, "rows")),
     "as Read.of_a_row returns it": lambda self, index: self.of_a_row({"index": index}),
     "as Read.scale returns it": lambda self, index: self.scale(torch.ones(8) * index),
+    "as Read.scale.at returns it": lambda self, index: self.scale.at(index),
     "as load_row returns it": lambda self, index: load_and_shake({"index": index}),
     "as fast_kit.decode returns it": lambda self, index: fast_kit.decode(index),
 }
@@ -183,6 +187,14 @@ def reading_by(read):
 def test_any_function_of_data_that_a_random_read_calls(cut, num_workers):
     reads = as_stock(reading_by(CALLERS[cut]), num_workers=num_workers)
     assert reads.found.cut == cut and reads.hit_share > 0.5
+
+
+def test_such_a_function_follows_the_object_that_it_belongs_to():
+    def between(epoch, dataset):
+        dataset.scale.factor = 2 + epoch // 2
+
+    reads = as_stock(reading_by(CALLERS["as Read.scale.at returns it"]), between, count=4)
+    assert reads.found.helper and reads.hit_share > 0.3
 
 
 @pytest.mark.parametrize("helper", ["writing", "viewing"])

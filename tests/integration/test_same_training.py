@@ -10,8 +10,10 @@ import os
 import random
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import warnings
@@ -24,6 +26,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 
+from autotune.process import openmp
 from kit import QUICK_LIVE, Rows, adaptive, slow
 
 pytestmark = pytest.mark.slow
@@ -340,6 +343,33 @@ def test_more_generators_than_a_batch_can_seed_keep_workers_out(capsys):
     data = Rows(120, lambda index: (sum(g.random() for row in generators for g in row), workers()))
     assert not had_workers(list(adaptive(DataLoader(data, 4))))
     assert "repeated-augmentation" in capsys.readouterr().err
+
+
+def test_a_temporary_file_of_a_first_read_makes_its_folder_no_input():
+    def read(index):
+        tempfile.TemporaryFile().close()
+        return workers()
+
+    def step(number):
+        os.utime(tempfile.gettempdir())
+
+    assert train(adaptive(DataLoader(Rows(240, read), 4), space="fast"), step)[-1] > 0
+
+
+def test_a_handle_that_belongs_to_one_thread_gets_workers(monkeypatch):
+    class Querying(Rows):
+        database = None
+
+        def __getitem__(self, index):
+            self.database = self.database or sqlite3.connect(":memory:")
+            return self.database.execute("select ?", [workers()]).fetchone()[0]
+
+    def on_another_thread(count, work):
+        return ThreadPoolExecutor(1).submit(work).result() if count == 3 else work()
+
+    monkeypatch.setattr(openmp, "threads_before_the_fork", lambda: 3)
+    monkeypatch.setattr(openmp, "with_threads", on_another_thread)
+    assert train(adaptive(DataLoader(Querying(240), 4)))[-1] > 0
 
 
 def test_a_batch_of_ints_and_floats_gets_workers():
