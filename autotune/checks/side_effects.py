@@ -14,6 +14,7 @@ import numpy as np
 from torch.utils.data import DataLoader, default_collate
 
 from autotune.checks.worker_reads import SEED
+from autotune.engine.seeding import can_seed_all
 from autotune.engine.sending import bytes_of
 from autotune.loaders import rng
 from autotune.loaders.batches import (
@@ -160,6 +161,8 @@ class SideEffectCheck:
         walk = self.judge.last.walk
         if self.judge.made_a_generator and not walk.code.users_names & _CAREFUL:
             return "a generator that the first read makes"
+        if in_training and not can_seed_all(walk.generators):
+            return f"some of {len(walk.generators)} generators, too many to seed for each batch"
         is_seeded = in_training or self._loader.worker_init_fn
         return walk.unseedable or ("" if is_seeded else walk.native_draws)
 

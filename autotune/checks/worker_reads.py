@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate, default_convert, get_worker_info
 
 from autotune.checks.file_writes import stop_before_writes
-from autotune.engine.seeding import generators_of
+from autotune.engine.seeding import can_seed_all, generators_of
 from autotune.loaders import rng, torch_internals
 from autotune.loaders.batches import Digest, digest
 from autotune.loaders.describe import start_method
@@ -121,7 +121,7 @@ class _Recorder:
         if self.watched and not self.stream:
             reads = SimpleNamespace(dataset=info.dataset, collate_fn=self.user_collate)
             found = ReadWalk(reads, in_a_fork=True).generators if self.owned else []
-            self.following = generators_of(found)
+            self.following = generators_of(found if can_seed_all(found) else [])
         self.states, self.since = self._hashes(), perf_counter()
 
     def _hashes(self) -> list[int]:

@@ -15,6 +15,10 @@ def generators_of(owned: Sequence[rng.Generator]) -> list[rng.Generator]:
     return [*rng.global_generators(), *owned][:MAX_GENERATORS]
 
 
+def can_seed_all(owned: Sequence[rng.Generator]) -> bool:
+    return len(rng.global_generators()) + len(owned) <= MAX_GENERATORS
+
+
 class BatchSeeds:
     def __init__(self, generators: list[rng.Generator], keys: Sequence[int] | None = None) -> None:
         """Without `keys`, the present states give them."""

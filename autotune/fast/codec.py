@@ -10,6 +10,8 @@ import itertools
 import pickle
 import struct
 import sys
+from collections import UserDict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,7 @@ _START = struct.Struct("q8x")  # where in the record its pickle starts
 _RECORD = pickle.PickleBuffer(bytearray())  # is the whole record when the pickle is loaded
 _PADDING = bytes(ALIGNMENT)
 _COMPARED = 8  # earlier arrays of a sample, with which each may overlap
+_MOST_SPAN = 2**20  # bytes, beyond which the gaps of an array must not dwarf it
 _PIXELS, _FILES = ("im", "_im", "pyaccess"), ("fp", "_fp", "map")  # attributes of an image
 _DRAFTED = ("JPEG", "MPO")  # `thumbnail` has these decoded at a smaller size
 _SETS = (pickle.EMPTY_SET + pickle.MEMOIZE, pickle.FROZENSET + pickle.MEMOIZE)
@@ -52,12 +55,16 @@ class _Encoder(pickle.Pickler):
         if kind is np.ndarray and value.size and value.dtype.kind in "biufc":
             if value.dtype.metadata:
                 raise pickle.PicklingError("an array's type has metadata")
+            if _has_gaps(value):
+                return _with_gaps, (self._without_gaps(value), value.strides, value.flags.writeable)
             return _array, (*self._contents(value), value.flags.writeable)
         images = sys.modules.get("PIL.Image")
         if images and issubclass(kind, images.Image):
             return self._image(value)
         if kind is np.memmap or (is_users(kind.__module__) and _pickles_in_its_own_way(kind)):
             raise pickle.PicklingError(f"a {kind.__name__} would not come back as it is")
+        if issubclass(kind, UserDict):  # a tokenizer's result leaves attributes out of its pickle
+            return _with_attributes, (kind, vars(value))
         return NotImplemented
 
     def _image(self, image: Any) -> Any:
@@ -85,14 +92,25 @@ class _Encoder(pickle.Pickler):
             return torch.Tensor.view, (tensor.view(torch.uint8), tensor.dtype)
         if tensor.layout is not torch.strided or tensor.is_quantized or not tensor.numel():
             return NotImplemented
-        return _tensor, self._contents(as_array(tensor.resolve_neg()))
+        if _has_gaps(array := as_array(tensor.resolve_neg())):
+            return _tensor_with_gaps, (self._without_gaps(array), array.strides)
+        return _tensor, self._contents(array)
+
+    def _note(self, array: np.ndarray) -> None:
+        if any(np.may_share_memory(array, other) for other in self._arrays[-_COMPARED:]):
+            raise pickle.PicklingError("two parts of a sample share memory")
+        self._arrays.append(array)
+
+    def _without_gaps(self, array: np.ndarray) -> np.ndarray:
+        self._note(array)
+        if _span_of(array.shape, array.strides)[1] > _MOST_SPAN + 16 * array.nbytes:
+            raise pickle.PicklingError("an array is a thin slice of a large one")
+        return array.copy()
 
     def _contents(self, array: np.ndarray) -> tuple[object, ...]:
         """The order of the axes in memory is kept: later steps may round differently without."""
         back = None
-        if any(np.may_share_memory(array, other) for other in self._arrays[-_COMPARED:]):
-            raise pickle.PicklingError("two parts of a sample share memory")
-        self._arrays.append(array)
+        self._note(array)
         if not array.flags.c_contiguous:
             order = np.argsort([-abs(stride) for stride in array.strides], kind="stable")
             array, back = array.transpose(order).copy(), np.argsort(order).tolist()
@@ -136,6 +154,39 @@ def _array(
     if not is_writable:
         array.flags.writeable = False
     return array if back is None else array.transpose(back)
+
+
+def _span_of(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, int]:
+    """In bytes: from the lowest value to the first, and to the highest."""
+    reaches = [(side - 1) * stride for side, stride in zip(shape, strides, strict=True)]
+    return -sum(min(0, reach) for reach in reaches), sum(map(abs, reaches))
+
+
+def _has_gaps(array: np.ndarray) -> bool:
+    """Or runs backwards. A sum over it would round otherwise than over a dense copy."""
+    if array.flags.c_contiguous or array.dtype.kind not in "fc":
+        return False
+    return _span_of(array.shape, array.strides) != (0, array.nbytes - array.itemsize)
+
+
+def _with_gaps(dense: np.ndarray, strides: Sequence[int], is_writable: bool) -> np.ndarray:
+    first, span = _span_of(dense.shape, strides)
+    memory = np.empty(span + dense.itemsize, np.uint8)
+    array = np.ndarray(dense.shape, dense.dtype, memory, first, strides)
+    array[...], array.flags.writeable = dense, is_writable
+    return array
+
+
+def _tensor_with_gaps(dense: np.ndarray, strides: Sequence[int]) -> torch.Tensor:
+    steps = [stride // dense.itemsize for stride in strides]
+    memory = np.zeros(_span_of(dense.shape, steps)[1] + 1, dense.dtype)
+    np.ndarray(dense.shape, dense.dtype, memory, 0, strides)[...] = dense
+    return tensor_of(memory).as_strided(dense.shape, steps)
+
+
+def _with_attributes(kind: Any, attributes: dict[str, object]) -> object:
+    vars(value := object.__new__(kind)).update(attributes)
+    return value
 
 
 def _tensor(record: Any, start: int, shape: Any, kind: str, back: list[int] | None) -> torch.Tensor:

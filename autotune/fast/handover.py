@@ -19,7 +19,7 @@ from autotune.platform.signal_errors import suppress
 from autotune.state.probes import Probe, holder_of, name_in
 from autotune.state.reading_code import CONSTRUCTORS
 from autotune.state.walk import ReadWalk
-from autotune.state.writes import WriteJudge
+from autotune.state.writes import WriteJudge, holds_handles
 
 
 def set_for_the_stages(loader: DataLoader, judge: WriteJudge, depth: int | None) -> list[str]:
@@ -44,8 +44,10 @@ def why_not_skipped(dataset: Any, judge: WriteJudge, helper: Helper) -> str:
     written = _stored_by(skipped) | (set(map(name_in, _filled(judge))) & _named_by(skipped))
     if names := written & used & _watched_by(whole):
         return f"{name} sets {min(names)} for the rest of the read. Return it"
-    given = _stored_by(whole.code.codes - skipped).intersection(map(_name_in, judge.scratch))
-    if names := given & _watched_by(own):
+    references = (probe for probe in own.probes if probe.kind == "reference")
+    handles = {_name_in(probe.place.path) for probe in references if holds_handles(probe.read())}
+    uses = _watched_by(own) | {name for code in skipped for name in words_in(code).own_subscripts}
+    if names := (_stored_by(whole.code.codes - skipped) & uses) - handles:
         return f"the read sets {min(names)} for {name}. Pass it as an argument"
     return ""
 

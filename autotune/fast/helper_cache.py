@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from autotune.fast import codec
 from autotune.fast.checked_store import CheckedStore, New
 from autotune.fast.cut import are_alike, read_one
-from autotune.fast.helpers import helpers_of, holds_an_argument, stamp_of
+from autotune.fast.helper_values import arrays_in, is_held_elsewhere, shares_memory, stamp_of
+from autotune.fast.helpers import helpers_of
 from autotune.fast.pipelines import Site, standing_in
 from autotune.fast.randomness import Draws
 from autotune.fast.state import DatasetState
@@ -33,6 +37,7 @@ class HelperCache:
     def read(self, indices: Sequence[int]) -> list[object]:
         self.new, self.hits, samples = [], 0, []
         self._thread = threading.get_ident()
+        self.__dict__.pop("_buffers", None)
         if not self._sites:  # a library may bring a function in at its first use
             self._sites = [one.site for one in helpers_of(self._dataset) if one.name == self._name]
         with standing_in(self._sites, self._answer):
@@ -40,6 +45,11 @@ class HelperCache:
             for self._index in indices:
                 samples.append(read_one(self._dataset, self._index))
         return samples
+
+    @cached_property
+    def _buffers(self) -> list[np.ndarray]:
+        """The dataset's own, for this batch."""
+        return arrays_in(list(self._state.walk.buffers.values()))
 
     def _answer(
         self, site: int, usual: Callable[..., Any], values: tuple[Any, ...], named: dict[str, Any]
@@ -54,7 +64,8 @@ class HelperCache:
         if (stamp := stamp_of(arguments)) is None or store.has_another(int(index), stamp):
             return usual(*values, **named)
         record = self.checked.get(int(index), stamp)
-        if record and (not self._state.is_quick or self._is_outdated()):  # by an earlier read
+        # By an earlier read, or by this one, which may put the value back afterwards.
+        if self._is_outdated() if self._state.is_quick else record:
             return usual(*values, **named)
         if record and not self.checks_due:
             self.hits += 1
@@ -63,10 +74,12 @@ class HelperCache:
             return usual(*values, **named)
         draws, inputs, tracer = Draws(self._state.generators), Inputs(), self._state.tracer
         with tracer.opened(), draws.watching(), tracer.tracing(inputs, notes_errors=True):
-            result = usual(*values, **named)
+            held = [usual(*values, **named)]
+        is_shared, result = is_held_elsewhere(held), held[0]
         try:
             is_pure = not (draws.happened or inputs.drew) and stamp_of(arguments) == stamp
-            is_pure = is_pure and result is not None and not holds_an_argument(result, arguments)
+            is_pure = is_pure and result is not None and not is_shared
+            is_pure = is_pure and not shares_memory(result, [*arrays_in(arguments), *self._buffers])
             fresh = b"".join(codec.encode(result, is_in_use=True)) if is_pure else None
         except Exception:
             raise_if_from_a_handler()

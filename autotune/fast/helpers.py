@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 import inspect
-import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-
 from autotune.fast.pipelines import Site
-from autotune.loaders.batches import addresses_in, leaves
 from autotune.loaders.describe import datasets_in
 from autotune.loaders.reachable import attributes_of, is_users
 from autotune.platform.bytecode import words_in
-from autotune.platform.signal_errors import suppress
-from autotune.state.libraries import names_of
 from autotune.state.reading_code import CONSTRUCTORS
-from autotune.state.values import as_array, digest, is_ordinary, is_plain
 
-MOST_MEMBERS, LEVELS = 256, 4  # of a container among the arguments
+LEVELS = 4  # of modules in a name
 Held = dict[str, list[tuple[str, Any]]]  # by an attribute's name: its holder's class, and its value
 
 
@@ -97,41 +89,3 @@ def _named_by(function: Any) -> Iterator[Helper]:
         elif type(member) is ModuleType and called.count(".") < LEVELS:
             inner = sorted(own for base, own in words.dotted if base == name)
             todo += [(member, own, f"{called}.{own}") for own in inner]
-
-
-def stamp_of(arguments: object) -> int | None:
-    """None unless they are data and nothing else."""
-    with suppress(Exception):
-        return digest(ascii(_described(arguments, LEVELS))) // 2
-    return None
-
-
-def _described(value: Any, depth: int) -> object:
-    kind = type(value)
-    if kind is bytes:
-        return [digest(value)]
-    if is_plain(value) or issubclass(kind, os.PathLike):
-        return kind.__name__, os.fspath(value) if issubclass(kind, os.PathLike) else value
-    if kind is np.ndarray and value.dtype.kind in "biufc":
-        return value.dtype.str, value.strides, digest(value)
-    if kind is torch.Tensor and is_ordinary(value) and not (value.requires_grad or value.is_neg()):
-        return str(value.dtype), _described(as_array(value), depth)
-    if names_of(kind)[0] == "pandas.Series" and len(value) <= MOST_MEMBERS:  # a table's row
-        return str(value.dtype), _described([value.name, [*value.index], [*value]], depth)
-    if kind in (tuple, list, dict) and depth and len(value) <= MOST_MEMBERS:
-        members = [*value, *value.values()] if kind is dict else value
-        return kind.__name__, [_described(member, depth - 1) for member in members]
-    raise TypeError
-
-
-def holds_an_argument(result: object, arguments: object) -> bool:
-    """A copy from the store would not."""
-    pairs = ((one, other) for one in _arrays_in(result) for other in _arrays_in(arguments))
-    is_a_view = any(np.may_share_memory(*pair) for pair in pairs)
-    return is_a_view or not addresses_in(result).isdisjoint(addresses_in(arguments))
-
-
-def _arrays_in(value: object) -> list[np.ndarray]:
-    parts: list[Any] = [leaf for _, leaf in leaves(value)]
-    tensors = (one for one in parts if isinstance(one, torch.Tensor) and is_ordinary(one))
-    return [*(one for one in parts if isinstance(one, np.ndarray)), *map(as_array, tensors)]

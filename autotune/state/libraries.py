@@ -148,6 +148,8 @@ _VIEWS: dict[str, Callable[[Any], object]] = {
     "sentencepiece.SentencePieceProcessor": lambda model: model.get_piece_size(),
     "datasets.MemoryMappedTable": lambda table: (table.path, len(table.replays)),
     "PIL.Image": _image,
+    "PIL.FreeTypeFont": lambda font: (font.size, font.getname(), font.getlength("Weight")),
+    "cv2.CLAHE": lambda clahe: (clahe.getClipLimit(), clahe.getTilesGridSize()),
     "h5py.HLObject": _hdf5,
     "sqlite3.Connection": lambda database: database.total_changes,
     "sqlite3.Cursor": lambda cursor: cursor.connection.total_changes,

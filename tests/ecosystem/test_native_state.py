@@ -18,12 +18,13 @@ import soundfile
 import tifffile
 import torch
 from fast_kit import HALF, Data, as_stock, decode
-from PIL import Image
+from PIL import Image, ImageFont
 from scipy.io import loadmat, savemat, wavfile
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.utils.data import DataLoader, get_worker_info
 
 import autotune
+from autotune.fast import codec
 from autotune.loaders.batches import exact_digest
 from autotune.process.quarantine import Quarantine
 from autotune.process.quiet_context import QuietContext
@@ -230,6 +231,22 @@ def test_a_check_holds_no_lock_on_an_hdf5_file(tmp_path):
     finally:
         check.kill()
         check.join()
+
+
+def test_a_font_and_an_equaliser_are_state():
+    clahe, font = cv2.createCLAHE(), ImageFont.load_default(12)
+    state = Snapshot(ReadWalk(DataLoader([clahe, font])))
+    clahe.apply(np.ones((16, 16), "B")), font.getmask("a")
+    assert not state.walk.unchecked and not state.changes()
+    clahe.setClipLimit(3)
+    assert state.changes() == ["dataset[0]"]
+
+
+def test_a_tokenizers_result_comes_back_whole():
+    from transformers import BatchEncoding
+
+    result = BatchEncoding({"input_ids": [1]}, n_sequences=2)
+    assert vars(codec.decode(b"".join(codec.encode(result)))) == vars(result)
 
 
 def test_a_frames_attrs_are_state():

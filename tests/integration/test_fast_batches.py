@@ -17,6 +17,7 @@ from torch import nn
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, get_worker_info
 
 from autotune import LoaderConfig
+from autotune.fast import codec
 from kit import Rows, slow
 
 WORKERS = pytest.mark.parametrize("num_workers", [0, 2])
@@ -210,10 +211,56 @@ def test_a_function_that_writes_to_its_argument_or_views_it_always_runs(helper):
 def test_a_function_that_uses_what_the_read_has_drawn_for_it_always_runs():
     class Drawing(Calling):
         def __getitem__(self, index):
-            self.chance = random.random()
+            self.chance = 0.5 * (random.random() > 0.5 or index < 40)
             return self.by_chance(index)
 
-    as_stock(Drawing)
+    class Restoring(Calling):
+        level = [1]  # noqa: RUF012
+
+        def load(self, index):
+            return torch.ones(8) * slow(index, 0.001) * self.level[0]
+
+        def __getitem__(self, index):
+            self.level[0] = 2 if random.random() < 0.7 and index > 40 else 1
+            sample, self.level[0] = self.load(index), 1
+            return sample
+
+    as_stock(Drawing, shuffle=False)
+    as_stock(Restoring, shuffle=False)
+
+
+MISSING = torch.zeros(8)
+
+
+@pytest.mark.parametrize("table", [np.ones, torch.ones, lambda shape: np.ones(shape).tolist()])
+def test_a_result_that_is_not_new_stays_the_datasets_own(table):
+    class Sharing(Data):
+        def __init__(self):
+            super().__init__()
+            self.boxes = table((48, 4))
+
+        def load(self, index):
+            sample = torch.ones(8) * slow(index, 0.001)
+            return MISSING if index == 30 else sample, self.boxes[index] if index == 40 else [0] * 4
+
+        def __getitem__(self, index):
+            sample, box = self.load(index)
+            if index == 40 and random.random() < 0.7:
+                box[0] += 1
+            return sample + random.random(), float(box[0]), sample is MISSING
+
+    reads = as_stock(Sharing, shuffle=False, count=5)
+    assert reads.found.cut == "as Sharing.load returns it"
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_floats_come_back_with_their_strides(seed):
+    draw = random.Random(seed)
+    whole = np.arange(360, dtype="f4").reshape(6, 6, 10).transpose(draw.sample(range(3), 3))
+    for steps, make in (((1, 2, -1), np.asarray), ((1, 2), torch.from_numpy)):
+        view = whole[tuple(slice(draw.choice([None, 3]), None, draw.choice(steps)) for _ in "xyz")]
+        back = np.asarray(codec.decode(b"".join(codec.encode(make(view)))))
+        assert back.strides == view.strides and np.array_equal(back, view)
 
 
 @WORKERS

@@ -340,7 +340,7 @@ def test_reads_that_draw_from_a_generator_of_their_own_get_workers(make, space, 
 
 def test_more_generators_than_a_batch_can_seed_keep_workers_out(capsys):
     generators = tuple(tuple(random.Random(9 * m + n) for n in range(9)) for m in range(9))
-    data = Rows(120, lambda index: (sum(g.random() for row in generators for g in row), workers()))
+    data = Rows(120, lambda index: (generators[index // 14][index % 9].random(), workers()))
     assert not had_workers(list(adaptive(DataLoader(data, 4))))
     assert "repeated-augmentation" in capsys.readouterr().err
 
