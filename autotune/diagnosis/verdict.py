@@ -72,7 +72,8 @@ def _bound(predictor: Predictor, result: PooledResult, is_best: bool) -> Bound:
     if busy > MOSTLY and step_cpu > step / 2 and cpu > step_cpu / 3:
         return "cores"  # the step and the workers take them from each other
     # On full cores, the wait to receive a batch is a wait for a core.
-    receive = fmean(t.receive_cpu if busy > MOSTLY else t.receive for t in timings)
+    are_full = busy + fmean(t.other_cores for t in timings) / cores > MOSTLY
+    receive = fmean(t.receive_cpu if are_full else t.receive for t in timings)
     all_reading = cpu + blocked + moving > MOSTLY * period * settings.num_workers
     out_of_shards = settings.num_workers == predictor.workload.shards and all_reading
     if step >= NEAR_CEILING * period:

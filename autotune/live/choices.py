@@ -29,6 +29,8 @@ def why_held_back(tuner: LiveTuner, check: Check) -> str:
     """By checks that the tuner has adopted."""
     given = tuner.given
     others = (given.change(num_workers=count) for count in (1, given.num_workers + 1))
+    if check.failure and check.failure.cause == "writes":
+        return check.failure.reason
     if check.failure:
         return f"workers failed in a trial ({check.failure.reason})"
     if not any(permits(tuner, other) for other in others if other != given):

@@ -105,6 +105,8 @@ def about_the_comparison(run: Run) -> str:
         if run.step == "live" and abs(math.log(ratio)) < math.hypot(best.error, yours.error):
             return "That estimate is too rough to tell these settings from yours."
         if run.step == "live" and ratio < 1:
+            if any(finding.code == "busy-machine" for finding in run.findings):
+                return "That estimate is for free cores, which these settings did not have."
             return "By that estimate yours are faster. Time both before you rely on these."
         return f"By that estimate, these settings are {_times(ratio)}x as fast as yours."
     if math.hypot(best.error, yours.error) > VAGUE:

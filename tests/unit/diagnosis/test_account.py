@@ -34,11 +34,12 @@ def test_waiting_is_told_from_computing_and_named():
     )
 
 
-def test_tiny_samples_that_fill_the_cores_are_not_bound_by_transfer():
+@pytest.mark.parametrize(("read", "others"), [(0.008, 0.0), (0.004, 1.0)])
+def test_tiny_samples_on_full_cores_are_not_bound_by_transfer(read, others):
     """The loop waits 3 ms to receive a batch, but for a core: moving it takes a tenth of that."""
     three = Settings(4, 3, 2)
-    moving = {"receive": 0.003, "receive_cpu": 3e-4, "send_cpu": 3e-4}
-    timing = Timing(900, 0.01, 4, 99, 0.0044, 0.0034, 0.001, reads=((0.008, 0.0),), **moving)
+    moving = {"receive": 0.003, "receive_cpu": 3e-4, "send_cpu": 3e-4, "other_cores": others}
+    timing = Timing(900, 0.01, 4, 99, 0.0044, 0.0034, 0.001, reads=((read, 0.0),), **moving)
     trials = [Trial(three, "confirm", 1, "real", timing)]
     predictor = Predictor(trials, [three], three, Workload(), Limits(2, 2**30))
     ranking = Ranking(predictor, SearchPolicy())

@@ -72,6 +72,11 @@ def test_an_estimate_ranks_the_two_only_beyond_its_error(ratio, words):
     assert words in about_the_comparison(with_yours(ratio, 0.15))
 
 
+def test_a_speed_on_a_busy_machine_does_not_lose_to_an_estimate():
+    run = replace(with_yours(0.6, 0.15), findings=(Finding("busy-machine", ""),))
+    assert "for free cores" in about_the_comparison(run)
+
+
 def test_a_gain_in_a_small_part_of_a_program_is_called_small():
     samples = 2 * TWICE.recommended.samples_per_second
     run = replace(TWICE, step="live", program=Program(25.0, 2.0, samples, 0.5))
