@@ -26,7 +26,6 @@ _START = struct.Struct("q8x")  # where in the record its pickle starts
 _RECORD = pickle.PickleBuffer(bytearray())  # is the whole record when the pickle is loaded
 _PADDING = bytes(ALIGNMENT)
 _COMPARED = 8  # earlier arrays of a sample, with which each may overlap
-_MOST_SPAN = 2**20  # bytes, beyond which the gaps of an array must not dwarf it
 _PIXELS, _FILES = ("im", "_im", "pyaccess"), ("fp", "_fp", "map")  # attributes of an image
 _DRAFTED = ("JPEG", "MPO")  # `thumbnail` has these decoded at a smaller size
 _SETS = (pickle.EMPTY_SET + pickle.MEMOIZE, pickle.FROZENSET + pickle.MEMOIZE)
@@ -56,7 +55,7 @@ class _Encoder(pickle.Pickler):
             if value.dtype.metadata:
                 raise pickle.PicklingError("an array's type has metadata")
             if _has_gaps(value):
-                return _with_gaps, (self._without_gaps(value), value.strides, value.flags.writeable)
+                return _with_gaps, (*self._without_gaps(value), value.flags.writeable)
             return _array, (*self._contents(value), value.flags.writeable)
         images = sys.modules.get("PIL.Image")
         if images and issubclass(kind, images.Image):
@@ -93,7 +92,7 @@ class _Encoder(pickle.Pickler):
         if tensor.layout is not torch.strided or tensor.is_quantized or not tensor.numel():
             return NotImplemented
         if _has_gaps(array := as_array(tensor.resolve_neg())):
-            return _tensor_with_gaps, (self._without_gaps(array), array.strides)
+            return _tensor_with_gaps, self._without_gaps(array)
         return _tensor, self._contents(array)
 
     def _note(self, array: np.ndarray) -> None:
@@ -101,11 +100,16 @@ class _Encoder(pickle.Pickler):
             raise pickle.PicklingError("two parts of a sample share memory")
         self._arrays.append(array)
 
-    def _without_gaps(self, array: np.ndarray) -> np.ndarray:
+    def _without_gaps(self, array: np.ndarray) -> tuple[np.ndarray, list[int]]:
+        """And strides with gaps in the same places, each of one value."""
         self._note(array)
-        if _span_of(array.shape, array.strides)[1] > _MOST_SPAN + 16 * array.nbytes:
-            raise pickle.PicklingError("an array is a thin slice of a large one")
-        return array.copy()
+        strides, old, new = [0] * array.ndim, array.itemsize, array.itemsize
+        for axis in np.argsort(np.abs(array.strides), kind="stable"):
+            side, stride = array.shape[axis], array.strides[axis]
+            strides[axis] = int(np.sign(stride)) * (new + array.itemsize * (abs(stride) != old))
+            if stride and side > 1:
+                old, new = side * abs(stride), side * abs(strides[axis])
+        return array.copy(), strides
 
     def _contents(self, array: np.ndarray) -> tuple[object, ...]:
         """The order of the axes in memory is kept: later steps may round differently without."""

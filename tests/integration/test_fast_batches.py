@@ -254,13 +254,17 @@ def test_a_result_that_is_not_new_stays_the_datasets_own(table):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_floats_come_back_with_their_strides(seed):
+def test_floats_come_back_with_their_gaps(seed):
     draw = random.Random(seed)
-    whole = np.arange(360, dtype="f4").reshape(6, 6, 10).transpose(draw.sample(range(3), 3))
+    whole = np.random.default_rng(seed).random((30, 40, 50), "f4")
+    whole = whole.transpose(draw.sample(range(3), 3))
     for steps, make in (((1, 2, -1), np.asarray), ((1, 2), torch.from_numpy)):
         view = whole[tuple(slice(draw.choice([None, 3]), None, draw.choice(steps)) for _ in "xyz")]
-        back = np.asarray(codec.decode(b"".join(codec.encode(make(view)))))
-        assert back.strides == view.strides and np.array_equal(back, view)
+        view = make(view[draw.choice([..., 2, (..., 2)])])
+        back = codec.decode(b"".join(codec.encode(view)))
+        assert np.array_equal(back, view) and back.sum() == view.sum()
+        assert np.array_equal(back.mean(-1), view.mean(-1))
+        assert np.asarray(back).flags.forc == np.asarray(view).flags.forc
 
 
 @WORKERS
