@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, partial
 from typing import Any
-
-import numpy as np
 
 from autotune.fast import codec
 from autotune.fast.checked_store import CheckedStore, New
@@ -37,7 +35,7 @@ class HelperCache:
     def read(self, indices: Sequence[int]) -> list[object]:
         self.new, self.hits, samples = [], 0, []
         self._thread = threading.get_ident()
-        self.__dict__.pop("_buffers", None)
+        self._own_arrays = cache(partial(arrays_in, [*self._state.walk.buffers.values()]))
         if not self._sites:  # a library may bring a function in at its first use
             self._sites = [one.site for one in helpers_of(self._dataset) if one.name == self._name]
         with standing_in(self._sites, self._answer):
@@ -45,11 +43,6 @@ class HelperCache:
             for self._index in indices:
                 samples.append(read_one(self._dataset, self._index))
         return samples
-
-    @cached_property
-    def _buffers(self) -> list[np.ndarray]:
-        """The dataset's own, for this batch."""
-        return arrays_in(list(self._state.walk.buffers.values()))
 
     def _answer(
         self, site: int, usual: Callable[..., Any], values: tuple[Any, ...], named: dict[str, Any]
@@ -79,7 +72,8 @@ class HelperCache:
         try:
             is_pure = not (draws.happened or inputs.drew) and stamp_of(arguments) == stamp
             is_pure = is_pure and result is not None and not is_shared
-            is_pure = is_pure and not shares_memory(result, [*arrays_in(arguments), *self._buffers])
+            others = [*arrays_in(arguments), *self._own_arrays()]
+            is_pure = is_pure and not shares_memory(result, others)
             fresh = b"".join(codec.encode(result, is_in_use=True)) if is_pure else None
         except Exception:
             raise_if_from_a_handler()
