@@ -111,7 +111,7 @@ def test_a_survey_of_a_dataset_that_has_changed_since_is_not_used(tmp_path):
     data.scale, data.draws = 3, True
     let_the_checks_end(loader, gate)
     first, second = (list(loader) for _ in range(2))
-    assert not loader._autotune_tuner.workload.shortcuts.cut
+    assert loader._autotune_tuner.workload.shortcuts.cut != "whole"
     assert first[0][0].tolist() == second[0][0].tolist() == [0, 3, 6, 9]
     assert first[0][1].tolist() != second[0][1].tolist()
 

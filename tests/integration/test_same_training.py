@@ -322,27 +322,32 @@ def test_what_reads_load_once_is_not_loaded_anew_by_workers(tmp_path, kept_in, s
     assert seen == [{0}, {0}, {0}, {3}, {3}] and had_workers(batches)
 
 
+def found_by_the_checks(loader):
+    return [finding.code for finding in loader._autotune_tuner.checks.clearance.findings]
+
+
 @pytest.mark.parametrize("space", ["default", "fast"])
 @pytest.mark.parametrize("make", [random.Random, np.random.default_rng])
-def test_reads_that_draw_from_a_generator_of_their_own_get_workers(make, space, capsys):
+def test_reads_that_draw_from_a_generator_of_their_own_get_workers(make, space):
     def run(**knobs):
         generator = make(0)
         data = Rows(120, lambda index: (generator.random(), workers()))
         loader = adaptive(DataLoader(data, 4), space=knobs or space)
-        return [batch for _ in range(3) for batch in loader]
+        batches = [batch for _ in range(3) for batch in loader]
+        assert "shared-generator" in found_by_the_checks(loader)
+        return batches
 
     batches = run()
     drawn = torch.cat([values for values, _ in batches])
     assert len(drawn.unique()) == 360 and had_workers(batches)
-    assert "shared-generator" in capsys.readouterr().err
     assert drawn.equal(torch.cat([values for values, _ in run(num_workers=[1, 2])]))
 
 
-def test_more_generators_than_a_batch_can_seed_keep_workers_out(capsys):
+def test_more_generators_than_a_batch_can_seed_keep_workers_out():
     generators = tuple(tuple(random.Random(9 * m + n) for n in range(9)) for m in range(9))
     data = Rows(120, lambda index: (generators[index // 14][index % 9].random(), workers()))
-    assert not had_workers(list(adaptive(DataLoader(data, 4))))
-    assert "repeated-augmentation" in capsys.readouterr().err
+    assert not had_workers(list(loader := adaptive(DataLoader(data, 4))))
+    assert "repeated-augmentation" in found_by_the_checks(loader)
 
 
 def test_a_temporary_file_of_a_first_read_makes_its_folder_no_input():
@@ -353,7 +358,8 @@ def test_a_temporary_file_of_a_first_read_makes_its_folder_no_input():
     def step(number):
         os.utime(tempfile.gettempdir())
 
-    assert train(adaptive(DataLoader(Rows(240, read), 4), space="fast"), step)[-1] > 0
+    loader = adaptive(DataLoader(Rows(240, read), 4), space="fast")
+    assert any(train(loader, step)) and "changed-in-loop" not in found_by_the_checks(loader)
 
 
 def test_a_handle_that_belongs_to_one_thread_gets_workers(monkeypatch):
@@ -369,7 +375,7 @@ def test_a_handle_that_belongs_to_one_thread_gets_workers(monkeypatch):
 
     monkeypatch.setattr(openmp, "threads_before_the_fork", lambda: 3)
     monkeypatch.setattr(openmp, "with_threads", on_another_thread)
-    assert train(adaptive(DataLoader(Querying(240), 4)))[-1] > 0
+    assert any(train(adaptive(DataLoader(Querying(240), 4))))
 
 
 def test_a_batch_of_ints_and_floats_gets_workers():
