@@ -29,9 +29,12 @@ def set_for_the_stages(loader: DataLoader, judge: WriteJudge, depth: int | None)
     if not (filled or _stored_by(whole.code.codes)):
         return []
     later = ReadWalk(DatasetAlone(Cut(loader.dataset, depth).rests, loader.collate_fn))
-    skipped, shared = whole.code.codes - later.code.codes, set(map(id, _tables_of(later).values()))
+    skipped, shared = (
+        whole.code.codes - later.code.codes,
+        set(map(id, later.containers_and_buffers.values())),
+    )
     passed = {name_in(path) for path, table in filled.items() if id(table) in shared}
-    return sorted((_stored_by(skipped) & _watched_by(later)) | (passed & _named_by(skipped)))
+    return sorted((_stored_by(skipped) & _watched_by(later)) | (passed & named_by(skipped)))
 
 
 def why_not_skipped(dataset: Any, judge: WriteJudge, helper: Helper) -> str:
@@ -39,9 +42,9 @@ def why_not_skipped(dataset: Any, judge: WriteJudge, helper: Helper) -> str:
     functions = [one.site.function for one in helpers_of(dataset) if one.name == helper.name]
     whole, own = judge.last.walk, ReadWalk(DatasetAlone(functions))
     skipped, name = own.code.codes, helper.name.removeprefix("self.")
-    used = _named_by(whole.code.codes - skipped)
+    used = named_by(whole.code.codes - skipped)
     used |= {_name_in(probe.place.path) for probe in whole.probes if not probe.place.is_users}
-    written = _stored_by(skipped) | (set(map(name_in, _filled(judge))) & _named_by(skipped))
+    written = _stored_by(skipped) | (set(map(name_in, _filled(judge))) & named_by(skipped))
     if names := written & used & _watched_by(whole):
         return f"{name} sets {min(names)} for the rest of the read. Return it"
     references = (probe for probe in own.probes if probe.kind == "reference")
@@ -52,17 +55,13 @@ def why_not_skipped(dataset: Any, judge: WriteJudge, helper: Helper) -> str:
     return ""
 
 
-def _tables_of(walk: ReadWalk) -> dict[str, object]:
-    return {**walk.containers, **walk.buffers}
-
-
 def _filled(judge: WriteJudge) -> dict[str, object]:
     """The containers and arrays that reads were seen to write to, by path."""
-    tables = _tables_of(judge.last.walk)
+    tables = judge.last.walk.containers_and_buffers
     return {path: tables[path] for path in map(holder_of, judge.paths) if path in tables}
 
 
-def _named_by(codes: Iterable[CodeType]) -> set[str]:
+def named_by(codes: Iterable[CodeType]) -> set[str]:
     return {name for code in codes for name in (*words_in(code).names, *code.co_freevars)}
 
 

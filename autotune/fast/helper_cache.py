@@ -53,10 +53,12 @@ class HelperCache:
         if index is None or self.has_differed or store.is_refused(index):
             return usual(*values, **named)
         arguments = site, values, named
-        # Other arguments than the first time may be random ones, which would fill the store.
-        if (stamp := stamp_of(arguments)) is None or store.has_another(int(index), stamp):
+        if (stamp := stamp_of(arguments)) is None:
             return usual(*values, **named)
         record = self.checked.get(int(index), stamp)
+        # Other arguments than the first time may be random ones, which would fill the store.
+        if not record and store.has_another(int(index), stamp):
+            return usual(*values, **named)
         # By an earlier read, or by this one, which may put the value back afterwards.
         if self._is_outdated() if self._state.is_quick else record:
             return usual(*values, **named)
@@ -68,13 +70,9 @@ class HelperCache:
         draws, inputs, tracer = Draws(self._state.generators), Inputs(), self._state.tracer
         with tracer.opened(), draws.watching(), tracer.tracing(inputs, notes_errors=True):
             held = [usual(*values, **named)]
-        is_shared, result = is_held_elsewhere(held), held[0]
         try:
             is_pure = not (draws.happened or inputs.drew) and stamp_of(arguments) == stamp
-            is_pure = is_pure and result is not None and not is_shared
-            others = [*arrays_in(arguments), *self._own_arrays()]
-            is_pure = is_pure and not shares_memory(result, others)
-            fresh = b"".join(codec.encode(result, is_in_use=True)) if is_pure else None
+            fresh = self._record_of(held, arguments) if is_pure else None
         except Exception:
             raise_if_from_a_handler()
             fresh = None
@@ -85,4 +83,12 @@ class HelperCache:
             self.new.append((int(index), stamp, fresh, inputs))
         else:
             store.refuse(index)
-        return result
+        return held[0]
+
+    def _record_of(self, held: list[object], arguments: object) -> bytes | None:
+        """Of the result in `held`, if a copy would be as good."""
+        if held[0] is None or is_held_elsewhere(held):
+            return None
+        if shares_memory(held[0], [*arrays_in(arguments), *self._own_arrays()]):
+            return None
+        return b"".join(codec.encode(held[0], is_in_use=True))

@@ -12,6 +12,7 @@ from functools import _lru_cache_wrapper
 from types import CodeType, FunctionType
 from typing import Any
 
+from autotune.fast.handover import named_by
 from autotune.fast.pipelines import pipelines_of
 from autotune.platform.bytecode import words_in
 from autotune.state.probes import name_in
@@ -31,7 +32,7 @@ def keeper_of_draws(dataset: object, walk: ReadWalk) -> str:
         for probe in walk.probes
         if probe.kind == "reference" and probe.place.is_users
     ]
-    tables = {**walk.containers, **walk.buffers}
+    tables = walk.containers_and_buffers
     caches = {name_in(path) for path, table in tables.items() if not holds_handles(table)}
     keepers = {code for code in walk.code.codes if words_in(code).filled & caches}
     by_name: dict[str, set[CodeType]] = defaultdict(set)
@@ -59,8 +60,7 @@ def _names_from(first: CodeType, by_name: dict[str, set[CodeType]]) -> set[str]:
     """With those of the functions that it names."""
     names, todo = set[str](), [first]
     while todo:
-        code = todo.pop()
-        new = (words_in(code).names | set(code.co_freevars)) - names
+        new = named_by([todo.pop()]) - names
         names |= new
         todo += [callee for name in new for callee in by_name.get(name, ())]
     return names

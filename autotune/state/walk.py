@@ -141,6 +141,10 @@ class ReadWalk:
         self.code.close()
         del self._seen, self._uses, self._digested, self._code_walk
 
+    @property
+    def containers_and_buffers(self) -> dict[str, Any]:
+        return {**self.containers, **self.buffers}
+
     def is_new(self, key: object, value: object = None) -> bool:
         is_new, self._seen[key] = key not in self._seen, value
         return is_new

@@ -139,7 +139,7 @@ class WriteJudge:
     def filled_for_the_script(self, ignored: Sequence[str] = ()) -> list[str]:
         """Containers and arrays that reads write to: those that they never look into, and caches
         that other code of the user's names."""
-        old, new = ({**one.walk.containers, **one.walk.buffers} for one in (self.first, self.last))
+        old, new = self.first.walk.containers_and_buffers, self.last.walk.containers_and_buffers
         filled = {
             path: new[path]
             for written, groups in self._written.items()
@@ -172,7 +172,7 @@ def records_in(walk: ReadWalk) -> list[str]:
 
 def _noted_in(before: ReadWalk, after: ReadWalk, paths: Sequence[str]) -> list[str]:
     """Those of the paths that are long tables of small values, and were written in place."""
-    old, new = {**before.containers, **before.buffers}, {**after.containers, **after.buffers}
+    old, new = before.containers_and_buffers, after.containers_and_buffers
     found = []
     for path in paths:
         table: Any = new.get(path, _ABSENT)
